@@ -1,0 +1,1 @@
+"""Reads stored results, and turns them into tables, plots and a report."""

@@ -1,0 +1,1 @@
+"""Sites, activation patching, attribution and signatures."""

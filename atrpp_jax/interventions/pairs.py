@@ -1,0 +1,59 @@
+"""What a patcher takes and gives."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from atrpp_jax.errors import InputError, bad_value
+
+Masks = Bool[np.ndarray, "#pairs patches time"]
+
+
+class Pairs(NamedTuple):
+    """Activations are copied from the clean run into the corrupted run."""
+
+    clean: Int[Any, "pairs time"]
+    corrupted: Int[Any, "pairs time"]
+    position: Int[Any, " pairs"]  # Where the answer is predicted.
+    answer: Int[Any, " pairs"]  # The clean run's correct answer.
+
+
+class Patched(NamedTuple):
+    """The log-probability of the clean answer in each run."""
+
+    clean: Float[np.ndarray, " pairs"]
+    corrupted: Float[np.ndarray, " pairs"]
+    patched: Float[np.ndarray, "pairs ... patches"]
+
+
+def checked(pairs: Pairs, masks: Masks | None) -> tuple[Pairs, Masks]:
+    """NumPy pairs and one set of masks for each. Without masks, each position is patched alone."""
+    pairs = Pairs(*map(np.asarray, pairs))
+    shapes = [array.shape for array in pairs]
+    if len(shapes[0]) != 2 or 0 in shapes[0] or shapes[1:] != [shapes[0], *[shapes[0][:1]] * 2]:
+        raise bad_value("pairs.shapes", shapes, "give [pairs, time] twice, then [pairs] twice")
+    count, time = shapes[0]
+    check_range("position", pairs.position, time)
+    masks = np.eye(time, dtype=bool)[None] if masks is None else np.asarray(masks, bool)
+    if masks.ndim != 3 or masks.shape[0] not in (1, count) or masks.shape[2] != time:
+        raise bad_value("masks.shape", masks.shape, f"give [{count} or 1, patches, {time}]")
+    return pairs, np.broadcast_to(masks, (count, *masks.shape[1:]))
+
+
+def check_range(field: str, indices: np.ndarray, size: int) -> None:
+    """JAX would clamp a bad index in silence."""
+    if indices.dtype.kind not in "iu":
+        raise InputError(f"pairs.{field} holds {indices.dtype}: give integers")
+    outside = indices[(indices < 0) | (indices >= size)]
+    if outside.size:
+        raise bad_value(f"pairs.{field}", int(outside[0]), f"use values from 0 to {size - 1}")
+
+
+def padded_chunks(count: int, size: int) -> list[Int[np.ndarray, " size"]]:
+    """Row numbers in chunks of one shape. The last row repeats to fill the last chunk."""
+    return [
+        np.minimum(np.arange(start, start + size), count - 1) for start in range(0, count, size)
+    ]

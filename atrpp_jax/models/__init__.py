@@ -1,0 +1,1 @@
+"""One backbone, and one file for each sequence mixer."""

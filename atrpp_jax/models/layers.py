@@ -1,0 +1,79 @@
+"""Small pieces that the backbone and the mixers share."""
+
+from __future__ import annotations
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+# Small first writes leave the embeddings readable in every block, which speeds up learning.
+_OUTPUT_SCALE = 0.3
+
+
+class Site(nn.Module):
+    """Does nothing. It gives an activation a module path, where an interceptor can reach it."""
+
+    def __call__(self, x: Array) -> Array:
+        return x
+
+
+class Linear(nn.Module):
+    """A dense layer that multiplies all tokens as one matrix, whose gradient is faster on CPUs."""
+
+    features: int
+    use_bias: bool = False
+    scale: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
+        initial = nn.initializers.normal(self.scale / x.shape[-1] ** 0.5)
+        kernel = self.param("kernel", initial, (x.shape[-1], self.features))
+        y = x.reshape(-1, x.shape[-1]) @ kernel
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,))
+        return y.reshape(*x.shape[:-1], self.features)
+
+
+def output_projection(width: int) -> Linear:
+    """The layer that writes to the residual stream."""
+    return Linear(width, scale=_OUTPUT_SCALE, name="output")
+
+
+class CausalConvolution(nn.Module):
+    """Mixes each channel over its last `width` tokens. The last tap is the current token."""
+
+    width: int
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "batch time channels"],
+        tail: Float[Array, "batch width-1 channels"] | None,
+    ) -> tuple[Float[Array, "batch time channels"], Float[Array, "batch width-1 channels"]]:
+        batch, time, channels = x.shape
+        taps = self.param("taps", nn.initializers.normal(self.width**-0.5), (self.width, channels))
+        if tail is None:
+            tail = jnp.zeros((batch, self.width - 1, channels), x.dtype)
+        history = jnp.concatenate([tail, x], 1)
+        y = history[:, :time] * taps[0]
+        for tap in range(1, self.width):
+            y += history[:, tap : tap + time] * taps[tap]
+        return y, history[:, time:]
+
+
+def at_positions(
+    x: Float[Array, "batch time ..."], positions: Int[Array, "batch outputs"] | None
+) -> Float[Array, "batch outputs ..."]:
+    """Each row's entries at its own positions. None keeps them all."""
+    return x if positions is None else x[jnp.arange(len(x))[:, None], positions]
+
+
+def split_heads(
+    x: Float[Array, "batch time width"], heads: int
+) -> Float[Array, "batch heads time size"]:
+    return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+
+
+def merge_heads(x: Float[Array, "batch heads time size"]) -> Float[Array, "batch time width"]:
+    x = x.swapaxes(1, 2)
+    return x.reshape(*x.shape[:2], -1)

@@ -1,0 +1,69 @@
+"""A selective state-space mixer with one decay for each head, after Mamba-2 (Dao and Gu, 2024)."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.models.layers import (
+    CausalConvolution,
+    Linear,
+    at_positions,
+    merge_heads,
+    output_projection,
+    split_heads,
+)
+from atrpp_jax.models.mixer import Carry, Mixer, check_heads
+from atrpp_jax.models.recurrence import Steps, linear_recurrence
+
+
+class Mamba2(Mixer):
+    """Unlike the original, keys and queries (B and C) skip the SiLU, and decays start slow.
+
+    Both help it to learn lookups: signed keys can be orthogonal, and a slow decay keeps the whole
+    document in the state from the first step of training.
+    """
+
+    selects_outputs: ClassVar[bool] = True
+
+    @classmethod
+    def check(cls, config: ModelConfig) -> None:
+        check_heads(config, config.width * config.expand)
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "batch time width"],
+        carry: Carry,
+        positions: Int[Array, "batch outputs"] | None = None,
+    ) -> tuple[Float[Array, "batch outputs width"], Carry]:
+        config, heads = self.config, self.config.heads
+        inner, keys = x.shape[-1] * config.expand, config.state_size
+        tail, state = carry or (None, None)
+
+        projected = Linear(inner + 2 * keys, name="input")(x)
+        mixed, tail = CausalConvolution(config.conv_width, name="convolution")(projected, tail)
+        value, key, query = jnp.split(mixed, [inner, inner + keys], -1)
+        value = split_heads(nn.silu(value), heads)
+
+        step_bias = self.param(
+            "step_bias", lambda _: jnp.log(jnp.expm1(jnp.geomspace(0.01, 0.1, heads)))
+        )
+        log_rate = self.param("log_rate", lambda _: jnp.log(jnp.geomspace(0.05, 1.0, heads)))
+        skip = self.param("skip", nn.initializers.ones, (heads,))
+        step = nn.softplus(Linear(heads, name="step")(x) + step_bias).swapaxes(1, 2)
+
+        steps = Steps(
+            query[:, None],
+            key[:, None],
+            value * step[..., None],
+            -step * jnp.exp(log_rate)[:, None],
+        )
+        y, state = linear_recurrence(steps, state, config.chunk_size)
+        y = at_positions(merge_heads(y + skip[:, None, None] * value), positions)
+        y *= nn.silu(Linear(inner, name="gate")(at_positions(x, positions)))
+        return output_projection(x.shape[-1])(nn.RMSNorm(name="norm")(y)), (tail, state)

@@ -1,0 +1,71 @@
+"""The linear recurrence with a scalar decay, step by step and in chunks.
+
+    state[t] = exp(log_decay[t]) * state[t - 1] + outer(key[t], value[t])
+    output[t] = query[t] @ state[t]
+
+Queries and keys may have a single head, which all heads then share.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+State = Float[Array, "batch heads keys values"]
+Outputs = Float[Array, "batch heads time values"]
+
+
+class Steps(NamedTuple):
+    query: Float[Array, "batch #heads time keys"]
+    key: Float[Array, "batch #heads time keys"]
+    value: Float[Array, "batch heads time values"]
+    log_decay: Float[Array, "batch heads time"]
+
+
+def linear_recurrence(steps: Steps, state: State | None, chunk_size: int) -> tuple[Outputs, State]:
+    """A `lax.scan` over tokens if `chunk_size` is 1, and otherwise over chunks of them."""
+    batch, heads, time, values = steps.value.shape
+    if chunk_size > 1 and time <= chunk_size:
+        return _chunk(state, steps)[::-1]
+    if state is None:
+        state = jnp.zeros((batch, heads, steps.key.shape[-1], values), steps.value.dtype)
+    if chunk_size == 1:
+        state, outputs = jax.lax.scan(
+            _step, state, jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), steps)
+        )
+        return jnp.moveaxis(outputs, 0, 2), state
+
+    chunks = -(-time // chunk_size)
+    size = -(-time // chunks)
+
+    def in_chunks(x: Array) -> Array:
+        # A step of zeros neither decays the state nor adds to it.
+        x = jnp.pad(x, [(0, chunks * size - time if axis == 2 else 0) for axis in range(x.ndim)])
+        return jnp.moveaxis(x.reshape(*x.shape[:2], chunks, size, *x.shape[3:]), 2, 0)
+
+    state, outputs = jax.lax.scan(_chunk, state, jax.tree.map(in_chunks, steps))
+    return jnp.moveaxis(outputs, 0, 2).reshape(batch, heads, -1, values)[:, :, :time], state
+
+
+def _step(state: State, step: Steps) -> tuple[State, Array]:
+    written = step.key[..., :, None] * step.value[..., None, :]
+    state = jnp.exp(step.log_decay)[..., None, None] * state + written
+    return state, (step.query[..., :, None] * state).sum(-2)
+
+
+def _chunk(state: State | None, steps: Steps) -> tuple[State, Outputs]:
+    """Within a chunk, the recurrence is attention whose scores fade with distance."""
+    query, key, value, log_decay = steps
+    faded = jnp.cumsum(log_decay, -1)
+    causal = jnp.tri(faded.shape[-1], dtype=bool)
+    # Masking comes before the exponential: a masked infinity would still poison the gradient.
+    fading = jnp.exp(jnp.where(causal, faded[..., :, None] - faded[..., None, :], -jnp.inf))
+    outputs = (query @ key.swapaxes(-1, -2) * fading) @ value
+    written = (key * jnp.exp(faded[..., -1:] - faded)[..., None]).swapaxes(-1, -2) @ value
+    if state is None:
+        return written, outputs
+    outputs += (query * jnp.exp(faded)[..., None]) @ state
+    return jnp.exp(faded[..., -1])[..., None, None] * state + written, outputs

@@ -1,0 +1,1 @@
+"""Pure samplers, their vocabularies and corruptions, and the shortcut audit."""

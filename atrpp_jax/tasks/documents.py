@@ -1,0 +1,144 @@
+"""From pointers to a question: ambiguous types, fresh keys, and queries that keep the floor.
+
+Arrays are indexed by a record's place in the document. `draws` are uniform in [0, 1).
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from atrpp_jax.tasks.pointers import gather, inverse, namespace, ranks, weighted_index
+
+
+class Graph(NamedTuple):
+    """Who points at whom, and which queries may be asked."""
+
+    size: Int[Array, "*batch"]
+    parent: Int[Array, "*batch nodes"]
+    held_out_rule: Bool[Array, "*batch nodes"]
+    lineage: Int[Array, "*batch hops+1 nodes"]  # Each record's ancestor at each hop count.
+    askable: Bool[Array, "*batch hops+1 nodes"]  # Referents whose answer is a type.
+
+
+class Document(NamedTuple):
+    size: Int[Array, "*batch"]
+    parent: Int[Array, "*batch nodes"]
+    key: Int[Array, "*batch nodes"]
+    type: Int[Array, "*batch nodes"]
+    distractors: Int[Array, "*batch nodes distractors"]
+    held_out_rule: Bool[Array, "*batch nodes"]
+
+
+class Queries(NamedTuple):
+    referent: Int[Array, "*batch queries"]
+    hops: Int[Array, "*batch queries"]
+    chances: Float[Array, "*batch queries nodes"]  # What the referent was drawn from.
+
+
+class Instance(NamedTuple):
+    document: Document
+    queries: Queries
+
+
+def answering_records(graph: Graph, hops: tuple[int, ...]) -> Bool[Any, "*batch nodes"]:
+    """The records that can be the answer at every one of the hop counts."""
+    xp = namespace(graph.parent)
+    levels = xp.asarray(hops)
+    answers = xp.where(graph.askable, graph.lineage, -1)[..., levels, :]
+    return (answers[..., None] == xp.arange(graph.parent.shape[-1])).any(-2).all(-2)
+
+
+def deal_slots(
+    draws: Float[Array, " nodes"], graph: Graph, hops: tuple[int, ...], active_types: int
+) -> Int[Array, " nodes"]:
+    """Deals the active types round the records, the possible answers first.
+
+    So types are as equally frequent as the size allows, and each can be the answer.
+    """
+    padding = jnp.arange(len(draws)) >= graph.size
+    return ranks(draws - 2 * answering_records(graph, hops) + 2 * padding) % active_types
+
+
+def draw_active_types(
+    draws: Float[Array, " types+active_types"], active_types: int, one_row: ArrayLike
+) -> Int[Array, " active_types"]:
+    """The types of one document, in random order.
+
+    With enough types they form a grid, where type t lies in row `t % active_types`. Ordinary
+    documents take one type from each row, and `one_row` documents take all from the same row. Pairs
+    of distinct types within a row are therefore held out, though every type is trained.
+    """
+    num_types = len(draws) - active_types
+    scores, rows = draws[:num_types], ranks(draws[num_types:])
+    if not has_type_grid(num_types, active_types):
+        return inverse(ranks(scores))[:active_types]
+    in_row = jnp.arange(num_types) % active_types == rows[:, None]
+    one_from_each = jnp.where(in_row, scores, -1).argmax(-1)
+    all_from_first = jax.lax.top_k(jnp.where(in_row[0], scores, -1), active_types)[1]
+    return jnp.where(one_row, all_from_first, one_from_each)
+
+
+def has_type_grid(num_types: int, active_types: int) -> bool:
+    return num_types >= active_types**2
+
+
+def draw_keys(
+    draws: Float[Array, "2 keys"],
+    types: Int[Array, " nodes"],
+    size: Int[Array, ""],
+    active_types: int,
+    hint_rate: ArrayLike,
+) -> Int[Array, " nodes"]:
+    """Keys without replacement. A hinted record's key equals its type modulo `active_types`.
+
+    Hints change keys only, so the trees, the types and whatever is held out stay as they are.
+    """
+    num_keys = draws.shape[1]
+    keys, nodes = jnp.arange(num_keys), jnp.arange(len(types))
+    row, key_row = types % active_types, keys % active_types
+    wanted = (draws[1, : len(types)] < hint_rate) & (nodes < size)
+
+    # The n-th hinted record of a row takes that row's n-th key, while the row has keys left.
+    shuffled = ranks(draws[0])
+    key_turn = ((key_row == key_row[:, None]) & (shuffled < shuffled[:, None])).sum(-1)
+    turn = (wanted & (row == row[:, None]) & (nodes < nodes[:, None])).sum(-1)
+    takes = wanted[:, None] & (key_row == row[:, None]) & (key_turn == turn[:, None])
+    hinted = takes.any(-1)
+
+    leftover = inverse(ranks(shuffled + num_keys * takes.any(0)))
+    return jnp.where(hinted, takes.argmax(-1), gather(leftover, jnp.cumsum(~hinted) - 1))
+
+
+def referent_chances(
+    graph: Graph, slots: Int[Array, " nodes"], active_types: int, null_rate: float
+) -> Float[Array, "hops+1 nodes"]:
+    """The chance of each referent, at each hop count.
+
+    It amounts to drawing the answer's type uniformly, then an ancestor of that type, then a
+    referent below it. Drawing the referent first would favour the types of large subtrees.
+    """
+    nodes = jnp.arange(len(slots))
+
+    def at_hop_count(answer: Array, askable: Array) -> Array:
+        referents_below = (askable & (answer == nodes[:, None])).sum(-1)
+        ancestors_of_type = ((referents_below > 0) & (slots == slots[:, None])).sum(-1)
+        ways = gather(referents_below * ancestors_of_type, answer) * active_types
+        typed = askable / jnp.maximum(ways, 1)
+        missing = (answer < 0) & (nodes < graph.size)
+        null = missing / jnp.maximum(missing.sum(), 1)
+        return jnp.where(missing.any(), (1 - null_rate) * typed + null_rate * null, typed)
+
+    return jax.vmap(at_hop_count)(graph.lineage, graph.askable)
+
+
+def draw_queries(
+    draws: Float[Array, "2 queries"],
+    chances: Float[Array, "hops+1 nodes"],
+    hop_chances: Float[ArrayLike, " hops+1"],
+) -> Queries:
+    hops = weighted_index(jnp.asarray(hop_chances), draws[0])
+    return Queries(weighted_index(chances[hops], draws[1]), hops, chances[hops])

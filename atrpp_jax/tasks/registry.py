@@ -1,0 +1,22 @@
+"""Tasks by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from atrpp_jax.tasks.atrpp import Atrpp, AtrppConfig
+from atrpp_jax.tasks.base import Task, TaskConfig
+from atrpp_jax.tasks.pointer_chasing import PointerChasing, PointerChasingConfig
+
+TASKS: dict[str, tuple[type[TaskConfig], Callable[[Any], Task]]] = {
+    "atrpp": (AtrppConfig, Atrpp),
+    "pointer_chasing": (PointerChasingConfig, PointerChasing),
+}
+
+
+@lru_cache(maxsize=256)
+def make_task(config: TaskConfig) -> Task:
+    """Equal configs give the same object, and so share their compilations."""
+    return TASKS[config.name][1](config)

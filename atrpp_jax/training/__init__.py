@@ -1,0 +1,1 @@
+"""Optimisers, the pmap'd training step, evaluation and checkpoints."""

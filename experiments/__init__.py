@@ -1,0 +1,1 @@
+"""Entry points and shipped configs, and the code that wires the library together."""

@@ -1,0 +1,101 @@
+"""What the entry points share: `--config` with its overrides, and errors as one line."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from absl import app, logging
+from absl.flags import argparse_flags
+from tqdm import tqdm
+
+from atrpp_jax.config import with_overrides
+from atrpp_jax.errors import InputError, bad_value
+from experiments.config_files import ConfigFile, find_config, load_config
+
+_OVERRIDE = "--config."
+_WORDS = {"true": True, "false": False}
+_TEXT_FIELDS = (
+    "label",
+    "name",
+    "grammar",
+)  # Their values stay text, even if they look like numbers.
+
+
+class Parser(argparse_flags.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see --help")
+
+    def add_config(self) -> None:
+        self.add_argument(
+            "--config", help="a shipped name, name:argument, or the path of a .py file"
+        )
+        self.epilog = "Set any field with a flag such as --config.train.steps=500."
+
+
+def run_command(parser: Parser, main: Callable[[argparse.Namespace], int]) -> None:
+    def parse(argv: Sequence[str]) -> argparse.Namespace:
+        overrides, rest = split_overrides(argv[1:])
+        return parser.parse_args(rest, argparse.Namespace(overrides=overrides))
+
+    logging.set_verbosity(logging.ERROR)  # Orbax logs dozens of lines for each checkpoint.
+    warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+    try:
+        app.run(main, flags_parser=parse)  # type: ignore[arg-type]
+    except InputError as error:
+        _fail(f"error: {error}", 2)
+    except BrokenPipeError:  # As in `sample | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        _fail(f"error: {error}; mend that and run the same command again", 1)
+    except KeyboardInterrupt:
+        _fail("interrupted; run the same command again to go on", 130)
+
+
+def say(message: str) -> None:
+    """One line on stderr, clear of any progress bar."""
+    tqdm.write(" ".join(message.splitlines()), file=sys.stderr)
+
+
+def chosen_config(flags: argparse.Namespace) -> tuple[ConfigFile, dict[str, Any]]:
+    if not flags.config:
+        raise bad_value("config", flags.config, "name one, such as --config=quickstart")
+    file = find_config(flags.config)
+    return file, with_overrides(load_config(file), flags.overrides)
+
+
+def split_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """Takes `--config.a.b=value` and `--config.a.b value` out of the arguments, in any order."""
+    overrides, rest, remaining = {}, [], iter(arguments)
+    for argument in remaining:
+        if not argument.startswith(_OVERRIDE):
+            rest.append(argument)
+            continue
+        path, equals, text = argument.removeprefix(_OVERRIDE).partition("=")
+        if not equals and (text := next(remaining, "--")).startswith("--"):
+            raise InputError(f"{argument} has no value; write {argument}=VALUE")
+        overrides[path] = text if path.rpartition(".")[2] in _TEXT_FIELDS else _value(text)
+    return overrides, rest
+
+
+def _value(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        if "," in text or text.startswith(("(", "[")):  # The shell has removed the quotes.
+            return tuple(item.strip() for item in text.strip("()[]").split(",") if item.strip())
+        # `none` is a choice of some fields, so only Python's own spelling means None.
+        return _WORDS.get(text.lower(), text)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    say(message)
+    sys.exit(code)

@@ -1,0 +1,100 @@
+"""Finds and runs a config file: a shipped name, `name:argument`, or a path."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from atrpp_jax.config import fingerprint
+from atrpp_jax.errors import InputError, bad_value, choose_from
+
+_SHIPPED = Path(__file__).parent / "configs"
+
+
+@dataclasses.dataclass(frozen=True)
+class ConfigFile:
+    path: Path
+    argument: str | None
+
+    @property
+    def name(self) -> str:
+        return self.path.stem + (f"-{self.argument}" if self.argument else "")
+
+
+def shipped_configs() -> dict[str, str]:
+    """Each name, with the first line of its docstring."""
+    return {
+        path.stem: (ast.get_docstring(ast.parse(path.read_bytes())) or "\n").splitlines()[0]
+        for path in sorted(_SHIPPED.glob("[!_]*.py"))
+    }
+
+
+def find_config(source: str) -> ConfigFile:
+    shipped = shipped_configs()
+    name, _, argument = source.partition(":")
+    if name in shipped:
+        return ConfigFile(_SHIPPED / f"{name}.py", argument or None)
+    if ".py:" in source:
+        name, _, argument = source.partition(".py:")
+        name += ".py"
+    else:
+        name, argument = source, ""
+    path = Path(name).expanduser()
+    if path.suffix != ".py" or not path.is_file():
+        raise bad_value(
+            "config",
+            source,
+            f"no such config; give the path of a .py file, or {choose_from(source, shipped)}",
+        )
+    return ConfigFile(path.resolve(), argument or None)
+
+
+def load_config(file: ConfigFile) -> Mapping[str, Any] | ConfigDict:
+    try:
+        config = _call_get_config(file)
+    except InputError:
+        raise
+    except Exception as error:  # The file is the user's, so a fault in it is bad input.
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename == str(file.path)
+        ]
+        where = f" on line {frames[-1].lineno}" if frames else ""
+        problem = f"{type(error).__name__}{where} ({' '.join(str(error).split())})"
+        raise bad_value("config", str(file.path), f"{problem}; mend the file") from error
+    if not isinstance(config, ConfigDict | Mapping):
+        raise bad_value(
+            "config", str(file.path), f"get_config gave {type(config).__name__}; return the config"
+        )
+    return config
+
+
+def _call_get_config(file: ConfigFile) -> Any:
+    # The module is registered because dataclasses, and so Linen modules, look theirs up by name.
+    spec = importlib.util.spec_from_file_location(
+        f"_config_{fingerprint(str(file.path))}", file.path
+    )
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # Compiling afresh avoids stale bytecode, and leaves no __pycache__ beside the user's file.
+    exec(
+        compile(file.path.read_bytes(), str(file.path), "exec", dont_inherit=True), module.__dict__
+    )
+    if not callable(getattr(module, "get_config", None)):
+        raise bad_value("config", str(file.path), "define get_config() in it")
+    if file.argument is None:
+        return module.get_config()
+    if not inspect.signature(module.get_config).parameters:
+        remedy = "this config takes no argument; leave out the part after the colon"
+        raise bad_value("config", f"{file.path.stem}:{file.argument}", remedy)
+    return module.get_config(file.argument)

@@ -1,0 +1,1 @@
+"""Shipped configs. Each module has a `get_config`."""

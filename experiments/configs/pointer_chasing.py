@@ -1,0 +1,18 @@
+"""The hard distribution: 16 keys on one random cycle, and 1 to 4 hops.
+
+    python -m experiments.run --config=pointer_chasing
+
+Meant for an accelerator, with the model and the training settings of `atrpp`.
+"""
+
+from ml_collections import ConfigDict
+
+from atrpp_jax import default_config
+from experiments.configs import atrpp
+
+
+def get_config() -> ConfigDict:
+    config = atrpp.get_config()
+    config.task = default_config("pointer_chasing").task
+    config.task.update(hops=(1, 2, 3, 4), queries=16)
+    return config

@@ -1,0 +1,21 @@
+"""A Transformer and a state-space model learn one hop. Do they learn it in the same way?
+
+    python -m experiments.run --config=quickstart
+
+Three seeds of each, on shuffled trees of 8 nodes, in under 10 minutes on 2 CPU cores. Expect
+accuracies above 95%, against a floor of 22.5%.
+"""
+
+from ml_collections import ConfigDict
+
+from atrpp_jax import default_config, sweep
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.seeds = (0, 1, 2)
+    config.task.num_keys = 12
+    config.model.mlp_ratio = 0
+    config.train.stop_accuracy = 0.985
+    config.sweep = sweep.values("model.name", ("transformer", "mamba2"))
+    return config

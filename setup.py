@@ -1,0 +1,62 @@
+"""Packaging. Tool settings are in pyproject.toml."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "atrpp_jax/__init__.py").read_text("utf-8"))[
+    0
+]
+
+setup(
+    name="atrpp-jax",
+    version=VERSION,
+    description="Causal signatures of sequence architectures on reasoning tasks, in JAX",
+    long_description=(ROOT / "README.md").read_text("utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=find_packages(include=["atrpp_jax*", "experiments*"]),
+    package_data={"atrpp_jax": ["py.typed", "analysis/templates/*"]},
+    install_requires=[
+        "absl-py>=2.1",
+        "etils[epath]>=1.12",
+        "flax>=0.12.8",
+        "jax>=0.10.2",
+        "jaxtyping>=0.3",
+        "jinja2>=3.1",
+        "matplotlib>=3.9",
+        "ml-collections>=1.1",
+        "numpy>=2.2",
+        "optax>=0.2.8",
+        "orbax-checkpoint>=0.12",
+        "pandas>=2.2",
+        "scipy>=1.14",
+        "tensorboardX>=2.6",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "cuda": ["jax[cuda12]"],
+        "tpu": ["jax[tpu]"],
+        "dev": [
+            "chex",
+            "hypothesis",
+            "mypy",
+            "pandas-stubs",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "tensorboard",
+            "types-tqdm",
+        ],
+    },
+    classifiers=[
+        "Intended Audience :: Science/Research",
+        "Programming Language :: Python :: 3.11",
+        "Programming Language :: Python :: 3.12",
+        "Programming Language :: Python :: 3.13",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+    ],
+)
