@@ -6,13 +6,11 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
-VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "atrpp_jax/__init__.py").read_text("utf-8"))[
-    0
-]
+PACKAGE = (ROOT / "atrpp_jax/__init__.py").read_text("utf-8")
 
 setup(
     name="atrpp-jax",
-    version=VERSION,
+    version=re.findall(r'__version__ = "(.+)"', PACKAGE)[0],
     description="Causal signatures of sequence architectures on reasoning tasks, in JAX",
     long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",

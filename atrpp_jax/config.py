@@ -50,6 +50,10 @@ class Trial:
     seed: int
 
     @property
+    def name(self) -> str:
+        return self.label or self.model.name
+
+    @property
     def recipe(self) -> dict[str, Any]:
         """All that shapes the trained weights, but for the seed."""
         sections = {"task": self.task, "model": self.model, "train": self.train}
@@ -189,5 +193,5 @@ def _check(trial: Trial) -> None:
     task = make_task(trial.task)
     for split in task.splits:
         if (length := task.sequence_length(split)) > MAX_SEQUENCE_LENGTH:
-            remedy = f"the {split} split is past the limit of {MAX_SEQUENCE_LENGTH} tokens; use shorter examples"
+            remedy = f"the {split} split is past the limit of {MAX_SEQUENCE_LENGTH}; shorten it"
             raise bad_value("task.sequence_length", length, remedy)

@@ -20,11 +20,8 @@ from experiments.config_files import ConfigFile, find_config, load_config
 
 _OVERRIDE = "--config."
 _WORDS = {"true": True, "false": False}
-_TEXT_FIELDS = (
-    "label",
-    "name",
-    "grammar",
-)  # Their values stay text, even if they look like numbers.
+# Their values stay text, even if they look like numbers.
+_TEXT_FIELDS = ("label", "name", "grammar")
 
 
 class Parser(argparse_flags.ArgumentParser):

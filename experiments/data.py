@@ -55,7 +55,8 @@ def audit(flags: argparse.Namespace) -> int:
         return 0
     excess, name, split, hops = max(leaks)
     print(
-        f"FAIL: {len(leaks)} are {limit}. The worst, by {100 * excess:.1f} points, is {name} ({split}, {hops} hops)."
+        f"FAIL: {len(leaks)} are {limit}. The worst, by {100 * excess:.1f} points, is "
+        f"{name} ({split}, {hops} hops)."
     )
     return 1
 
@@ -77,7 +78,8 @@ def _batches(task: base.Task, split: str, seed: int, count: int) -> Iterator[bas
 def _describe(result: shortcuts.Audit) -> str:
     lines = [f"{result.split}, {result.hops} hop(s), non-NULL queries: floor {result.floor:.1%}"]
     lines += [
-        f"  {rule.name:32}{rule.accuracy:6.1%} +/- {rule.margin:.1%}{'  LEAK' * (rule in result.leaks)}"
+        f"  {rule.name:32}{rule.accuracy:6.1%} +/- {rule.margin:.1%}"
+        + "  LEAK" * (rule in result.leaks)
         for rule in result.shortcuts
     ]
     bits = ", ".join(f"{name} {value:.3f}" for name, value in result.information.items())

@@ -32,13 +32,12 @@ def run_trials(trials: Sequence[Trial], workdir: epath.Path, say: Callable[[str]
     ):
         say(f"note: there is no {split} split: {reason}")
     waiting = [run for run in runs if not run.is_complete]
-    say(
-        f"{len(waiting)} of {len(runs)} trials to run, on {jax.device_count()} {jax.default_backend()} device(s)"
-    )
+    hardware = f"{jax.device_count()} {jax.default_backend()} device(s)"
+    say(f"{len(waiting)} of {len(runs)} trials to run, on {hardware}")
 
     failures = 0
     for number, run in enumerate(waiting, 1):
-        title = f"[{number}/{len(waiting)}] {run.trial.label or run.trial.model.name} seed {run.trial.seed}"
+        title = f"[{number}/{len(waiting)}] {run.trial.name} seed {run.trial.seed}"
         try:
             run.finish(title)
         except DivergedError as error:

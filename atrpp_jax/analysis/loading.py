@@ -86,7 +86,7 @@ def _name_variants(trials: Sequence[StoredTrial]) -> None:
     """The label or the model's name, then each field that varies among the trials that share it."""
     groups: dict[str, list[StoredTrial]] = {}
     for each in trials:
-        groups.setdefault(each.trial.label or each.trial.model.name, []).append(each)
+        groups.setdefault(each.trial.name, []).append(each)
     for name, group in groups.items():
         recipes = [each.trial.recipe for each in group]
         fields = dict.fromkeys(field for recipe in recipes for field in recipe)

@@ -129,7 +129,7 @@ def _top_mass(sites: Float[np.ndarray, "layers time"]) -> float:
 
 
 def _over_restorative(reduce: Callable[[Any], Any], values: np.ndarray, peaks: np.ndarray) -> float:
-    """A statistic of the pairs that have a restorative site. The best of mere noise says nothing."""
+    """A statistic of the pairs with a restorative site. The best of mere noise says nothing."""
     restorative = peaks >= _RESTORATIVE
     enough = restorative.sum() >= max(1, _FEWEST_RESTORATIVE * (~np.isnan(peaks)).sum())
     return float(reduce(values[restorative])) if enough else np.nan

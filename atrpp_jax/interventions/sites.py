@@ -1,4 +1,4 @@
-"""Where to patch: the sites of a block, and classes of positions that come from the tokens alone."""
+"""Where to patch: the sites of a block, and classes of positions that come from tokens alone."""
 
 from __future__ import annotations
 

@@ -101,7 +101,7 @@ class Backbone(nn.Module):
 
     @property
     def detached_blocks(self) -> tuple[Block, ...]:
-        """Blocks to apply alone, each to `params["blocks_<layer>"]`. Those of one kind are equal."""
+        """Blocks to apply alone, each to `params["blocks_<layer>"]`. Alike ones are equal."""
         return tuple(Block(self.config, mixer, parent=None) for mixer in self.mixers)
 
     def __call__(

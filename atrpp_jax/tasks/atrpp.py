@@ -120,8 +120,8 @@ class Atrpp(AncestryTask):
         return bad_value(
             "task.hops",
             config.hops,
-            f"task.grammar almost never grows a tree of {self.min_nodes} to {config.max_nodes} nodes "
-            f"where {config.active_types} nodes have a descendant {max(config.hops)} levels below"
+            f"task.grammar almost never grows a tree of {self.min_nodes} to {config.max_nodes} "
+            f"nodes where {config.active_types} have a descendant {max(config.hops)} levels below"
             f"{apart}; use fewer hops, other sizes or task.grammar=deep",
         )
 

@@ -88,7 +88,7 @@ def _shortcuts(sample: Sample, hops: int) -> Iterator[tuple[str, Hits]]:
         return gather(sample.type, record) == sample.answer
 
     def best_of(origin: np.ndarray) -> Hits:
-        """Picks a step on half of the documents and scores it on the rest, so luck does not count."""
+        """Picks a step on half of the documents and scores it on the rest, to discount luck."""
         half = len(sample.answer) // 2
         steps = range(-len(records), len(records))
         best = max(steps, key=lambda step: copying((origin + step) % sample.size)[:half].mean())

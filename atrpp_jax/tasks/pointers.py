@@ -62,7 +62,7 @@ def ancestors(parent: Int[Any, "*batch nodes"], hops: int) -> Int[Any, "*batch h
 def anywhere_on_path(
     marked: Bool[Any, "*batch nodes"], lineage: Int[Any, "*batch hops+1 nodes"]
 ) -> Bool[Any, "*batch hops+1 nodes"]:
-    """Whether a path of each length leaves from a marked node, by that node's edge to its parent."""
+    """Whether a path of each length takes the edge from a marked node to its parent."""
     xp = namespace(marked)
     steps = (lineage >= 0) & gather(xp.broadcast_to(marked[..., None, :], lineage.shape), lineage)
     return xp.cumsum(steps, -2) - steps > 0

@@ -51,7 +51,8 @@ class Checkpoints:
                 state = self._read(step, like)
             except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
                 warnings.warn(
-                    f"skipping the damaged checkpoint {self._folder / str(step)} ({type(error).__name__})",
+                    f"skipping the damaged checkpoint {self._folder / str(step)} "
+                    f"({type(error).__name__})",
                     stacklevel=2,
                 )
                 continue

@@ -9,7 +9,7 @@ from atrpp_jax.schema import LARGEST_SEED, setting
 
 @dataclasses.dataclass(frozen=True)
 class CurriculumConfig:
-    """Aids that touch training data alone. They may change the mechanism, so results record them."""
+    """Aids in the training data alone. They may change the mechanism, so results record them."""
 
     zero_hop_share: float = setting(
         0.5,

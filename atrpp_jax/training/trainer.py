@@ -71,7 +71,8 @@ def train(
             if not _is_healthy(state, row):
                 raise DivergedError(
                     f"the loss became NaN or infinite by step {step}; the checkpoint of step "
-                    f"{checkpoints.latest_step} is kept. Lower train.learning_rate={config.learning_rate}"
+                    f"{checkpoints.latest_step} is kept. Lower "
+                    f"train.learning_rate={config.learning_rate}"
                 )
             if row:
                 log.add(row)

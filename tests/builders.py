@@ -1,0 +1,41 @@
+"""Small tasks and models that several test files share, so that they share compilations too."""
+
+from functools import cache
+
+import jax
+import numpy as np
+
+from atrpp_jax import schema
+from atrpp_jax.models.backbone import Backbone, Vocabulary
+from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.tasks.registry import TASKS, make_task
+
+TOKENS, ANSWERS = 11, 7
+VOCABULARY = Vocabulary(np.arange(TOKENS)[:, None], ANSWERS)
+
+
+def task(name="atrpp", **fields):
+    return make_task(schema.parse(TASKS[name][0], {"name": name, **fields}, "task"))
+
+
+def small_config(name, **fields):
+    sizes = {"layers": 2, "width": 12, "heads": 2, "state_size": 4, "chunk_size": 8, "mlp_ratio": 1}
+    return schema.parse(ModelConfig, {"name": name, **sizes, **fields}, "model")
+
+
+@cache
+def random_model(config, vocabulary=VOCABULARY):
+    """Every parameter is random, so that no path hides behind a zero or a one."""
+    model = Backbone(config, vocabulary)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 2), np.int32))["params"]
+    random = np.random.RandomState(0)
+
+    def draw(path, leaf):
+        scale = leaf.shape[0] ** -0.5 if path[-1].key == "kernel" else 0.7
+        return (scale * random.randn(*leaf.shape)).astype(np.float32)
+
+    return model, jax.tree.map_with_path(draw, shapes)
+
+
+def random_tokens(batch, time, seed=0):
+    return np.random.RandomState(seed).randint(TOKENS, size=(batch, time)).astype(np.int32)

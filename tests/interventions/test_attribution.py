@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+from atrpp_jax.interventions.attribution import attribution, summarise
+from atrpp_jax.interventions.pairs import Pairs, Patched
+from atrpp_jax.interventions.protocol import verdict
+from atrpp_jax.interventions.sites import CLASSES, site_classes
+
+
+def test_restoration_is_normalised_and_small_gaps_are_dropped():
+    result = Patched(np.log([0.8, 0.5]), np.log([0.05, 0.49]), np.log([[0.05, 0.2, 0.8]] * 2))
+    assert attribution(result)[0] == pytest.approx([0, 0.5, 1])
+    assert attribution(result, "probability")[0] == pytest.approx([0, 0.2, 1])
+    assert np.isnan(attribution(result)[1]).all()
+
+
+def test_intervals_cover_the_true_mean_at_about_their_rate():
+    values = np.random.RandomState(0).randn(128, 1000)
+    values[::9] = np.nan
+    summary = summarise(values)
+    assert np.mean((summary["low"] < 0) & (summary["high"] > 0)) == pytest.approx(0.95, abs=0.025)
+
+
+def test_classes_come_from_the_tokens_and_cover_each_position_once():
+    clean = np.arange(14)[None]
+    corrupted = np.where(np.isin(clean, [0, 7]), 99, clean)
+    classes = site_classes(Pairs(clean, corrupted, np.array([11]), None), np.array([9]), 3)[0]
+    assert dict(zip(CLASSES, (list(np.flatnonzero(mask)) for mask in classes), strict=True)) == {
+        "edited": [0, 7],
+        "anchor": [1, 2, 6, 8],
+        "document": [3, 4, 5],
+        "query": [9, 10, 11],
+    }
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "score", "mechanism"),
+    [
+        (0.89, 1.0, "unsolved"),
+        (np.nan, 1.0, "unsolved"),
+        (0.9, 0.7, "bind_then_read"),
+        (1.0, 0.69, "mixed"),
+        (1.0, 0.41, "mixed"),
+        (1.0, 0.4, "direct_retrieval"),
+        (1.0, np.nan, ""),
+    ],
+)
+def test_the_verdict(accuracy, score, mechanism):
+    assert verdict(accuracy, score) == mechanism

@@ -1,0 +1,84 @@
+import dataclasses
+import json
+
+import pytest
+
+from atrpp_jax import InputError, default_config, schema, storage, sweep
+from atrpp_jax.config import parse_trials, resolve, trial_values, with_overrides
+from atrpp_jax.tasks.registry import TASKS
+
+
+def trials(overrides):
+    return resolve(with_overrides(default_config(), overrides))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model.name": "transformr"}, r"model.name='transformr'.*did you mean 'transformer'"),
+        ({"train.stepz": 5}, r"train.stepz=5: unknown field.*did you mean 'steps'"),
+        ({"trian.steps": 5}, r"trian=.*did you mean 'train'"),
+        ({"train.steps.x": 5}, "steps has no fields"),
+        ({"train": 5}, "group of fields"),
+        ({"train.steps": -1}, "train.steps=-1: use at least 0"),
+        ({"train.steps": 1.5}, "whole number"),
+        ({"train.steps": True}, "whole number"),
+        ({"train.learning_rate": float("nan")}, "finite number"),
+        ({"task.num_keys": 6}, "task.num_keys=6.*at least 8"),
+        ({"task.hops": (7,)}, r"task.hops=\(7,\).*raise task.max_nodes"),
+        ({"task.hops": ()}, "at least one value"),
+        ({"task.hops": (2,), "task.grammar": "S -> t* t t t t t t t : 1"}, "almost never grows"),
+        ({"task.max_nodes": 10**6}, "past the limit"),
+        ({"model.width": 16384}, "past the limit"),
+        ({"model.heads": 5}, "model.heads=5.*divides"),
+        ({"seeds": (1, 1)}, "each once"),
+        ({"sweep": {"model.layers": 2}}, "give a list"),
+        ({"sweep": [{"model.layer": 2}]}, "model.layer=2"),
+        ({"task.name": "pointer_chasing", "task.hops": (16,)}, "fewer hops"),
+    ],
+)
+def test_bad_input_is_one_line_with_a_remedy(overrides, message):
+    with pytest.raises(InputError, match=message) as caught:
+        trials(overrides)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_sweep_runs_each_entry_once_for_each_seed():
+    grid = sweep.product(sweep.values("model.layers", (1, 2, 2)), sweep.values("label", ["a"]))
+    found = trials({"seeds": (3, 4), "sweep": grid})
+    assert [(each.model.layers, each.seed) for each in found] == [(1, 3), (1, 4), (2, 3), (2, 4)]
+
+
+def test_a_flag_wins_over_the_sweep():
+    config = default_config()
+    config.sweep = sweep.values("model.layers", (1, 2))
+    (trial,) = resolve(with_overrides(config, {"model.layers": 5}))
+    assert trial.model.layers == 5
+
+
+def changes(settings):
+    """The settings with each field changed in turn."""
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        for name, other in changes(value) if dataclasses.is_dataclass(value) else [("", "other")]:
+            yield (
+                f"{field.name}.{name}".strip("."),
+                dataclasses.replace(settings, **{field.name: other}),
+            )
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_field_that_shapes_the_weights_changes_the_identity(task):
+    (trial,) = resolve(default_config(task))
+    same = {name for name, other in changes(trial) if other.identity == trial.identity}
+    assert {name for name in same if not name.startswith(("eval.", "signature."))} == {
+        "label",
+        "train.checkpoint_every",
+        "train.steps_per_dispatch",
+    }
+
+
+def test_a_stored_trial_reads_back_equal():
+    (trial,) = trials({"task.hops": [1, 2], "task.max_nodes": 12, "train.learning_rate": 1})
+    assert parse_trials(json.loads(storage.to_json(trial_values(trial)))) == [trial]
+    assert schema.result_fields(trial.train)["learning_rate"] == 1.0
