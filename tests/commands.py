@@ -1,0 +1,55 @@
+"""Runs the entry points as a user does, in a process of their own."""
+
+import csv
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+# Smaller than `smoke`, and without a signature.
+TINY = [
+    "--config=smoke",
+    "--config.model.layers=1",
+    "--config.task.num_keys=8",
+    "--config.signature.pairs=0",
+]
+
+
+def start(module, *arguments, devices=None, **options):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}
+    if devices:
+        environment["JAX_NUM_CPU_DEVICES"] = str(devices)
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, text=True, **streams)
+
+
+def run(module, *arguments, code=0, **options):
+    process = start(module, *arguments, **options)
+    try:
+        out, error = process.communicate(timeout=1500)
+    finally:
+        process.kill()
+    assert process.returncode == code, error
+    assert "Traceback" not in error
+    return subprocess.CompletedProcess(process.args, code, out, error)
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def results(workdir, name="results.csv"):
+    with open(Path(workdir) / name, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
