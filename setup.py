@@ -22,6 +22,7 @@ setup(
         "absl-py>=2.1",
         "etils[epath]>=1.12",
         "flax>=0.12.8",
+        "importlib_resources",  # TFDS needs it for a builder inside a package, and omits it.
         "jax>=0.10.2",
         "jaxtyping>=0.3",
         "jinja2>=3.1",
@@ -31,8 +32,10 @@ setup(
         "optax>=0.2.8",
         "orbax-checkpoint>=0.12",
         "pandas>=2.2",
+        "psutil>=6",
         "scipy>=1.14",
         "tensorboardX>=2.6",
+        "tensorflow-datasets>=4.9.10",
         "tqdm>=4.66",
     ],
     extras_require={
@@ -46,7 +49,9 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
+            "sympy",
             "tensorboard",
+            "types-psutil",
             "types-tqdm",
         ],
     },

@@ -3,10 +3,57 @@
 The names here are the public API. All other modules may change.
 """
 
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from atrpp_jax import sweep
-from atrpp_jax.config import default_config
 from atrpp_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from atrpp_jax.config import default_config
+    from atrpp_jax.interventions.attribution import attribution
+    from atrpp_jax.interventions.general import patch_module
+    from atrpp_jax.interventions.pairs import Pairs
+    from atrpp_jax.models.mixer import Mixer
+    from atrpp_jax.models.registry import register_mixer
+    from atrpp_jax.running.experiment import run
+    from atrpp_jax.tasks.automata.catalogue import read_table
 
 __version__ = "0.1.0"
 
-__all__ = ["InputError", "default_config", "sweep"]
+# Imported on first use, so that a command pays only for what it needs.
+_HOMES = {
+    "Mixer": "models.mixer",
+    "Pairs": "interventions.pairs",
+    "attribution": "interventions.attribution",
+    "default_config": "config",
+    "patch_module": "interventions.general",
+    "read_table": "tasks.automata.catalogue",
+    "register_mixer": "models.registry",
+    "run": "running.experiment",
+}
+
+__all__ = [
+    "InputError",
+    "Mixer",
+    "Pairs",
+    "attribution",
+    "default_config",
+    "patch_module",
+    "read_table",
+    "register_mixer",
+    "run",
+    "sweep",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

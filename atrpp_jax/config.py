@@ -1,12 +1,10 @@
-"""An experiment's config, and the checked trials that it resolves to."""
+"""An experiment's config, and the trials that it describes."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-import hashlib
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -14,39 +12,43 @@ from ml_collections import ConfigDict
 from atrpp_jax import schema
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.interventions.protocol import SignatureConfig
-from atrpp_jax.interventions.sites import check_site
+from atrpp_jax.models.circuits.registry import CIRCUITS
 from atrpp_jax.models.config import ModelConfig
-from atrpp_jax.models.registry import check_model
+from atrpp_jax.schema import fingerprint, setting
 from atrpp_jax.tasks.base import TaskConfig
-from atrpp_jax.tasks.registry import TASKS, make_task
-from atrpp_jax.training.config import EvalConfig, TrainConfig
-
-MAX_SEQUENCE_LENGTH = 16384
-MAX_BLOCK_WEIGHTS = 2**28  # Of layers * width**2: about three billion parameters.
+from atrpp_jax.tasks.registry import TASKS
+from atrpp_jax.training.config import EvalConfig, PlanConfig, TrainConfig
 
 
-@dataclasses.dataclass(frozen=True)
-class _Sections:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A config but for its task, its seeds and its sweep."""
+
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     signature: SignatureConfig = SignatureConfig()
-    label: str = schema.setting("", "A name for tables and plots.", affects_results=False)
-    seeds: tuple[int, ...] = schema.setting(
+    plan: PlanConfig = PlanConfig()
+    match: str = setting(
+        "none",
+        "Size each model of the sweep to the config's own.",
+        choices=("none", "parameters", "flops"),
+    )
+    label: str = setting("", "A name for tables and plots.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SeededSettings(Settings):
+    seeds: tuple[int, ...] = setting(
         (0,), "Each runs every entry of the sweep.", minimum=0, maximum=schema.LARGEST_SEED
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class Trial:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trial(Settings):
     """One model, trained on one task from one seed."""
 
     task: TaskConfig
-    model: ModelConfig
-    train: TrainConfig
-    eval: EvalConfig
-    signature: SignatureConfig
-    label: str
     seed: int
 
     @property
@@ -54,16 +56,19 @@ class Trial:
         return self.label or self.model.name
 
     @property
+    def is_circuit(self) -> bool:
+        return self.model.name in CIRCUITS
+
+    @cached_property
     def recipe(self) -> dict[str, Any]:
         """All that shapes the trained weights, but for the seed."""
-        sections = {"task": self.task, "model": self.model, "train": self.train}
         return {
             field: value
-            for name, section in sections.items()
-            for field, value in schema.result_fields(section, f"{name}.").items()
+            for name in ("task", "model", "train")
+            for field, value in schema.result_fields(getattr(self, name), f"{name}.").items()
         }
 
-    @property
+    @cached_property
     def identity(self) -> tuple[str, int]:
         return fingerprint(self.recipe), self.seed
 
@@ -74,47 +79,26 @@ def default_config(task: str = "atrpp") -> ConfigDict:
     >>> config = default_config("pointer_chasing")
     >>> config.model.layers = 6
     """
-    values = {"task": dataclasses.asdict(_task_kind(task)()), **dataclasses.asdict(_Sections())}
+    values = {
+        "task": dataclasses.asdict(_task_kind(task)()),
+        **dataclasses.asdict(SeededSettings()),
+    }
     return ConfigDict({**values, "sweep": []}, type_safe=False)
 
 
-def fingerprint(values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
-
-
 def with_overrides(
-    config: Mapping[str, Any] | ConfigDict, overrides: Mapping[str, Any]
+    config: Mapping[str, Any] | ConfigDict, overrides: Mapping[str, Any], sweep: bool = True
 ) -> dict[str, Any]:
     """The config as plain dictionaries. An override also wins over every entry of the sweep."""
     values = _overridden(config.to_dict() if isinstance(config, ConfigDict) else config, overrides)
-    sweep = values.get("sweep", [])
-    if not isinstance(sweep, list | tuple) or not all(
-        isinstance(entry, Mapping) for entry in sweep
+    entries = values.pop("sweep", [])
+    if not isinstance(entries, list | tuple) or not all(
+        isinstance(each, Mapping) for each in entries
     ):
-        raise bad_value(
-            "sweep", sweep, "give a list such as [{'model.layers': 2}, {'model.layers': 4}]"
-        )
-    values["sweep"] = [
-        {path: value for path, value in entry.items() if path not in overrides} for entry in sweep
-    ]
-    return values
-
-
-def resolve(config: Mapping[str, Any] | ConfigDict) -> list[Trial]:
-    """Checks a config and lists its trials, each once. It compiles nothing."""
-    values = with_overrides(config, {})
-    trials: dict[tuple[str, int], Trial] = {}
-    for entry in values.pop("sweep") or [{}]:
-        variant = parse_trials(_overridden(values, entry))
-        _check(variant[0])
-        for trial in variant:
-            first = trials.setdefault(trial.identity, trial)
-            if (first.eval, first.signature) != (trial.eval, trial.signature):
-                remedy = (
-                    "eval and signature fields alone make no new trial; run again with them set"
-                )
-                raise bad_value("sweep", entry, remedy)
-    return list(trials.values())
+        remedy = "give a list such as [{'model.layers': 2}, {'model.layers': 4}]"
+        raise bad_value("sweep", entries, remedy)
+    kept = [{path: x for path, x in entry.items() if path not in overrides} for entry in entries]
+    return {**values, "sweep": kept} if sweep else values
 
 
 def parse_trials(values: Mapping[str, Any]) -> list[Trial]:
@@ -122,33 +106,32 @@ def parse_trials(values: Mapping[str, Any]) -> list[Trial]:
     rest = dict(values)
     task = rest.pop("task", {})
     name = task.get("name", "atrpp") if isinstance(task, Mapping) else "atrpp"
-    if unknown := rest.keys() - set(known := [*schema.field_types(_Sections), "task", "sweep"]):
-        field = min(unknown)
+    known = [*schema.field_types(SeededSettings), "task", "sweep"]
+    for field in rest.keys() - set(known):
         raise bad_value(field, rest[field], f"unknown field; {choose_from(field, known)}")
-    task_config, sections = (
-        schema.parse(_task_kind(name), task, "task"),
-        schema.parse(_Sections, rest, ""),
-    )
-    schema.check_distinct("seeds", sections.seeds)
-    return [
-        Trial(
-            task_config,
-            sections.model,
-            sections.train,
-            sections.eval,
-            sections.signature,
-            sections.label,
-            seed,
-        )
-        for seed in sections.seeds
-    ]
+    task = schema.parse(_task_kind(name), task, "task")
+    settings = dict(vars(schema.parse(SeededSettings, rest, "")))
+    schema.check_distinct("seeds", seeds := settings.pop("seeds"))
+    return [Trial(task=task, seed=seed, **settings) for seed in seeds]
 
 
 def trial_values(trial: Trial) -> dict[str, Any]:
     """A whole config for this trial alone, as `parse_trials` reads it."""
     values = dataclasses.asdict(trial)
     values["seeds"] = (values.pop("seed"),)
-    return values
+    return {"task": values.pop("task"), **values}
+
+
+def varied_fields(trials: Sequence[Trial]) -> list[str]:
+    """The fields of the recipe that differ among the trials."""
+    first = trials[0].recipe
+    differing = (
+        name
+        for each in trials
+        for name, x in each.recipe.items()
+        if first.get(name, x) != x or name not in first
+    )
+    return list(dict.fromkeys(differing))
 
 
 def _task_kind(name: Any) -> Any:
@@ -158,40 +141,24 @@ def _task_kind(name: Any) -> Any:
 
 
 def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    result = {
-        name: value if name == "sweep" else copy.deepcopy(value) for name, value in values.items()
-    }
-    if "task.name" in overrides:  # Fields of the other task would now be unknown.
+    result = dict(values)
+    task = result.get("task", {})
+    if overrides.get("task.name", task.get("name")) != task.get("name"):
+        # Another task has other fields and defaults. It keeps what was set and fits it too.
         fields = schema.field_types(_task_kind(overrides["task.name"]))
+        old = dataclasses.asdict(_task_kind(task.get("name", "atrpp"))())
         result["task"] = {
-            name: value for name, value in result.get("task", {}).items() if name in fields
+            name: x for name, x in task.items() if name in fields and x != old.get(name)
         }
     for path, value in overrides.items():
         *groups, name = str(path).split(".")
         group = result
         for step in groups:
-            group = group.setdefault(step, {})
-            if not isinstance(group, dict):
+            if not isinstance(inner := group.get(step, {}), Mapping):
                 raise bad_value(
                     path, value, f"unknown field; {step} has no fields, so set it whole"
                 )
+            group[step] = dict(inner)
+            group = group[step]
         group[name] = value
     return result
-
-
-def _check(trial: Trial) -> None:
-    """The checks that involve more than one field."""
-    model = trial.model
-    check_model(model)
-    if model.layers * model.width**2 > MAX_BLOCK_WEIGHTS:
-        remedy = (
-            f"layers * width**2 is past the limit of {MAX_BLOCK_WEIGHTS:,}; use a smaller model"
-        )
-        raise bad_value("model.width", model.width, remedy)
-    for site in trial.signature.sites:
-        check_site(model, site, "signature.sites")
-    task = make_task(trial.task)
-    for split in task.splits:
-        if (length := task.sequence_length(split)) > MAX_SEQUENCE_LENGTH:
-            remedy = f"the {split} split is past the limit of {MAX_SEQUENCE_LENGTH}; shorten it"
-            raise bad_value("task.sequence_length", length, remedy)

@@ -1,4 +1,4 @@
-"""The error that reaches users as one line."""
+"""The errors that reach users as one line."""
 
 from __future__ import annotations
 
@@ -27,3 +27,7 @@ def choose_from(value: Any, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(value), names, n=1)
     guess = f" (did you mean {nearest[0]!r}?)" if nearest else ""
     return f"choose from {', '.join(names)}{guess}"
+
+
+class InterruptionError(Exception):
+    """The process was asked to stop, and has stored its work."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import json
 import math
 import numbers
 import types
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -33,20 +35,25 @@ def setting(
     maximum: float | None = None,
     choices: Collection[str] | None = None,
     affects_results: bool = True,
+    traced: bool = False,
 ) -> Any:
-    """Declares a field. In a tuple, the range and the choices apply to every item."""
+    """Declares a field. In a tuple, the range and the choices apply to every item.
+
+    Compiled code takes a `traced` field as an argument, so its values share one compilation.
+    """
     metadata = {
         "meaning": meaning,
         "minimum": minimum,
         "maximum": maximum,
         "choices": choices,
         "affects_results": affects_results,
+        "traced": traced,
     }
     return dataclasses.field(default=default, metadata=metadata)
 
 
 @cache
-def field_types(kind: type) -> dict[str, Any]:
+def field_types(kind: Any) -> dict[str, Any]:
     return typing.get_type_hints(kind)
 
 
@@ -54,30 +61,51 @@ def parse(kind: type[Settings], values: Any, path: str) -> Settings:
     """Builds settings from nested mappings. Absent fields take their defaults."""
     if not isinstance(values, Mapping):
         raise bad_value(path, values, f"this is a group of fields; set {path}.<field>")
-    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    group: Any = kind
+    fields = {field.name: field for field in dataclasses.fields(group)}
     parsed = {}
     for name, value in values.items():
         where = f"{path}.{name}" if path else name
         if name not in fields:
             raise bad_value(where, value, f"unknown field; {choose_from(name, fields)}")
-        hint = field_types(kind)[name]
+        hint = field_types(group)[name]
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
             parsed[name] = parse(hint, value, where)
-        else:
+        elif value is not fields[name].default:  # Large sweeps are mostly defaults.
             parsed[name] = _checked(value, hint, fields[name].metadata, where)
     return kind(**parsed)
 
 
-def result_fields(settings: Any, prefix: str = "") -> dict[str, Any]:
-    """The fields that can change a result, by dotted name."""
-    flat = {}
+def walk(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
+    """Each setting's dotted name, value and declaration."""
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if dataclasses.is_dataclass(value):
-            flat.update(result_fields(value, f"{prefix}{field.name}."))
-        elif field.metadata.get("affects_results", True):
-            flat[prefix + field.name] = value
-    return flat
+            yield from walk(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, value, field
+
+
+def result_fields(settings: Any, prefix: str = "") -> dict[str, Any]:
+    """The fields that can change a result, by dotted name."""
+    return {
+        name: value
+        for name, value, field in walk(settings, prefix)
+        if field.metadata["affects_results"]
+    }
+
+
+def fingerprint(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def replaced(settings: Any, values: Mapping[str, Any]) -> Any:
+    """A copy with new values, by dotted name. It checks nothing."""
+    for path, value in values.items():
+        name, _, rest = path.partition(".")
+        inner = replaced(getattr(settings, name), {rest: value}) if rest else value
+        settings = dataclasses.replace(settings, **{name: inner})
+    return settings
 
 
 def _checked(value: Any, hint: Any, rules: Mapping[str, Any], path: str) -> Any:

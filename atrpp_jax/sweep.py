@@ -1,18 +1,22 @@
 """Helpers that build `config.sweep`, a list of overrides.
 
->>> product(values("model.layers", (2, 4)), values("model.name", ("transformer",)))
-[{'model.layers': 2, 'model.name': 'transformer'}, {'model.layers': 4, 'model.name': 'transformer'}]
+>>> product(values("model.layers", (2, 4)), values("model.name", ("lstm",)))
+[{'model.layers': 2, 'model.name': 'lstm'}, {'model.layers': 4, 'model.name': 'lstm'}]
 """
 
 from __future__ import annotations
 
+import builtins
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
+from random import Random
 from typing import Any
 
 from atrpp_jax.errors import bad_value
 
 Sweep = list[dict[str, Any]]
+Distribution = Callable[[float], Any]  # Turns a uniform draw from [0, 1) into a value.
 
 
 def values(field: str, choices: Iterable[Any]) -> Sweep:
@@ -25,6 +29,48 @@ def values(field: str, choices: Iterable[Any]) -> Sweep:
 def product(*sweeps: Sweep) -> Sweep:
     """Every combination of one entry from each sweep."""
     return [_merged(entries) for entries in itertools.product(*sweeps)]
+
+
+def zip(*sweeps: Sweep) -> Sweep:
+    """The first entries together, then the second, and so on."""
+    if len(set(lengths := [len(each) for each in sweeps])) > 1:
+        raise bad_value("sweep.zip lengths", lengths, "give sweeps of one length")
+    return [_merged(entries) for entries in builtins.zip(*sweeps, strict=True)]
+
+
+def random(fields: Mapping[str, Distribution], count: int, seed: int = 0) -> Sweep:
+    """Random search. A larger count, or another field, keeps the draws made before.
+
+    >>> random({"train.learning_rate": log_uniform(1e-4, 1e-1)}, count=2)[0].keys()
+    dict_keys(['train.learning_rate'])
+    """
+    if not isinstance(count, int) or count < 1:
+        raise bad_value("sweep.random count", count, "use a whole number of at least 1")
+    streams = {field: Random(f"{seed}/{field}") for field in fields}
+    return [
+        {field: draw(streams[field].random()) for field, draw in fields.items()}
+        for _ in range(count)
+    ]
+
+
+def uniform(low: float, high: float) -> Distribution:
+    return lambda draw: _rounded(low + draw * (high - low))
+
+
+def log_uniform(low: float, high: float) -> Distribution:
+    if min(low, high) <= 0:
+        raise bad_value("sweep.log_uniform bounds", (low, high), "use numbers above 0")
+    return lambda draw: _rounded(low * math.exp(draw * math.log(high / low)))
+
+
+def choice(options: Iterable[Any]) -> Distribution:
+    listed = [entry["sweep.choice"] for entry in values("sweep.choice", options)]
+    return lambda draw: listed[int(draw * len(listed))]
+
+
+def _rounded(value: float) -> float:
+    """Short to read, and the same on every machine, as a trial's identity must be."""
+    return float(f"{value:.6g}")
 
 
 def _merged(entries: Iterable[dict[str, Any]]) -> dict[str, Any]:

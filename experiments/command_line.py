@@ -5,23 +5,31 @@ from __future__ import annotations
 import argparse
 import ast
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import jax
 from absl import app, logging
 from absl.flags import argparse_flags
-from tqdm import tqdm
+from etils import epath
 
+from atrpp_jax import storage
 from atrpp_jax.config import with_overrides
-from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.errors import InputError, InterruptionError, bad_value
+from atrpp_jax.running import hosts
+from atrpp_jax.running.progress import say
 from experiments.config_files import ConfigFile, find_config, load_config
 
+STOPPED = 143  # The exit code of a run that is unfinished through no fault of its own.
+
+_GRACE_SECONDS = 15  # For the other hosts to store their work.
 _OVERRIDE = "--config."
 _WORDS = {"true": True, "false": False}
 # Their values stay text, even if they look like numbers.
-_TEXT_FIELDS = ("label", "name", "grammar")
+_TEXT_FIELDS = ("label", "name", "grammar", "automaton", "file", "data_dir", "init_from")
 
 
 class Parser(argparse_flags.ArgumentParser):
@@ -55,11 +63,14 @@ def run_command(parser: Parser, main: Callable[[argparse.Namespace], int]) -> No
         _fail(f"error: {error}; mend that and run the same command again", 1)
     except KeyboardInterrupt:
         _fail("interrupted; run the same command again to go on", 130)
-
-
-def say(message: str) -> None:
-    """One line on stderr, clear of any progress bar."""
-    tqdm.write(" ".join(message.splitlines()), file=sys.stderr)
+    except InterruptionError:
+        _fail(
+            "stopped on request, with all work stored; run the same command again to go on", STOPPED
+        )
+    except Exception as error:
+        if not jax.distributed.is_initialized():
+            raise
+        _fail(f"error: a host failed ({str(error)[:300]}); run the same command again", STOPPED)
 
 
 def chosen_config(flags: argparse.Namespace) -> tuple[ConfigFile, dict[str, Any]]:
@@ -67,6 +78,10 @@ def chosen_config(flags: argparse.Namespace) -> tuple[ConfigFile, dict[str, Any]
         raise bad_value("config", flags.config, "name one, such as --config=quickstart")
     file = find_config(flags.config)
     return file, with_overrides(load_config(file), flags.overrides)
+
+
+def chosen_workdir(flags: argparse.Namespace, file: ConfigFile) -> epath.Path:
+    return storage.absolute(flags.workdir or "runs/" + re.sub(r"[^\w.-]", "_", file.name))
 
 
 def split_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
@@ -95,4 +110,8 @@ def _value(text: str) -> Any:
 
 def _fail(message: str, code: int) -> NoReturn:
     say(message)
+    if jax.distributed.is_initialized():
+        # An orderly exit would wait for hosts that may be waiting for this one.
+        hosts.wait_for_all(_GRACE_SECONDS if code == STOPPED else 0)
+        os._exit(code)
     sys.exit(code)

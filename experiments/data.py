@@ -1,21 +1,23 @@
-"""Shows a task's examples, and audits it for shortcuts."""
+"""Shows a task's examples and facts, audits it for shortcuts, and builds it as a data set."""
 
 from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-import jax
-
-from atrpp_jax.config import resolve
+from atrpp_jax import storage
+from atrpp_jax.config import Trial, with_overrides
+from atrpp_jax.datasets.catalogue import TRAIN_EXAMPLES, Recipe
 from atrpp_jax.errors import bad_value
+from atrpp_jax.resolution import resolve
+from atrpp_jax.running.progress import say
 from atrpp_jax.schema import LARGEST_SEED
 from atrpp_jax.tasks import audit as shortcuts
 from atrpp_jax.tasks import base
 from atrpp_jax.tasks.ancestry import AncestryTask
 from atrpp_jax.tasks.registry import make_task
-from experiments.command_line import Parser, chosen_config, run_command, say
+from experiments.command_line import Parser, chosen_config, run_command
 
 
 def sample(flags: argparse.Namespace) -> int:
@@ -23,15 +25,39 @@ def sample(flags: argparse.Namespace) -> int:
     task.check_split(flags.split)
     if others:
         say("note: the sweep varies the task; this is its first")
-    for batch in _batches(task, flags.split, flags.seed, flags.count):
-        for tokens, length, positions, targets in zip(*batch[:4], strict=True):
+    for batch in task.plain_batches(flags.split, flags.seed, flags.count):
+        for tokens, length, positions, targets, supervised in zip(*batch[:5], strict=True):
             answers = dict(
-                zip(positions.tolist(), map(task.token_name, targets.tolist()), strict=True)
+                zip(positions[supervised].tolist(), targets[supervised].tolist(), strict=True)
             )
-            names = [task.token_name(token) for token in tokens[:length].tolist()]
-            print(
-                json.dumps({"tokens": names, "targets": [answers.get(at) for at in range(length)]})
-            )
+            row = {
+                "tokens": [task.token_name(token) for token in tokens[:length].tolist()],
+                "targets": [
+                    task.token_name(answers[at]) if at in answers else None for at in range(length)
+                ],
+            }
+            print(json.dumps(row))
+    return 0
+
+
+def describe(flags: argparse.Namespace) -> int:
+    for task in _tasks(flags):
+        floors = {split: task.floor(split) for split in task.splits}
+        print(storage.to_json({"task": task.config.name, **task.facts, "floors": floors}))
+    return 0
+
+
+def build(flags: argparse.Namespace) -> int:
+    trials, data_dir = _trials(flags), storage.absolute(flags.data_dir)
+    from atrpp_jax.datasets import files  # TFDS is slow to import.
+
+    for trial in {each.task: each for each in trials}.values():
+        task = make_task(trial.task)
+        counts = {split: trial.eval.count(split) for split in task.splits} | {"train": flags.count}
+        recipe = Recipe(
+            trial.task, trial.eval.seed if flags.seed is None else flags.seed, tuple(counts.items())
+        )
+        print(files.build(recipe, task, data_dir))
     return 0
 
 
@@ -61,18 +87,13 @@ def audit(flags: argparse.Namespace) -> int:
     return 1
 
 
+def _trials(flags: argparse.Namespace) -> list[Trial]:
+    """The data set that the config would read need not exist yet."""
+    return resolve(with_overrides(chosen_config(flags)[1], {"train.data_dir": ""}))
+
+
 def _tasks(flags: argparse.Namespace) -> list[base.Task]:
-    trials = resolve(chosen_config(flags)[1])
-    return [make_task(config) for config in dict.fromkeys(trial.task for trial in trials)]
-
-
-def _batches(task: base.Task, split: str, seed: int, count: int) -> Iterator[base.Example]:
-    if split != "train":
-        yield from task.batches(split, seed, count)
-        return
-    draw = jax.jit(jax.vmap(lambda key: task.training_example(key, base.Aids())))
-    for keys, used in base.key_batches(seed, split, count):
-        yield base.fetch(draw(keys), used)
+    return [make_task(config) for config in dict.fromkeys(trial.task for trial in _trials(flags))]
 
 
 def _describe(result: shortcuts.Audit) -> str:
@@ -99,7 +120,7 @@ def _whole_number(least: int, most: int) -> Callable[[str], int]:
 
 def parser() -> Parser:
     parser = Parser(prog="python -m experiments.data", description=__doc__)
-    commands = parser.add_subparsers(required=True, metavar="{sample,audit}")
+    commands = parser.add_subparsers(required=True, metavar="{sample,describe,audit,build}")
     sampling = commands.add_parser("sample", help="print examples as JSON Lines")
     sampling.add_argument("--split", default="test", help="default: test")
     sampling.add_argument(
@@ -113,11 +134,28 @@ def parser() -> Parser:
         default=8192,
         help="documents for each split and hop count (default: 8192)",
     )
-    for command, main in ((sampling, sample), (auditing, audit)):
+    describing = commands.add_parser(
+        "describe", help="print the floors, and an automaton's algebra"
+    )
+    building = commands.add_parser("build", help="write every split as a TFDS data set")
+    building.add_argument("--data_dir", required=True, help="where data sets go")
+    building.add_argument(
+        "--count",
+        type=_whole_number(1, 10**9),
+        default=TRAIN_EXAMPLES,
+        help=f"training examples (default: {TRAIN_EXAMPLES}); other splits get eval.examples",
+    )
+    seed = _whole_number(0, LARGEST_SEED)
+    building.add_argument("--seed", type=seed, help="default: eval.seed")
+    for command in (sampling, auditing):
+        command.add_argument("--seed", type=seed, default=0, help="default: 0")
+    for command, main in (
+        (sampling, sample),
+        (describing, describe),
+        (auditing, audit),
+        (building, build),
+    ):
         command.add_config()
-        command.add_argument(
-            "--seed", type=_whole_number(0, LARGEST_SEED), default=0, help="default: 0"
-        )
         command.set_defaults(main=main)
     return parser
 

@@ -6,18 +6,24 @@ import argparse
 import json
 import re
 
+import jax
+
 from atrpp_jax import storage
-from atrpp_jax.config import parse_trials, resolve, trial_values
-from atrpp_jax.workdir import REPORT_FILE
-from experiments.command_line import Parser, chosen_config, run_command, say
+from atrpp_jax.config import parse_trials, trial_values
+from atrpp_jax.errors import bad_value
+from atrpp_jax.resolution import resolve
+from atrpp_jax.running import hosts, plan
+from atrpp_jax.running.experiment import report_on
+from atrpp_jax.running.placement import trial_folders
+from atrpp_jax.running.runner import prepare_jax, run_trials
+from experiments.command_line import Parser, chosen_config, chosen_workdir, run_command
 from experiments.config_files import shipped_configs
-from experiments.runner import run_trials
 
 
 def main(flags: argparse.Namespace) -> int:
     if flags.list:
         for name, summary in shipped_configs().items():
-            print(f"{name:18}{summary}")
+            print(f"{name:20}{summary}")
         return 0
     file, config = chosen_config(flags)
     trials = resolve(config)
@@ -27,18 +33,31 @@ def main(flags: argparse.Namespace) -> int:
         whole = {**trial_values(base[0]), "seeds": [trial.seed for trial in base], "sweep": sweep}
         print(json.dumps(json.loads(storage.to_json(whole)), indent=2))
         return 0
-    workdir = storage.absolute(flags.workdir or "runs/" + re.sub(r"[^\w.-]", "_", file.name))
-    failures = run_trials(trials, workdir, say)
 
-    from atrpp_jax.analysis.loading import load_trials  # pandas and matplotlib are slow to import.
-    from atrpp_jax.analysis.report import write_report
-    from atrpp_jax.analysis.tables import summary_text
-
-    stored = load_trials([workdir])
-    write_report(stored, workdir)
-    say(f"Wrote {workdir / REPORT_FILE}")
-    print(summary_text(stored))
+    workdir, shard = chosen_workdir(flags, file), _shard(flags)
+    prepare_jax(trials)
+    if flags.dry_run:
+        machine, folders = plan.Machine.here(shard[1]), trial_folders(trials, workdir)
+        groups = plan.make_plan(trials, machine)
+        print("\n".join(plan.list_trials(trials, folders)))
+        print(plan.describe(groups, machine))
+        return 0
+    if flags.hosts:
+        hosts.join(flags.hosts)
+    failures, leads = run_trials(trials, workdir, shard), jax.process_index() == 0
+    hosts.wait_for_all()
+    if leads:
+        print(report_on(workdir))
     return 1 if failures else 0
+
+
+def _shard(flags: argparse.Namespace) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", flags.shard)
+    if not match or int(match[1]) >= int(match[2]):
+        raise bad_value("shard", flags.shard, "write INDEX/COUNT, with INDEX from 0 to COUNT - 1")
+    if flags.hosts and int(match[2]) > 1:
+        raise bad_value("shard", flags.shard, "--hosts divides the sweep already; use one of them")
+    return int(match[1]), int(match[2])
 
 
 def parser() -> Parser:
@@ -47,6 +66,9 @@ def parser() -> Parser:
     parser.add_argument("--workdir", help="where results go (default: runs/<config name>)")
     parser.add_argument("--list", action="store_true", help="name the shipped configs")
     parser.add_argument("--print_config", action="store_true", help="show the resolved config")
+    parser.add_argument("--dry_run", action="store_true", help="show the trials, plan and costs")
+    parser.add_argument("--shard", default="0/1", help="INDEX/COUNT: do one share of the sweep")
+    parser.add_argument("--hosts", help="join one job: auto, or ADDRESS:PORT,COUNT,INDEX")
     return parser
 
 

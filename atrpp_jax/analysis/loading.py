@@ -13,7 +13,7 @@ from typing import Any
 from etils import epath
 
 from atrpp_jax import storage, workdir
-from atrpp_jax.config import Trial, parse_trials
+from atrpp_jax.config import Trial, parse_trials, varied_fields
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.training.metrics import Row, read_metrics
 
@@ -88,10 +88,9 @@ def _name_variants(trials: Sequence[StoredTrial]) -> None:
     for each in trials:
         groups.setdefault(each.trial.name, []).append(each)
     for name, group in groups.items():
-        recipes = [each.trial.recipe for each in group]
-        fields = dict.fromkeys(field for recipe in recipes for field in recipe)
-        varied = [field for field in fields if len({recipe.get(field) for recipe in recipes}) > 1]
-        for each, recipe in zip(group, recipes, strict=True):
+        varied = varied_fields([each.trial for each in group])
+        for each in group:
+            recipe = each.trial.recipe
             settings = [
                 f"{field.partition('.')[2]}={recipe[field]}" for field in varied if field in recipe
             ]

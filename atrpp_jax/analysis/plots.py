@@ -40,7 +40,9 @@ def learning_curves(trials: Sequence[StoredTrial]) -> Figure:
                 legend["hint rate"] = axes.plot(
                     [], [], color="grey", linestyle="--", linewidth=0.8
                 )[0]
-        legend["floor"] = axes.axhline(group[0].record["task"]["floor"], **FLOOR_LINE)
+        legend["floor"] = axes.axhline(
+            group[0].record["task"]["floors"]["validation"], **FLOOR_LINE
+        )
         axes.set(title=wrapped(variant), xlabel="step", ylim=(-0.02, 1.02), xlim=(0, None))
         axes.set_ylabel("validation accuracy" * (index % columns == 0))
     names = [f"seed {seed}" for seed in seeds if len(seeds) <= 7] + ["hint rate", "floor"]
@@ -54,7 +56,7 @@ def accuracy_by_split(trials: Sequence[StoredTrial]) -> Figure:
     """One point for each seed, above a line at the floor."""
     groups = by_variant(trials)
     splits = list(
-        dict.fromkeys(split for each in trials for split in each.record["task"]["splits"])
+        dict.fromkeys(split for each in trials for split in each.record["task"]["floors"])
     )
     figure = Figure(figsize=(9.2, max(3.0, 0.35 * len(groups))))
     axes = figure.add_subplot()
@@ -65,7 +67,7 @@ def accuracy_by_split(trials: Sequence[StoredTrial]) -> Figure:
         places = centres + lane * _spread(len(group))[:, None]
         axes.plot(places.ravel(), np.ravel(accuracy), label=wrapped(variant), **marks(index))
         axes.hlines(
-            [group[0].record["task"]["floor"]] * len(splits),
+            [group[0].record["task"]["floors"].get(split, np.nan) for split in splits],
             centres - lane / 2,
             centres + lane / 2,
             **FLOOR_LINE,

@@ -27,11 +27,10 @@ def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
         shared = {
             **_identity(each),
             **dict(zip(("anchor_score", "anchor_low", "anchor_high"), each.anchor, strict=True)),
-            "floor": task["floor"],
             "mechanism": each.record.get("mechanism", ""),
             "status": each.record["status"],
             "steps": training.get("steps"),
-            "parameters": training.get("parameters"),
+            "parameters": each.record["model"]["parameters"],
             "curriculum": curriculum(each),
             "warning": " ".join(task["warnings"]),
         }
@@ -45,10 +44,11 @@ def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
             {
                 **shared,
                 "split": split,
+                "floor": task["floors"].get(split),
                 **scores.get(split, {}),
                 "non_null_accuracy": non_null.get(split),
             }
-            for split in task["splits"]
+            for split in {**task["floors"], **scores}
         ]
     return _frame(rows, _RESULTS)
 
@@ -85,7 +85,7 @@ def summary_text(trials: Sequence[StoredTrial]) -> str:
     rows = [("model", "seed", "accuracy", "floor", "anchor score", "mechanism")]
     for each in trials:
         status = each.record["status"]
-        figures = (each.accuracy("test"), each.record["task"]["floor"], each.anchor[0])
+        figures = (each.accuracy("test"), each.record["task"]["floors"]["test"], each.anchor[0])
         outcome = each.record["mechanism"] if status == "complete" else f"({status})"
         rows.append((each.variant, str(each.trial.seed), *map(figure, figures), outcome))  # type: ignore[arg-type]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -7,44 +7,26 @@ keep shapes static, and one block is compiled at a time, so depth adds nothing t
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from atrpp_jax.interventions.interception import record, swap
+from atrpp_jax import devices
+from atrpp_jax.interventions import cone_steps as steps
+from atrpp_jax.interventions.cone_sizes import Sizes, choose_sizes
+from atrpp_jax.interventions.cone_steps import Rows, Trace
 from atrpp_jax.interventions.pairs import Masks, Pairs, Patched, check_range, checked, padded_chunks
-from atrpp_jax.interventions.sites import check_site
-from atrpp_jax.models.backbone import Backbone, Block, Params
-from atrpp_jax.models.layers import at_positions
-from atrpp_jax.models.mixer import Carry
+from atrpp_jax.interventions.protocol import SignatureConfig
+from atrpp_jax.interventions.sites import Port, find_port, head_mask
+from atrpp_jax.models.backbone import Backbone, Params
+from atrpp_jax.models.contract import check_contracts
 
-_TOKENS_PER_START = 12
-_MOST_STARTS = 8
-_PAIRS_PER_GROUP = 32
-_TOKENS_PER_CALL = 1024
-
-
-class _Trace(NamedTuple):
-    """One block's part in one run."""
-
-    inputs: Float[Array, "pairs time width"]
-    activation: Float[Array, "pairs time ..."]  # At the site.
-    carries: tuple[Carry, ...]  # On reaching each start position.
-
-
-class _Rows(NamedTuple):
-    """Patches that share a layer and a start position."""
-
-    pair: Int[Any, " rows"]
-    mask: Bool[Any, "rows suffix"]
-    position: Int[Any, " rows"]  # The answer's, counted from the start position.
-    answer: Int[Any, " rows"]
+_CALLS_IN_FLIGHT = 2  # Dispatch runs ahead of the devices, and each waiting call holds memory.
 
 
 def patch_layers(
@@ -53,150 +35,121 @@ def patch_layers(
     pairs: Pairs,
     site: str = "block_input",
     masks: Masks | None = None,
-    on_pairs: Callable[[int], object] = lambda count: None,
+    memory_gb: float = SignatureConfig.memory_gb,
+    on_progress: Callable[[float], object] = lambda pairs: None,
 ) -> Patched:
     """Copies a site's clean activation into the corrupted run, for each layer and each mask.
 
     Args:
-      model: A backbone. Its mixers must keep the carry contract.
+      model: A backbone.
       params: Its parameters.
       pairs: The clean and corrupted tokens.
-      site: One of `sites.SITES`.
+      site: `block_input`, `mixer_output`, `mlp_output`, `head_<n>` or `state`.
       masks: The positions that each patch covers. By default, each position alone.
-      on_pairs: Told how many more pairs are done.
+      memory_gb: What the activations and carries may take up.
+      on_progress: Told how many more pairs are done, in fractions.
 
     Returns:
-      Log-probabilities, with `patched` of shape `[pairs, layers, patches]`.
+      Log-probabilities. `patched` is `[pairs, layers, patches]`, and NaN in layers without the site.
     """
-    check_site(model.config, site)
     pairs, masks = checked(pairs, masks)
+    port = find_port(model, site, masks)
     check_range("answer", pairs.answer, model.vocabulary.answers)
-    for field in ("clean", "corrupted"):
-        check_range(field, getattr(pairs, field), len(model.vocabulary.parts))
-    params, groups = jax.device_put(params), []
+    check_range("tokens", np.stack(pairs[:2]), len(model.vocabulary.parts))
+    check_contracts(model.config, masks.shape[-1])
+    sizes = choose_sizes(model, masks.shape[-1], memory_gb)
+    cone, groups = _Cone(model, devices.replicate(params), port, sizes), []
     with jax.default_matmul_precision("highest"):
-        for rows in padded_chunks(len(masks), _PAIRS_PER_GROUP):
-            real = int(rows[-1] - rows[0]) + 1
-            wanted = masks[rows] & (np.arange(len(rows)) < real)[:, None, None]
-            group = _patch_group(
-                model, params, Pairs(*(field[rows] for field in pairs)), site, wanted
-            )
-            groups.append([field[:real] for field in group])
-            on_pairs(real)
+        for rows in padded_chunks(len(masks), sizes.pairs):
+            real = slice(rows[0], rows[-1] + 1)
+            groups.append(cone.patch(Pairs(*(x[rows] for x in pairs)), masks[real], on_progress))
     return Patched(*map(np.concatenate, zip(*groups, strict=True)))
 
 
-def _patch_group(model: Backbone, params: Params, pairs: Pairs, site: str, masks: Masks) -> Patched:
-    time = masks.shape[-1]
-    count = min(max(time // _TOKENS_PER_START, 1), _MOST_STARTS)
-    starts = tuple(index * time // count for index in range(count))
-    clean, clean_traces = _trace_run(model, params, pairs.clean, pairs, site, starts)
-    corrupted, traces = _trace_run(model, params, pairs.corrupted, pairs, site, starts)
+@dataclasses.dataclass(frozen=True)
+class _Cone:
+    model: Backbone
+    params: Params
+    port: Port
+    sizes: Sizes
 
-    edited = np.cumsum(pairs.clean != pairs.corrupted, -1) > 0
-    reaches_answer = edited & (np.arange(time) <= pairs.position[:, None])
-    patched = np.tile(corrupted[:, None, None], (1, len(traces), masks.shape[1]))
-    pending = []
-    for layer, (source, trace) in enumerate(zip(clean_traces, traces, strict=True)):
-        # Copying an activation that is already equal changes nothing, so it costs nothing.
-        differs = np.asarray(source.activation) != np.asarray(trace.activation)
-        live = masks & (reaches_answer & differs.reshape(len(masks), time, -1).any(-1))[:, None]
-        bucket = np.where(live.any(-1), np.searchsorted(starts, live.argmax(-1), "right") - 1, -1)
-        for index, start in enumerate(starts):
-            pair, patch = np.nonzero(bucket == index)
-            for chunk in padded_chunks(len(pair), max(1, _TOKENS_PER_CALL // (time - start))):
+    def patch(self, pairs: Pairs, masks: Masks, on_progress: Callable[[float], object]) -> Patched:
+        """For one group of pairs. Those beyond the masks are padding."""
+        count, layers = len(masks), self.model.config.layers
+        clean, clean_traces, _ = self._trace(pairs.clean, pairs, self.port.is_state)
+        corrupted, traces, in_query = self._trace(pairs.corrupted, pairs, True)
+        traces = [self._merged(*both) for both in zip(clean_traces, traces, strict=True)]
+        del clean_traces
+
+        edited = np.cumsum(pairs.clean != pairs.corrupted, -1) > 0
+        reaches_answer = (edited & (np.arange(masks.shape[-1]) <= pairs.position[:, None]))[:count]
+        patched = np.tile(corrupted[:count, None, None], (1, layers, masks.shape[1]))
+        pending: collections.deque[tuple[Any, Array]] = collections.deque()
+        for layer, trace in enumerate(traces):
+            if not self.port.exists_in(self.model.mixers[layer]):
+                patched[:, layer] = np.nan
+                continue
+            live = masks & (reaches_answer & np.asarray(trace.differs)[:count])[:, None]
+            for bucket, patches, rows in self._chunks(pairs, live):
+                result = self._run(layer, bucket, traces, in_query, devices.split_rows(rows))
+                pending.append(((rows.pair, layer, patches), result))
+                while len(pending) > _CALLS_IN_FLIGHT:
+                    patched.__setitem__(*pending.popleft())
+            on_progress(count * 2 * (layers - layer) / (layers * (layers + 1)))
+        for where, result in pending:
+            patched[where] = result
+        return Patched(clean[:count], corrupted[:count], patched)
+
+    def _trace(
+        self, tokens: Any, pairs: Pairs, with_carries: bool
+    ) -> tuple[Float[np.ndarray, " pairs"], list[Trace], Bool[Array, "pairs time"]]:
+        x, in_query = steps.embed(self.model, self.params, devices.replicate(tokens))
+        traces = []
+        for layer, block in enumerate(self.model.detached_blocks):
+            paths = tuple(each.path for each in self.port.swaps if self.port.exists_in(block.mixer))
+            params = self.params[f"blocks_{layer}"]
+            x, trace = steps.trace_block(block, paths, self.sizes.starts, params, x, in_query)
+            traces.append(trace if with_carries else trace._replace(carries=()))
+        at_answer = np.asarray(x)[np.arange(len(x)), pairs.position]
+        scores = steps.log_probability(self.model, self.params, at_answer, pairs.answer)
+        return np.asarray(scores), traces, in_query
+
+    def _merged(self, clean: Trace, corrupted: Trace) -> Trace:
+        """The corrupted run, with what a patch takes from the clean one."""
+        taken = {each.path for each in self.port.swaps if each.from_clean} & clean.sources.keys()
+        # Copying an activation that is already equal changes nothing, so it need cost nothing.
+        differs = np.zeros(clean.inputs.shape[:2], bool)
+        for path in taken:
+            unequal = np.asarray(clean.sources[path]) != np.asarray(corrupted.sources[path])
+            differs |= unequal.reshape(*differs.shape, -1).any(-1)
+        return corrupted._replace(
+            sources={**corrupted.sources, **{path: clean.sources[path] for path in taken}},
+            clean_carries=clean.carries,
+            differs=np.cumsum(differs, -1) > 0 if self.port.is_state else differs,
+        )
+
+    def _chunks(self, pairs: Pairs, live: Masks) -> Iterator[tuple[int, np.ndarray, Rows]]:
+        starts, time = self.sizes.starts, live.shape[-1]
+        buckets = np.where(live.any(-1), np.searchsorted(starts, live.argmax(-1), "right") - 1, -1)
+        for bucket, start in enumerate(starts):
+            pair, patch = np.nonzero(buckets == bucket)
+            for chunk in padded_chunks(len(pair), self.sizes.rows(time - start)):
                 at = pair[chunk]
-                rows = _Rows(
-                    at, live[at, patch[chunk], start:], pairs.position[at] - start, pairs.answer[at]
-                )
-                result = _run_cone(
-                    model, params, site, layer, index, source.activation, traces, rows
-                )
-                pending.append(((at, layer, patch[chunk]), result))
-    for where, result in pending:
-        patched[where] = result
-    return Patched(clean, corrupted, patched)
+                mask = self.port.covered(live[at, patch[chunk], start:])
+                rows = Rows(at, mask, pairs.position[at] - start, pairs.answer[at])
+                yield bucket, patch[chunk], rows
 
-
-def _trace_run(
-    model: Backbone, params: Params, tokens: Any, pairs: Pairs, site: str, starts: tuple[int, ...]
-) -> tuple[Float[np.ndarray, " pairs"], list[_Trace]]:
-    x, traces = _embed(model, params, tokens), []
-    for layer, block in enumerate(model.detached_blocks):
-        y, activation, carries = _trace_block(block, site, starts, params[f"blocks_{layer}"], x)
-        traces.append(_Trace(x, activation, carries))
-        x = y
-    at_answer = np.asarray(x)[np.arange(len(x)), pairs.position]
-    return np.asarray(_log_probability(model, params, at_answer, pairs.answer)), traces
-
-
-def _run_cone(
-    model: Backbone,
-    params: Params,
-    site: str,
-    layer: int,
-    bucket: int,
-    source: Array,
-    traces: list[_Trace],
-    rows: _Rows,
-) -> Float[Array, " rows"]:
-    blocks = model.detached_blocks
-    x = _suffixes(traces[layer].inputs, rows)
-    for above in range(layer, len(blocks)):
-        last = above == len(blocks) - 1
-        carry = traces[above].carries[bucket]
-        x = _run_block(blocks[above], site, last, params[f"blocks_{above}"], x, carry, source, rows)
-        rows = rows._replace(mask=np.zeros_like(rows.mask))
-    return _log_probability(model, params, x, rows.answer)
-
-
-@partial(jax.jit, static_argnums=0)
-def _embed(model: Backbone, params: Params, tokens: Array) -> Any:
-    return model.apply({"params": params}, tokens, method="embed")
-
-
-@partial(jax.jit, static_argnums=0)
-def _log_probability(model: Backbone, params: Params, x: Any, answer: Array) -> Array:
-    logits: Any = model.apply({"params": params}, x, method="logits")
-    return jax.nn.log_softmax(logits)[jnp.arange(len(x)), answer]
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _trace_block(
-    block: Block, site: str, starts: tuple[int, ...], params: Params, x: Array
-) -> tuple[Array, Array, tuple[Carry, ...]]:
-    pieces, carries = [], [None]
-    for start, end in itertools.pairwise((*starts, x.shape[1])):
-        run: Any = partial(block.apply, {"params": params}, x[:, start:end], carries[-1])
-        (y, carry), activation = record(run, site)
-        pieces.append((y, activation))
-        carries.append(carry)
-    y, activation = (jnp.concatenate(part, 1) for part in zip(*pieces, strict=True))
-    return y, activation, tuple(carries[:-1])
-
-
-@jax.jit
-def _suffixes(activation: Array, rows: _Rows) -> Array:
-    return activation[rows.pair, -rows.mask.shape[1] :]
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _run_block(
-    block: Block,
-    site: str,
-    last: bool,
-    params: Params,
-    x: Array,
-    carry: Carry,
-    source: Array,
-    rows: _Rows,
-) -> Array:
-    """The last block still reads every position, but gives its output at the answer alone."""
-    carry = jax.tree.map(lambda leaf: leaf[rows.pair], carry)
-    mask, source = rows.mask, _suffixes(source, rows)
-    positions = rows.position[:, None] if last else None
-    if site != "block_input":
-        mask, source = at_positions(mask, positions), at_positions(source, positions)
-    run: Any = partial(block.apply, {"params": params}, x, carry, positions)
-    y, _ = swap(run, site, mask, source)
-    return y[:, 0] if last else y
+    def _run(
+        self, layer: int, bucket: int, traces: list[Trace], in_query: Array, rows: Rows
+    ) -> Array:
+        blocks, heads = self.model.detached_blocks, head_mask(self.port, self.model.config.heads)
+        x = steps.suffixes(traces[layer].inputs, rows)
+        for above in range(layer, len(blocks)):
+            trace = traces[above]
+            carry = trace.carries[bucket]
+            if above == layer and self.port.is_state and carry is not None:
+                carry = carry._replace(mixer=trace.clean_carries[bucket].mixer)
+            inputs = steps.Inputs(carry, trace.sources, in_query, heads, np.bool_(above == layer))
+            last, params = above == len(blocks) - 1, self.params[f"blocks_{above}"]
+            x = steps.run_block(blocks[above], last, params, x, inputs, rows)
+        return steps.log_probability(self.model, self.params, x, rows.answer)

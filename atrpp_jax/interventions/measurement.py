@@ -1,29 +1,34 @@
-"""Runs the patches that a signature needs, and keeps every log-probability."""
+"""Runs the patches that a signature needs.
+
+Single-site grids are large, so each page of pairs is reduced to a few figures for each layer as it
+is measured. Memory therefore hardly grows with the number of pairs.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
+from atrpp_jax.interventions import cone, general
 from atrpp_jax.interventions.attribution import attribution, defined, summarise
-from atrpp_jax.interventions.cone import patch_layers
 from atrpp_jax.interventions.pairs import Pairs, Patched
-from atrpp_jax.interventions.protocol import DOCUMENT_CORRUPTIONS, SignatureConfig
-from atrpp_jax.interventions.sites import CLASSES, site_classes
+from atrpp_jax.interventions.protocol import SignatureConfig
+from atrpp_jax.interventions.sites import CLASSES, expand_sites, has_site, site_classes
 from atrpp_jax.models.backbone import Backbone, Params
-from atrpp_jax.tasks.ancestry import AncestryTask
-from atrpp_jax.tasks.corruptions import CORRUPTIONS
-from atrpp_jax.tasks.pairs import LabelledPairs, draw_pairs
+from atrpp_jax.tasks import base
+from atrpp_jax.tasks.base import PairBatch, Task
+from atrpp_jax.tasks.pairs import pair_pages
 
 # The control is the records on neither path. The tree names them, for scoring only.
 POOLS = (*CLASSES, "control")
 
-_fixed_pairs = lru_cache(maxsize=256)(draw_pairs)
+_TOP_SHARE = 0.05
+_GRIDS_KEPT = 16
+_MASK_CELLS = 2**24  # Masks for single sites are [pairs, time, time].
 
 
 class Condition(NamedTuple):
@@ -33,114 +38,177 @@ class Condition(NamedTuple):
     site: str = "block_input"
 
 
+class _PerPair(NamedTuple):
+    pooled: Patched  # NaN where a pool is empty or left out.
+    stage: Int[np.ndarray, " pairs"]
+    peak: Float[np.ndarray, "pairs layers classes"]  # The best single site.
+    mass: Float[np.ndarray, "pairs layers classes"]  # The sum of the positive ones.
+    top_mass: Float[np.ndarray, " pairs"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    """The patches cover each of `POOLS` whole; on `test`, each single position follows."""
+    """The patches cover each of `POOLS` whole and, on `test`, each position alone."""
 
     condition: Condition
-    labelled: LabelledPairs
-    pools: Bool[np.ndarray, "pairs pools time"]
-    result: Patched
+    possible_share: float  # The share of examples that have such a corruption.
+    per_pair: _PerPair
+    role_names: tuple[str, ...]
+    by_role: Float[np.ndarray, "layers roles"] | None  # The mean over tokens, each patched alone.
+    examples: dict[str, np.ndarray]  # The first few pairs, whole.
+
+    @property
+    def stage(self) -> Int[np.ndarray, " pairs"]:
+        return self.per_pair.stage
+
+    @property
+    def top_mass(self) -> Float[np.ndarray, " pairs"]:
+        return self.per_pair.top_mass
 
     def by_pool(self, metric: str = "log_likelihood") -> Float[np.ndarray, "pairs layers pools"]:
-        """NaN where a pool is empty, and at the edit's raw embedding, where any model scores 1."""
-        values = attribution(self.result, metric)[..., : len(POOLS)]
-        values = np.where(self.pools.any(-1)[:, None], values, np.nan)
-        if self.condition.site == "block_input":
-            values[:, 0, POOLS.index("edited")] = np.nan
-        return values
+        return attribution(self.per_pair.pooled, metric)
 
-    @cached_property
-    def by_position(self) -> Float[np.ndarray, "pairs layers time"]:
-        return attribution(self.result)[..., len(POOLS) :]
-
-    def within(self, *pools: str) -> Float[np.ndarray, "pairs layers time"]:
-        """Single sites in some pools, and NaN elsewhere. It too leaves out the raw edit."""
-        mask = self.pools[:, [POOLS.index(pool) for pool in pools]].any(1)
-        values = np.where(mask[:, None], self.by_position, np.nan)
-        values[:, 0][self.pools[:, POOLS.index("edited")]] = np.nan
-        return values
+    def sites(self, statistic: str, *classes: str) -> Float[np.ndarray, "pairs layers"]:
+        values = getattr(self.per_pair, statistic)[..., [CLASSES.index(name) for name in classes]]
+        total = np.where(np.isnan(values).all(-1), np.nan, np.nansum(values, -1))
+        return total if statistic == "mass" else defined(np.nanmax, values, -1)
 
     def summary(self) -> dict[str, Any]:
+        clean, corrupted, _ = self.per_pair.pooled
         summary = {
             **self.condition._asdict(),
-            "pairs": len(self.pools),
-            "possible_share": self.labelled.possible_share,
-            "dropped_share": np.isnan(attribution(self.result)[:, 0, 0]).mean(),
+            "pairs": len(clean),
+            "possible_share": self.possible_share,
+            "dropped_share": np.isnan(attribution(Patched(clean, corrupted, clean))).mean(),
             "pools": POOLS,
             "log_likelihood": summarise(self.by_pool()),
             "probability": summarise(self.by_pool("probability")),
         }
-        if self.by_position.size:
-            summary |= {"roles": self.labelled.role_names, "by_role": self._by_role()}
+        if self.by_role is not None:
+            summary |= {"roles": self.role_names, "by_role": self.by_role}
         return summary
 
     def arrays(self) -> dict[str, np.ndarray]:
-        arrays = {
-            "clean_tokens": self.labelled.clean.tokens,
-            "corrupted_tokens": self.labelled.corrupted.tokens,
-            "answer": self.labelled.clean.targets[:, 0],
-            "roles": self.labelled.roles.astype(np.int16),
-            "pools": self.pools,
-            "clean": self.result.clean,
-            "corrupted": self.result.corrupted,
-            "patched_pools": self.result.patched[..., : len(POOLS)],
-            "patched_positions": self.result.patched[..., len(POOLS) :],
-        }
         prefix = "/".join(map(str, self.condition))
+        arrays = {**self.per_pair.pooled._asdict(), **self.examples}
         return {f"{prefix}/{name}": np.asarray(array) for name, array in arrays.items()}
 
-    def _by_role(self) -> Float[np.ndarray, "layers roles"]:
-        """The mean over every token that has the role, each patched alone."""
-        tokens = self.by_position.swapaxes(1, 2)
-        roles = range(len(self.labelled.role_names))
-        return np.stack(
-            [defined(np.nanmean, tokens[self.labelled.roles == role], 0) for role in roles], -1
-        )
+
+def document_corruptions(task: Task) -> list[str]:
+    """An edit to the query's last token leaves nothing to find in the positions before it."""
+    return [name for name in task.corruptions if name != "referent_query"]
 
 
-def conditions(task: AncestryTask, config: SignatureConfig) -> list[Condition]:
-    sites = dict.fromkeys(("block_input", *config.sites))
-    shifted = [split for split in task.splits if split not in ("train", "validation", "test")]
+def conditions(task: Task, model: Backbone, config: SignatureConfig) -> list[Condition]:
+    sites = [
+        each
+        for each in expand_sites(model, ("block_input", *config.sites))
+        if has_site(model, each)
+    ]
+    wanted = [("test", name, site) for site in sites for name in task.corruptions]
+    shifted = [split for split in task.shifted_splits if split in task.splits]
+    wanted += [(split, name, sites[0]) for split in shifted for name in document_corruptions(task)]
     return [
-        *(
-            Condition("test", name, hops, site)
-            for site in sites
-            for name in CORRUPTIONS
-            for hops in task.scored_hops
-        ),
-        *(
-            Condition(split, name, hops)
-            for split in shifted
-            for name in DOCUMENT_CORRUPTIONS
-            for hops in task.scored_hops
-        ),
+        Condition(split, name, hops, site)
+        for split, name, site in wanted
+        for hops in task.scored_hops
     ]
 
 
+def as_pairs(batch: PairBatch) -> Pairs:
+    clean = batch.clean
+    return Pairs(clean.tokens, batch.corrupted.tokens, clean.positions[:, 0], clean.targets[:, 0])
+
+
 def measure(
-    task: AncestryTask,
+    task: Task,
     model: Backbone,
     params: Params,
     config: SignatureConfig,
     condition: Condition,
-    on_pairs: Callable[[int], object] = lambda count: None,
+    on_progress: Callable[[float], object] = lambda pairs: None,
 ) -> Measurement | None:
     """None if no example of the split has the corruption."""
-    labelled = _fixed_pairs(task, *condition[:3], config.seed, config.pairs)
-    if labelled is None:
+
+    def patch(pairs: Pairs, masks: Any) -> Patched:
+        if config.path == "cone":
+            options = (config.memory_gb, on_progress)
+            return cone.patch_layers(model, params, pairs, condition.site, masks, *options)
+        result = general.patch_layers(model, params, pairs, condition.site, masks)
+        on_progress(len(masks))
+        return result
+
+    names = task.role_names(condition.hops)
+    is_other = np.array([name.startswith("other/") for name in names] + [False])
+    # The edited token's raw embedding restores everything in any model.
+    raw_input = condition.site == "block_input" and not model.config.local.applies_to("embeddings")
+    per_pair, examples, share = [], {}, 0.0
+    sums, counts = np.zeros((2, model.config.layers, len(names)))
+    for page, share in pair_pages(task, *condition[:3], config.seed, config.pairs):  # noqa: B007
+        step = max(1, _MASK_CELLS // page.roles.shape[1] ** 2)
+        for start in range(0, len(page.stage), step):
+            batch = base.select(page, slice(start, start + step))
+            pairs = as_pairs(batch)
+            pools = np.concatenate(
+                [site_classes(pairs, batch.records), is_other[batch.roles][:, None]], 1
+            )
+            pooled, singles = _patch_all(patch, pairs, pools, condition, raw_input)
+            grid = attribution(pooled._replace(patched=singles))
+            per_pair.append(_PerPair(pooled, batch.stage, *_reduce(grid, pools, raw_input)))
+            if singles.size:
+                has_role = (batch.roles[..., None] == np.arange(len(names))).astype(np.float64)
+                sums += (np.nan_to_num(grid) @ has_role).sum(0)
+                counts += (~np.isnan(grid) @ has_role).sum(0)
+                examples = examples or _examples(batch, singles)
+    if not per_pair:
         return None
-    clean = labelled.clean
-    pairs = Pairs(
-        clean.tokens, labelled.corrupted.tokens, clean.positions[:, 0], clean.targets[:, 0]
-    )
-    record_width = len(task.encoding.record_fields)
-    classes = site_classes(pairs, clean.hidden.document.size * record_width, record_width)
-    masks = pools = np.concatenate([classes, labelled.on_records("other")[:, None]], 1)
-    if condition.split == "test":
-        count, _, time = pools.shape
-        masks = np.concatenate(
-            [pools, np.broadcast_to(np.eye(time, dtype=bool), (count, time, time))], 1
-        )
-    result = patch_layers(model, params, pairs, condition.site, masks, on_pairs)
-    return Measurement(condition, labelled, pools, result)
+    by_role = sums / np.where(counts, counts, np.nan) if examples else None
+    return Measurement(condition, share, base.concatenate(per_pair), names, by_role, examples)
+
+
+def _patch_all(
+    patch: Callable[[Pairs, Any], Patched],
+    pairs: Pairs,
+    pools: Bool[np.ndarray, "pairs pools time"],
+    condition: Condition,
+    raw_input: bool,
+) -> tuple[Patched, Float[np.ndarray, "pairs layers time"]]:
+    count, _, time = pools.shape
+    pools = pools & (condition.site != "state")  # A state is patched at one step at a time.
+    singles = np.eye(time, dtype=bool)[: time * (condition.split == "test")]
+    result = patch(pairs, np.concatenate([pools, np.tile(singles, (count, 1, 1))], 1))
+    pooled = np.where(pools.sum(-1)[:, None] > 0, result.patched[..., : len(POOLS)], np.nan)
+    if raw_input:
+        pooled[:, 0, POOLS.index("edited")] = np.nan
+    return result._replace(patched=pooled), result.patched[..., len(POOLS) :]
+
+
+def _reduce(
+    grid: Float[np.ndarray, "pairs layers time"], pools: np.ndarray, raw_input: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each class's peak and mass in each layer, and the share of all mass in the top sites."""
+    if not grid.size:
+        nothing = np.full((*grid.shape[:2], len(CLASSES)), np.nan)
+        return nothing, nothing, nothing[:, 0, 0]
+    values = np.where(pools[:, None, : len(CLASSES)], grid[:, :, None], np.nan)
+    if raw_input:
+        values[:, 0, CLASSES.index("edited")] = np.nan
+    peak = defined(np.nanmax, values, -1)
+    mass = np.where(np.isnan(peak), np.nan, np.nansum(np.maximum(values, 0), -1))
+    top_mass = []
+    for sites in values:
+        masses = np.sort(np.maximum(sites[~np.isnan(sites)], 0))[::-1]
+        top = masses[: int(np.ceil(_TOP_SHARE * len(masses)))].sum()
+        top_mass.append(top / masses.sum() if top > 0 else np.nan)
+    return peak, mass, np.array(top_mass)
+
+
+def _examples(batch: PairBatch, singles: np.ndarray) -> dict[str, np.ndarray]:
+    arrays = {
+        "clean_tokens": batch.clean.tokens,
+        "corrupted_tokens": batch.corrupted.tokens,
+        "answer": batch.clean.targets[:, 0],
+        "roles": batch.roles.astype(np.int16),
+        "patched_positions": singles,
+    }
+    return {name: array[:_GRIDS_KEPT].copy() for name, array in arrays.items()}

@@ -15,9 +15,6 @@ SOLVED_ACCURACY = 0.9
 BIND_THEN_READ_FROM = 0.7
 DIRECT_RETRIEVAL_UP_TO = 0.4
 
-# An edit to the query's last token leaves nothing to find in the residual stream before it.
-DOCUMENT_CORRUPTIONS = ("referent_document", "pointer", "head_type")
-
 
 @dataclasses.dataclass(frozen=True)
 class SignatureConfig:
@@ -27,6 +24,15 @@ class SignatureConfig:
     seed: int = setting(0, "Every trial meets the same pairs.", minimum=0, maximum=LARGEST_SEED)
     sites: tuple[str, ...] = setting(
         ("block_input",), "Sites to draw heatmaps of. Sig always uses block_input.", choices=SITES
+    )
+    path: str = setting(
+        "cone",
+        "The patcher. Both give one answer.",
+        choices=("cone", "general"),
+        affects_results=False,
+    )
+    memory_gb: float = setting(
+        2.0, "What patching may hold at once.", minimum=0.001, affects_results=False
     )
 
 

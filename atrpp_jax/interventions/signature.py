@@ -13,25 +13,24 @@ import numpy as np
 from jaxtyping import Float
 
 from atrpp_jax.interventions.attribution import defined, interval, resampled_means
-from atrpp_jax.interventions.measurement import POOLS, Measurement
-from atrpp_jax.interventions.protocol import DOCUMENT_CORRUPTIONS
+from atrpp_jax.interventions.measurement import POOLS, Measurement, document_corruptions
 from atrpp_jax.interventions.sites import CLASSES
-
-SHIFTED_SPLITS = ("heldout_bindings", "heldout_structures", "length")
+from atrpp_jax.tasks.base import Task
 
 _RESTORATIVE = 0.25  # A single site counts as restorative from here.
 _ARRIVED = 0.5  # The edit has reached the query once that restores this much.
 _NEAR_PEAK = 0.9
 _FEWEST_RESTORATIVE = 0.1  # A statistic of restorative sites needs this share of the pairs.
-_TOP_SHARE = 0.05
 
 
 class Measurements:
     """The residual-stream measurements of one model, to select from and pool."""
 
-    def __init__(self, measurements: Sequence[Measurement]) -> None:
+    def __init__(self, task: Task, measurements: Sequence[Measurement]) -> None:
+        self.corruptions = document_corruptions(task)
+        self.main = self.corruptions[0]
         self._all = [each for each in measurements if each.condition.site == "block_input"]
-        self.layers = self._all[0].result.patched.shape[1]
+        self.layers = self._all[0].by_pool().shape[1]
         self.hop_counts = sorted({each.condition.hops for each in self._all})
 
     def select(
@@ -54,13 +53,14 @@ class Measurements:
     ) -> Float[np.ndarray, "layers pools"]:
         return defined(np.nanmean, self.by_pool(corruption, split, hops), 0)
 
-    def within(self, *pools: str) -> Float[np.ndarray, "pairs layers time"]:
-        chosen = [each.within(*pools) for each in self.select("referent_document")]
-        return np.concatenate(chosen) if chosen else np.full((1, self.layers, 1), np.nan)
+    def sites(self, statistic: str, *pools: str) -> Float[np.ndarray, "pairs layers"]:
+        """The `peak` or the `mass` of the single sites in some pools, under the main corruption."""
+        chosen = [each.sites(statistic, *pools) for each in self.select(self.main)]
+        return np.concatenate(chosen) if chosen else np.full((1, self.layers), np.nan)
 
 
-def signature(measurements: Sequence[Measurement]) -> dict[str, float]:
-    found = Measurements(measurements)
+def signature(task: Task, measurements: Sequence[Measurement]) -> dict[str, float]:
+    found = Measurements(task, measurements)
     components = {
         **_concentration(found),
         **_depths(found),
@@ -69,19 +69,20 @@ def signature(measurements: Sequence[Measurement]) -> dict[str, float]:
         "hop_delay": _hop_delay(found),
         **{
             f"shift_{split}": _distance(found, ("test", None), (split, None))
-            for split in SHIFTED_SPLITS
+            for split in task.shifted_splits
         },
         **{
             f"control_{name}": _best(abs(found.profile(name)), "control")
-            for name in DOCUMENT_CORRUPTIONS
+            for name in found.corruptions
         },
     }
     return {name: float(value) for name, value in components.items()}
 
 
-def anchor_interval(measurements: Sequence[Measurement]) -> Float[np.ndarray, " 2"]:
+def anchor_interval(task: Task, measurements: Sequence[Measurement]) -> Float[np.ndarray, " 2"]:
     """A 95% interval over pairs. Each resample chooses its own best layer, as the score does."""
-    means = resampled_means(Measurements(measurements).by_pool("referent_document"))
+    found = Measurements(task, measurements)
+    means = resampled_means(found.by_pool(found.main))
     return interval(_best(means, "anchor"))
 
 
@@ -98,34 +99,31 @@ def _ratio(part: float, whole: float) -> float:
 
 
 def _concentration(found: Measurements) -> dict[str, float]:
-    profile = found.profile("referent_document")
+    profile = found.profile(found.main)
 
     def mass(*pools: str) -> float:
-        values = found.within(*pools)
-        return np.nan if np.isnan(values).all() else float(np.nansum(np.maximum(values, 0)))
+        values = found.sites("mass", *pools)
+        return np.nan if np.isnan(values).all() else float(np.nansum(values))
 
     def peak(pool: str) -> float:
-        return _mean(defined(np.nanmax, found.within(pool), (1, 2)))
+        return _mean(defined(np.nanmax, found.sites("peak", pool), 1))
 
     return {
         **{
             f"{pool}_score": _best(profile, pool)
             for pool in ("anchor", "query", "edited", "document")
         },
-        "pointer_anchor_score": _best(found.profile("pointer"), "anchor"),
-        "head_type_anchor_score": _best(found.profile("head_type"), "anchor"),
+        **{
+            f"{name}_anchor_score": _best(found.profile(name), "anchor")
+            for name in found.corruptions[1:]
+        },
         "anchor_peak": peak("anchor"),
         "query_peak": peak("query"),
         "anchor_mass": _ratio(mass("anchor"), mass(*CLASSES)),
         "query_mass": _ratio(mass("query"), mass(*CLASSES)),
         "anchor_against_query": _ratio(mass("anchor"), mass("anchor", "query")),
-        "top_mass": _mean([_top_mass(sites) for sites in found.within(*CLASSES)]),
+        "top_mass": _mean([share for each in found.select(found.main) for share in each.top_mass]),
     }
-
-
-def _top_mass(sites: Float[np.ndarray, "layers time"]) -> float:
-    masses = np.sort(np.maximum(sites[~np.isnan(sites)], 0))[::-1]
-    return _ratio(masses[: int(np.ceil(_TOP_SHARE * len(masses)))].sum(), masses.sum())
 
 
 def _over_restorative(reduce: Callable[[Any], Any], values: np.ndarray, peaks: np.ndarray) -> float:
@@ -143,14 +141,14 @@ def _arrival(by_pool: Float[np.ndarray, "pairs layers pools"]) -> Float[np.ndarr
 
 
 def _depths(found: Measurements) -> dict[str, float]:
-    by_layer = defined(np.nanmax, found.within("anchor"), -1)
+    by_layer = found.sites("peak", "anchor")
     peaks = by_layer.max(-1)
     # A written key stays for several layers, so the peak alone would be chosen by rounding.
     written = (by_layer >= _NEAR_PEAK * peaks[:, None]).argmax(-1) / found.layers
     return {
         "write_depth": _over_restorative(np.mean, written, peaks),
         "write_spread": _over_restorative(np.std, written, peaks),
-        "read_depth": _mean(_arrival(found.by_pool("referent_document"))) / found.layers,
+        "read_depth": _mean(_arrival(found.by_pool(found.main))) / found.layers,
     }
 
 
@@ -166,10 +164,7 @@ def _distance(
         return mass * _ratio(1, mass.sum())
 
     return _mean(
-        [
-            abs(shares(name, *first) - shares(name, *second)).sum() / 2
-            for name in DOCUMENT_CORRUPTIONS
-        ]
+        [abs(shares(name, *first) - shares(name, *second)).sum() / 2 for name in found.corruptions]
     )
 
 
@@ -179,15 +174,15 @@ def _hop_sensitivity(found: Measurements) -> float:
 
 
 def _path_edits(found: Measurements) -> list[Measurement]:
-    return found.select("pointer") + found.select("head_type")
+    return [each for name in found.corruptions[1:] for each in found.select(name)]
 
 
 def _hop_alignment(found: Measurements) -> float:
     """How often the most restorative document site lies in the record that the edited hop reads."""
     aligned, peaks = [np.empty(0)], [np.empty(0)]
     for each in _path_edits(found):
-        in_record = defined(np.nanmax, each.within("edited", "anchor"), (1, 2))
-        elsewhere = defined(np.nanmax, each.within("document"), (1, 2))
+        in_record = defined(np.nanmax, each.sites("peak", "edited", "anchor"), 1)
+        elsewhere = defined(np.nanmax, each.sites("peak", "document"), 1)
         aligned.append(in_record > elsewhere)
         peaks.append(np.fmax(in_record, elsewhere))
     return _over_restorative(np.mean, np.concatenate(aligned), np.concatenate(peaks))
@@ -198,7 +193,7 @@ def _hop_delay(found: Measurements) -> float:
     slopes = []
     for hops in found.hop_counts:
         edits = [each for each in _path_edits(found) if each.condition.hops == hops]
-        stage = np.concatenate([np.empty(0), *(each.labelled.stage for each in edits)])
+        stage = np.concatenate([np.empty(0), *(each.stage for each in edits)])
         arrival = np.concatenate([np.empty(0), *(_arrival(each.by_pool()) for each in edits)])
         kept = ~np.isnan(arrival)
         if len(set(stage[kept])) > 1:

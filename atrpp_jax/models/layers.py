@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
+
+from atrpp_jax.models.config import ModelConfig
+
+Positions = Int[Array, "batch outputs"] | None
+
+# A model is in training mode exactly when it is given this stream of random numbers.
+TRAINING = "training"
 
 # Small first writes leave the embeddings readable in every block, which speeds up learning.
 _OUTPUT_SCALE = 0.3
@@ -28,7 +36,7 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
         initial = nn.initializers.normal(self.scale / x.shape[-1] ** 0.5)
         kernel = self.param("kernel", initial, (x.shape[-1], self.features))
-        y = x.reshape(-1, x.shape[-1]) @ kernel
+        y = x.reshape(-1, x.shape[-1]).astype(kernel.dtype) @ kernel
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return y.reshape(*x.shape[:-1], self.features)
@@ -37,6 +45,22 @@ class Linear(nn.Module):
 def output_projection(width: int) -> Linear:
     """The layer that writes to the residual stream."""
     return Linear(width, scale=_OUTPUT_SCALE, name="output")
+
+
+def normalise(config: ModelConfig, name: str, x: Array) -> Array:
+    return nn.RMSNorm(name=name)(x) if config.norm else x
+
+
+def dropout(module: nn.Module, x: Array, rate: float) -> Array:
+    if not rate or not module.has_rng(TRAINING):
+        return x
+    kept = jax.random.bernoulli(module.make_rng(TRAINING), 1 - rate, x.shape)
+    return jnp.where(kept, x / (1 - rate), 0)
+
+
+def initial_step_bias(count: int, smallest: float, largest: float) -> Float[Array, " count"]:
+    """Biases whose softplus spreads an SSM's step sizes evenly on a log scale."""
+    return jnp.log(jnp.expm1(jnp.geomspace(smallest, largest, count)))
 
 
 class CausalConvolution(nn.Module):
@@ -62,7 +86,7 @@ class CausalConvolution(nn.Module):
 
 
 def at_positions(
-    x: Float[Array, "batch time ..."], positions: Int[Array, "batch outputs"] | None
+    x: Float[Array, "batch time ..."], positions: Positions
 ) -> Float[Array, "batch outputs ..."]:
     """Each row's entries at its own positions. None keeps them all."""
     return x if positions is None else x[jnp.arange(len(x))[:, None], positions]
@@ -75,5 +99,6 @@ def split_heads(
 
 
 def merge_heads(x: Float[Array, "batch heads time size"]) -> Float[Array, "batch time width"]:
-    x = x.swapaxes(1, 2)
+    """Call it once in a mixer: it makes the `heads` site, of shape `[batch, time, heads, size]`."""
+    x = Site(name="heads")(x.swapaxes(1, 2))
     return x.reshape(*x.shape[:2], -1)

@@ -6,14 +6,17 @@ from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.layers import (
     CausalConvolution,
     Linear,
+    Positions,
     at_positions,
+    initial_step_bias,
     merge_heads,
+    normalise,
     output_projection,
     split_heads,
 )
@@ -29,6 +32,7 @@ class Mamba2(Mixer):
     """
 
     selects_outputs: ClassVar[bool] = True
+    has_heads: ClassVar[bool] = True
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:
@@ -39,7 +43,7 @@ class Mamba2(Mixer):
         self,
         x: Float[Array, "batch time width"],
         carry: Carry,
-        positions: Int[Array, "batch outputs"] | None = None,
+        positions: Positions = None,
     ) -> tuple[Float[Array, "batch outputs width"], Carry]:
         config, heads = self.config, self.config.heads
         inner, keys = x.shape[-1] * config.expand, config.state_size
@@ -50,9 +54,7 @@ class Mamba2(Mixer):
         value, key, query = jnp.split(mixed, [inner, inner + keys], -1)
         value = split_heads(nn.silu(value), heads)
 
-        step_bias = self.param(
-            "step_bias", lambda _: jnp.log(jnp.expm1(jnp.geomspace(0.01, 0.1, heads)))
-        )
+        step_bias = self.param("step_bias", lambda _: initial_step_bias(heads, 0.01, 0.1))
         log_rate = self.param("log_rate", lambda _: jnp.log(jnp.geomspace(0.05, 1.0, heads)))
         skip = self.param("skip", nn.initializers.ones, (heads,))
         step = nn.softplus(Linear(heads, name="step")(x) + step_bias).swapaxes(1, 2)
@@ -64,6 +66,7 @@ class Mamba2(Mixer):
             -step * jnp.exp(log_rate)[:, None],
         )
         y, state = linear_recurrence(steps, state, config.chunk_size)
-        y = at_positions(merge_heads(y + skip[:, None, None] * value), positions)
+        y = at_positions((y + skip[:, None, None] * value).swapaxes(1, 2), positions)
+        y = merge_heads(y.swapaxes(1, 2))
         y *= nn.silu(Linear(inner, name="gate")(at_positions(x, positions)))
-        return output_projection(x.shape[-1])(nn.RMSNorm(name="norm")(y)), (tail, state)
+        return output_projection(x.shape[-1])(normalise(config, "norm", y)), (tail, state)

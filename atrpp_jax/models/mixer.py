@@ -27,6 +27,8 @@ class Mixer(nn.Module):
     config: ModelConfig
 
     selects_outputs: ClassVar[bool] = False
+    has_heads: ClassVar[bool] = False  # It passes its heads through `layers.merge_heads`.
+    query_only: ClassVar[bool] = False  # The block drops its output before the query.
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:

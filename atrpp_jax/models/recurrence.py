@@ -8,7 +8,8 @@ Queries and keys may have a single head, which all heads then share.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,27 +27,40 @@ class Steps(NamedTuple):
 
 
 def linear_recurrence(steps: Steps, state: State | None, chunk_size: int) -> tuple[Outputs, State]:
-    """A `lax.scan` over tokens if `chunk_size` is 1, and otherwise over chunks of them."""
-    batch, heads, time, values = steps.value.shape
+    return scan_chunks(_step, _chunk, steps, state, chunk_size)
+
+
+def scan_chunks(
+    step: Callable[[State, Any], tuple[State, Array]],
+    chunk: Callable[[State | None, Any], tuple[State, Outputs]],
+    inputs: Any,
+    state: State | None,
+    chunk_size: int,
+) -> tuple[Outputs, State]:
+    """A `lax.scan` of `step` over tokens if `chunk_size` is 1, and otherwise of `chunk`.
+
+    `inputs` has a `key` and a `value`, and time as its third axis. Inputs of zero must leave the
+    state as it is, because they pad the last chunk.
+    """
+    inputs = jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
+    batch, heads, time, values = inputs.value.shape
     if chunk_size > 1 and time <= chunk_size:
-        return _chunk(state, steps)[::-1]
+        return chunk(state, inputs)[::-1]
     if state is None:
-        state = jnp.zeros((batch, heads, steps.key.shape[-1], values), steps.value.dtype)
+        state = jnp.zeros((batch, heads, inputs.key.shape[-1], values))
     if chunk_size == 1:
-        state, outputs = jax.lax.scan(
-            _step, state, jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), steps)
-        )
+        by_time = jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), inputs)
+        state, outputs = jax.lax.scan(step, state, by_time)
         return jnp.moveaxis(outputs, 0, 2), state
 
     chunks = -(-time // chunk_size)
     size = -(-time // chunks)
 
     def in_chunks(x: Array) -> Array:
-        # A step of zeros neither decays the state nor adds to it.
         x = jnp.pad(x, [(0, chunks * size - time if axis == 2 else 0) for axis in range(x.ndim)])
         return jnp.moveaxis(x.reshape(*x.shape[:2], chunks, size, *x.shape[3:]), 2, 0)
 
-    state, outputs = jax.lax.scan(_chunk, state, jax.tree.map(in_chunks, steps))
+    state, outputs = jax.lax.scan(chunk, state, jax.tree.map(in_chunks, inputs))
     return jnp.moveaxis(outputs, 0, 2).reshape(batch, heads, -1, values)[:, :, :time], state
 
 

@@ -2,19 +2,63 @@
 
 from __future__ import annotations
 
+import dataclasses
+import re
+
 from atrpp_jax.errors import bad_value, choose_from
-from atrpp_jax.models.attention import Attention
+from atrpp_jax.models.attention import Attention, QueryAttention, WindowAttention
+from atrpp_jax.models.based import Based
+from atrpp_jax.models.circuits.registry import CIRCUITS
 from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.models.convolution import Convolution
+from atrpp_jax.models.deltanet import DeltaNet
+from atrpp_jax.models.lstm import Lstm
+from atrpp_jax.models.mamba import Mamba
 from atrpp_jax.models.mamba2 import Mamba2
 from atrpp_jax.models.mixer import Mixer
+from atrpp_jax.models.source import source_hash
+from atrpp_jax.models.table import Table
 
-MIXERS: dict[str, type[Mixer]] = {
+SHIPPED: dict[str, type[Mixer]] = {
     "transformer": Attention,
+    "window": WindowAttention,
+    "query_attention": QueryAttention,
+    "convolution": Convolution,
+    "mamba": Mamba,
     "mamba2": Mamba2,
+    "based": Based,
+    "deltanet": DeltaNet,
+    "lstm": Lstm,
+    "table": Table,
 }
+MIXERS = dict(SHIPPED)
 
 
-def check_model(config: ModelConfig) -> None:
-    if config.name not in MIXERS:
-        raise bad_value("model.name", config.name, f"unknown; {choose_from(config.name, MIXERS)}")
-    MIXERS[config.name].check(config)
+def register_mixer(name: str, mixer: type[Mixer]) -> None:
+    """Makes a subclass of `Mixer` available as `model.name`. Registering again replaces it."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w+", name):
+        raise bad_value("name", name, "use letters, digits and underscores")
+    if name in SHIPPED or name in CIRCUITS:
+        raise bad_value("name", name, "a shipped model has this name; choose another")
+    if not (isinstance(mixer, type) and issubclass(mixer, Mixer)):
+        raise bad_value("mixer", mixer, "give a subclass of atrpp_jax.Mixer")
+    MIXERS[name] = mixer
+
+
+def checked_model(config: ModelConfig) -> ModelConfig:
+    """Refuses settings that do not fit together, and fills in `source`."""
+    for name in config.pattern:
+        if name not in MIXERS:
+            choices = [*MIXERS, *(CIRCUITS if len(config.pattern) == 1 else ())]
+            raise bad_value("model.name", config.name, f"unknown; {choose_from(name, choices)}")
+        MIXERS[name].check(config)
+    if len(config.pattern) > config.layers:
+        remedy = f"model.name={config.name!r} needs at least {len(config.pattern)}"
+        raise bad_value("model.layers", config.layers, remedy)
+    if config.local.radius and config.local.kind == "window":
+        WindowAttention.check(config)
+    if config.shifted_positions and config.positions not in ("learned", "sinusoidal"):
+        remedy = "only absolute positions can shift; set model.positions=sinusoidal or learned"
+        raise bad_value("model.shifted_positions", config.shifted_positions, remedy)
+    own = [source_hash(MIXERS[name]) for name in config.pattern if name not in SHIPPED]
+    return dataclasses.replace(config, source="+".join(own))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +15,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value
 from atrpp_jax.schema import check_distinct, setting
-from atrpp_jax.tasks import documents
-from atrpp_jax.tasks.base import Aids, Example, Subset, Task, TaskConfig
+from atrpp_jax.tasks import corruptions, documents, roles
+from atrpp_jax.tasks.base import Aids, Example, PairBatch, Subset, Task, TaskConfig, fetch
 from atrpp_jax.tasks.breakdown import ancestry_subsets
 from atrpp_jax.tasks.documents import Document, Graph, Instance
 from atrpp_jax.tasks.encoding import Encoding
@@ -36,7 +36,7 @@ class AncestryConfig(TaskConfig):
     num_keys: int = setting(16, "Keys that can name a record.", minimum=2, maximum=MAX_NODES)
     num_types: int = setting(16, "Types in the vocabulary.", minimum=2, maximum=1024)
     active_types: int = setting(4, "Types in one document.", minimum=2)
-    queries: int = setting(8, "Queries after each training document.", minimum=1, maximum=256)
+    queries: int = setting(16, "Queries after each training document.", minimum=1, maximum=256)
     record_form: str = setting(
         "tokens", "Three tokens for each record, or one.", choices=("tokens", "fused")
     )
@@ -58,6 +58,9 @@ class Conditions(NamedTuple):
 
 class AncestryTask(Task):
     config: AncestryConfig
+    shifted_splits = ("heldout_bindings", "heldout_structures", "length")
+    corruptions = corruptions.DESCRIPTIONS
+    has_aids = True
     null_rate: float = 0.0
     is_tree: bool = False
     parents_first: bool = False
@@ -81,6 +84,9 @@ class AncestryTask(Task):
         if self.encoding.size > MAX_VOCABULARY:
             remedy = f"{self.encoding.size:,} tokens are past the limit of {MAX_VOCABULARY:,}"
             raise bad_value("task.record_form", "fused", f"{remedy}; use fewer keys or types")
+        self.scored_hops = tuple(sorted(hops for hops in config.hops if hops))
+        self.has_anchors = not self.encoding.fused_records
+        self.query_marker = self.encoding.token("EOS")
         self.missing_splits: dict[str, str] = {}
         if not documents.has_type_grid(config.num_types, config.active_types):
             self.missing_splits["heldout_bindings"] = (
@@ -107,13 +113,8 @@ class AncestryTask(Task):
     def num_answers(self) -> int:
         return self.config.num_types + 1
 
-    @property
-    def floor(self) -> float:
+    def floor(self, split: str) -> float:
         return max((1 - self.null_rate) / self.config.active_types, self.null_rate)
-
-    @cached_property
-    def scored_hops(self) -> tuple[int, ...]:
-        return tuple(sorted(hops for hops in self.config.hops if hops))
 
     def token_name(self, token: int) -> str:
         return self.encoding.name(token)
@@ -123,8 +124,8 @@ class AncestryTask(Task):
         return self.encoding.length(self.capacity(split), queries)
 
     def training_example(self, key: PRNGKeyArray, aids: Aids) -> Example:
-        hop_chances = (1 - aids.zero_hop_share) * self.hop_chances(self.config.hops)
-        hop_chances[0] += aids.zero_hop_share
+        asked, zero = self.hop_chances(self.config.hops), self.hop_chances((0,))
+        hop_chances = (1 - aids.zero_hop_share) * asked + aids.zero_hop_share * zero
         return self._example(
             key,
             self.conditions("train"),
@@ -152,7 +153,17 @@ class AncestryTask(Task):
 
     def subsets(self, examples: Example, split: str) -> Iterator[Subset]:
         grid = split == "heldout_bindings"
-        return ancestry_subsets(examples.hidden, self.floor, self.config.active_types, grid)
+        return ancestry_subsets(examples.hidden, self.floor(split), self.config.active_types, grid)
+
+    def pair_batch(self, keys: PRNGKeyArray, split: str, corruption: str, hops: int) -> PairBatch:
+        clean = self.query_batch(keys, split, (hops,))
+        corrupted, stage = jax.device_get(corruptions.corrupt(self, corruption, keys, clean.hidden))
+        clean = fetch(clean, len(keys))
+        labels = roles.label_tokens(self.encoding, clean, corrupted, hops)
+        return PairBatch(clean, corrupted, *labels, stage)
+
+    def role_names(self, hops: int) -> tuple[str, ...]:
+        return roles.role_names(self.encoding, hops)
 
     def hop_chances(self, hops: tuple[int, ...]) -> Float[np.ndarray, " hops+1"]:
         return np.isin(np.arange(max(self.config.hops) + 1), hops) / len(hops)

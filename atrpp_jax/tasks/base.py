@@ -6,6 +6,8 @@ import abc
 import dataclasses
 import zlib
 from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +28,8 @@ class Example(NamedTuple):
     length: Int[Array, "*batch"]
     positions: Int[Array, "*batch answers"]  # Where a target is predicted.
     targets: Int[Array, "*batch answers"]
-    scored: Bool[Array, "*batch answers"]  # False for training aids, which accuracy leaves out.
+    supervised: Bool[Array, "*batch answers"]  # Counts towards the loss.
+    scored: Bool[Array, "*batch answers"]  # Counts towards accuracy. Training aids do not.
     valid: Bool[Array, "*batch"]  # False if the sampler ran out of retries.
     hidden: Any  # What the tokens encode. For analysis only: models never see it.
 
@@ -35,7 +38,7 @@ class Aids(NamedTuple):
     """How much easier than the task a training example is."""
 
     hint_rate: ArrayLike = 0.0
-    zero_hop_share: float = 0.0
+    zero_hop_share: ArrayLike = 0.0
 
 
 class Subset(NamedTuple):
@@ -45,6 +48,16 @@ class Subset(NamedTuple):
     value: str
     members: Bool[np.ndarray, "batch answers"]
     floor: float
+
+
+class PairBatch(NamedTuple):
+    """Examples and their corruptions, each with one answer. `corrupted.valid` is False for none."""
+
+    clean: Example
+    corrupted: Example
+    records: Int[np.ndarray, "batch time"]  # Which record a token is in; -1 after the document.
+    roles: Int[np.ndarray, "batch time"]  # An index into `Task.role_names`; -1 for padding.
+    stage: Int[np.ndarray, " batch"]  # How many lookups come before the one that meets the edit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +70,15 @@ class Task(abc.ABC):
 
     config: TaskConfig
     splits: tuple[str, ...]
-    missing_splits: Mapping[str, str]  # Splits that these settings rule out, and why.
+    shifted_splits: tuple[str, ...]  # Out of distribution. Some may be missing.
+    missing_splits: Mapping[str, str] = MappingProxyType({})  # Those ruled out here, and why.
     warnings: tuple[str, ...] = ()  # Stored and shown with every result.
+    corruptions: Mapping[str, str]  # What each does, in words. Sig rests on the first.
+    scored_hops: tuple[int, ...] = (0,)  # 0 if the task has no hops.
+    has_anchors: bool = False  # Whether a verdict makes sense.
+    has_aids: bool = False  # Whether the curriculum applies.
+    feeds_back: bool = False  # Whether each answer is the next input, as on a scratchpad.
+    query_marker: int | None = None  # The token between the document and the query.
 
     @property
     @abc.abstractmethod
@@ -70,9 +90,8 @@ class Task(abc.ABC):
     def num_answers(self) -> int:
         """Targets are the first this many tokens of the vocabulary."""
 
-    @property
     @abc.abstractmethod
-    def floor(self) -> float:
+    def floor(self, split: str) -> float:
         """The best accuracy of a model that ignores the query."""
 
     @abc.abstractmethod
@@ -94,6 +113,22 @@ class Task(abc.ABC):
     def subsets(self, examples: Example, split: str) -> Iterator[Subset]:
         """The rows of the accuracy breakdown."""
 
+    @abc.abstractmethod
+    def pair_batch(self, keys: PRNGKeyArray, split: str, corruption: str, hops: int) -> PairBatch:
+        """One attempt at a pair for each key, as NumPy arrays."""
+
+    @abc.abstractmethod
+    def role_names(self, hops: int) -> tuple[str, ...]:
+        """Each is `record/field`. The record `other` has no bearing on either answer."""
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """What a reader of the results should know of the task."""
+        return {}
+
+    def read_file(self, path: str) -> Example:
+        raise bad_value("eval.file", path, "only task.name=flipflop reads a file; leave this empty")
+
     def check_split(self, split: str) -> None:
         if split in self.missing_splits:
             raise bad_value("split", split, self.missing_splits[split])
@@ -109,6 +144,18 @@ class Task(abc.ABC):
     def examples(self, split: str, seed: int, count: int) -> Example:
         return concatenate(list(self.batches(split, seed, count)))
 
+    def plain_batches(self, split: str, seed: int, count: int) -> Iterator[Example]:
+        """As `batches`, but `train` comes in the form that training takes, without any aid."""
+        if split != "train":
+            return self.batches(split, seed, count)
+        draws = key_batches(seed, split, count)
+        return (fetch(_training_batch(self, keys), used) for keys, used in draws)
+
+
+@partial(jax.jit, static_argnums=0)
+def _training_batch(task: Task, keys: PRNGKeyArray) -> Example:
+    return jax.vmap(lambda key: task.training_example(key, Aids()))(keys)
+
 
 def stream_key(seed: ArrayLike, purpose: str) -> PRNGKeyArray:
     """Independent streams for each purpose, so that equal seeds never share examples."""
@@ -122,9 +169,17 @@ def example_keys(key: PRNGKeyArray, indices: Int[ArrayLike, " batch"]) -> PRNGKe
 
 def key_batches(seed: int, purpose: str, count: int) -> Iterator[tuple[PRNGKeyArray, int]]:
     """Keys for `count` examples in batches of one size, each with how many of them are wanted."""
-    key = stream_key(seed, purpose)
     for start in range(0, count, DRAW_SIZE):
-        yield example_keys(key, np.arange(start, start + DRAW_SIZE)), min(DRAW_SIZE, count - start)
+        yield keys_from(seed, purpose, start), min(DRAW_SIZE, count - start)
+
+
+def keys_from(seed: int, purpose: str, start: int) -> PRNGKeyArray:
+    return example_keys(stream_key(seed, purpose), np.arange(start, start + DRAW_SIZE))
+
+
+def host_random(keys: PRNGKeyArray) -> np.random.RandomState:
+    """For draws made in NumPy, which promises never to change this generator's stream."""
+    return np.random.RandomState(np.asarray(jax.random.key_data(keys))[0])
 
 
 def fetch(batch: Example, count: int) -> Example:
@@ -140,6 +195,18 @@ def check_valid(valid: bool) -> None:
             "the sampler ran out of retries: ask for fewer task.hops or task.active_types, "
             "or for more nodes"
         )
+
+
+def last_answer(batch: Example) -> Example:
+    names = ("positions", "targets", "supervised", "scored")
+    return batch._replace(**{name: getattr(batch, name)[:, -1:] for name in names})
+
+
+def doubling_ranges(values: np.ndarray, end: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Names and masks for the values that are 1, 2 to 3, 4 to 7 and so on, below `end`."""
+    for power in range((end - 1).bit_length()):
+        low, high = 2**power, 2 ** (power + 1) - 1
+        yield f"{low} to {high}" if power else "1", (values >= low) & (values <= high)
 
 
 def select(batch: Any, rows: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Bool
 
-from atrpp_jax.tasks.base import Subset
+from atrpp_jax.tasks.base import Subset, doubling_ranges
 from atrpp_jax.tasks.documents import Instance
 from atrpp_jax.tasks.pointers import ancestors, anywhere_on_path, gather
 
@@ -15,7 +15,9 @@ from atrpp_jax.tasks.pointers import ancestors, anywhere_on_path, gather
 def ancestry_subsets(
     instances: Instance, floor: float, active_types: int, held_out_pairs: bool
 ) -> Iterator[Subset]:
-    """For a NumPy batch with one query each."""
+    """For a NumPy batch. It has nothing to say of documents with several queries."""
+    if instances.queries.hops.shape[1] > 1:
+        return
     document, queries = instances
     hops = np.asarray(queries.hops)
     rows, records = np.arange(len(hops)), np.arange(document.parent.shape[-1])
@@ -37,10 +39,8 @@ def ancestry_subsets(
     yield Subset("answer", "NULL", gather(answer < 0, queries.referent), 1.0)
     yield subset("direction", "ancestor first", typed & (offset < 0))
     yield subset("direction", "referent first", typed & (offset > 0))
-    for power in range(len(records).bit_length()):
-        low, high = 2**power, 2 ** (power + 1) - 1
-        near = typed & (abs(offset) >= low) & (abs(offset) <= high)
-        yield subset("distance", f"{low} to {high}" if power else "1", near)
+    for value, near in doubling_ranges(abs(offset), len(records)):
+        yield subset("distance", value, typed & near)
     if held_out_pairs:  # There, every edge between distinct types is held out.
         distinct = (document.parent >= 0) & (
             document.type != gather(document.type, document.parent)

@@ -6,14 +6,26 @@ Each lists its candidates under a mask of fixed shape and draws one. An instance
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from atrpp_jax.tasks.ancestry import AncestryTask
+from atrpp_jax.tasks.base import Example
 from atrpp_jax.tasks.documents import Instance
 from atrpp_jax.tasks.pointers import ancestors, follow, reaches, weighted_index
+
+if TYPE_CHECKING:
+    from atrpp_jax.tasks.ancestry import AncestryTask
+
+DESCRIPTIONS = {
+    "referent_document": "The referent and the rival swap their ID markers",
+    "referent_query": "The query names the rival",
+    "pointer": "A PAR marker on the path points at the rival",
+    "head_type": "The answer's type changes",
+}
 
 
 class Corrupted(NamedTuple):
@@ -93,12 +105,21 @@ def head_type(task: AncestryTask, instance: Instance, draws: Float[Array, " 2"])
     )
 
 
-CORRUPTIONS = {
-    "referent_query": referent_query,
-    "referent_document": referent_document,
-    "pointer": pointer,
-    "head_type": head_type,
-}
+_EDITS = {edit.__name__: edit for edit in (referent_query, referent_document, pointer, head_type)}
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def corrupt(
+    task: AncestryTask, corruption: str, keys: PRNGKeyArray, instances: Instance
+) -> tuple[Example, Int[Array, " batch"]]:
+    """The corrupted examples, and the stage of each edit."""
+
+    def one(key: PRNGKeyArray, instance: Instance) -> tuple[Example, Array]:
+        draws = jax.random.uniform(jax.random.split(key, 3)[2], (2,))
+        edited, possible, stage = _EDITS[corruption](task, instance, draws)
+        return task.encoding.encode(edited, jnp.asarray(possible)), stage
+
+    return jax.vmap(one)(keys, instances)
 
 
 def _answer(task: AncestryTask, instance: Instance) -> Int[Array, ""]:

@@ -122,6 +122,7 @@ class Encoding:
             targets=jnp.where(
                 answer < 0, self.token("NULL"), self.token("T", document.type[answer])
             ),
+            supervised=jnp.ones(count, bool),
             scored=queries.hops > 0,
             valid=valid,
             hidden=instance,

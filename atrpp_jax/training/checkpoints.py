@@ -1,85 +1,129 @@
-"""Orbax checkpoints of host arrays, so that any number of devices can resume them."""
+"""Orbax checkpoints of host arrays, so that any number of devices and hosts can resume them."""
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import warnings
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
 
+from atrpp_jax import storage
 from atrpp_jax.errors import InputError
+from atrpp_jax.models.backbone import Params
 from atrpp_jax.training.step import TrainState
 
+FOLDER = "checkpoints"
+
 _KEPT = 2  # The older one stands in if the newest is damaged.
+_WHOLE = "complete"  # Written last. An object store cannot rename a folder into place.
 
 
 class Checkpoints:
-    """A context manager. Saving is synchronous: when `save` returns, the checkpoint is whole."""
+    """Saving is synchronous: when `save` returns, the checkpoint is whole."""
 
-    def __init__(self, folder: epath.Path) -> None:
-        import orbax.checkpoint as ocp  # Slow to import, and config errors must come at once.
-
-        self._folder, self._args = folder, ocp.args
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=_KEPT, enable_async_checkpointing=False, cleanup_tmp_directories=True
-        )
-        self._manager = ocp.CheckpointManager(folder, options=options)
-
-    def __enter__(self) -> Checkpoints:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._manager.close()
+    def __init__(self, trial_folder: epath.Path) -> None:
+        self._folder = trial_folder / FOLDER
+        found = list(self._folder.iterdir()) if self._folder.exists() else []
+        whole = [path for path in found if path.name.isdigit() and (path / _WHOLE).exists()]
+        self._steps = sorted(int(path.name) for path in whole)
+        self._unfinished = [path for path in found if path not in whole and path.is_dir()]
 
     @property
     def latest_step(self) -> int | None:
-        return self._manager.latest_step()
+        return self._steps[-1] if self._steps else None
 
     def save(self, state: TrainState) -> None:
-        if int(state.step) != self.latest_step:
-            self._manager.save(
-                int(state.step), args=self._args.StandardSave(_stored(state)), force=True
-            )
+        step = int(state.step)
+        if step == self.latest_step:
+            return
+        while self._unfinished:
+            storage.remove_folder(self._unfinished.pop())
+        with _orbax(self._folder / str(step) / "state") as (checkpointer, path):
+            try:
+                checkpointer.save(path, _stored(state))
+            except ValueError as error:  # How TensorStore reports a full disk.
+                reason = str(error).partition(" [")[0]
+                raise OSError(
+                    errno.EIO, f"cannot write a checkpoint ({reason})", str(path)
+                ) from error
+        storage.write_text(self._folder / str(step) / _WHOLE, "")
+        self._steps.append(step)
+        while len(self._steps) > _KEPT:
+            self._remove(self._steps.pop(0))
 
     def restore(self, like: TrainState) -> TrainState | None:
         """The newest checkpoint that can be read, or None if there are none at all."""
-        steps = sorted(self._manager.all_steps(), reverse=True)
-        for index, step in enumerate(steps):
+        for step in reversed(self._steps):
             try:
-                state = self._read(step, like)
-            except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
-                warnings.warn(
-                    f"skipping the damaged checkpoint {self._folder / str(step)} "
-                    f"({type(error).__name__})",
-                    stacklevel=2,
-                )
+                stored = self._read(step, _stored(like))
+            except InputError as error:
+                warnings.warn(f"skipping it: {error}", stacklevel=2)
                 continue
-            for damaged in steps[:index]:
-                self._manager.delete(damaged)
-            return state
-        if steps:
+            while self._steps[-1] > step:
+                self._remove(self._steps.pop())
+            stored["optimizer"] = jax.tree.unflatten(
+                jax.tree.structure(like.optimizer), stored["optimizer"]
+            )
+            return TrainState(**{**stored, "totals": type(like.totals)(**stored["totals"])})
+        if self._steps:
             raise InputError(
                 f"no checkpoint in {self._folder} can be read; remove it to train again"
             )
         return None
 
-    def _read(self, step: int, like: TrainState) -> TrainState:
-        template = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), _stored(like))
-        stored: Any = self._manager.restore(step, args=self._args.StandardRestore(template))
-        if jax.tree.map(np.shape, stored) != jax.tree.map(np.shape, template):
-            raise ValueError("the checkpoint holds arrays of other shapes")
-        optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), stored["optimizer"])
-        return TrainState(
-            **{**stored, "optimizer": optimizer, "totals": type(like.totals)(**stored["totals"])}
-        )
+    def params(self, step: int, like: Params) -> Params:
+        if step not in self._steps:
+            raise InputError(f"{self._folder} has no checkpoint of step {step}; restore it")
+        return self._read(step, {"params": like})["params"]
+
+    def _read(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
+        try:
+            with _orbax(self._folder / str(step) / "state", reading=True) as (checkpointer, path):
+                whole = checkpointer.restore(path)
+            stored = jax.tree.map(
+                lambda want, x: np.asarray(x, want.dtype),
+                like,
+                {name: whole[name] for name in like},
+            )
+            if jax.tree.map(np.shape, stored) != jax.tree.map(lambda x: x.shape, like):
+                raise ValueError("its arrays have other shapes")
+        except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
+            name = type(error).__name__
+            raise InputError(
+                f"{self._folder / str(step)} is a damaged checkpoint ({name})"
+            ) from error
+        return stored
+
+    def _remove(self, step: int) -> None:
+        (self._folder / str(step) / _WHOLE).unlink()
+        storage.remove_folder(self._folder / str(step))
+
+
+@contextlib.contextmanager
+def _orbax(path: epath.Path, reading: bool = False) -> Iterator[tuple[Any, epath.Path]]:
+    """Orbax works on a local folder, so an object store needs nothing but reads and writes."""
+    with storage.staged(path, reading) as local:
+        yield _checkpointer(), local
+
+
+@cache
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # Slow to import, and config errors must come at once.
+
+    # Each process saves its own trials, and must not wait for the others.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(me, {me}, barrier_sync_key_prefix=f"process{me}")
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _stored(state: TrainState) -> dict[str, Any]:
     """Dictionaries and lists alone, so that reading needs none of this project's classes."""
-    return {
-        **state._asdict(),
-        "optimizer": jax.tree.leaves(state.optimizer),
-        "totals": state.totals._asdict(),
-    }
+    optimizer, totals = jax.tree.leaves(state.optimizer), state.totals._asdict()
+    return {**state._asdict(), "optimizer": optimizer, "totals": totals}

@@ -12,14 +12,15 @@ from jaxtyping import Array, ArrayLike, Float
 from atrpp_jax.training.config import TrainConfig
 
 _SECOND_BETA = 0.99
+_NO_LIMIT = 1e30
 
 # A thinner kernel is a few gates or step sizes. Muon would make them all move equally fast.
 _THINNEST_MUON_MATRIX = 9
 
 
 def learning_rate(config: TrainConfig, step: ArrayLike) -> Float[Array, ""]:
-    warm = (step + 1) / max(config.warmup_steps, 1)
-    left = (config.steps - step) / max(config.decay_share * config.steps, 1)
+    warm = (step + 1) / jnp.maximum(config.warmup_steps, 1)
+    left = (config.steps - step) / jnp.maximum(config.decay_share * config.steps, 1)
     return config.learning_rate * jnp.minimum(1.0, jnp.minimum(warm, left))
 
 
@@ -29,6 +30,7 @@ def decay_mask(params: Any) -> Any:
 
 
 def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
+    """The config's numbers may be traced."""
     direction = optax.scale_by_adam(b1=config.momentum, b2=_SECOND_BETA)
     if config.optimizer == "muon":
         shapes = optax.contrib.MuonDimensionNumbers()
@@ -37,10 +39,14 @@ def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
             weight_dimension_numbers=lambda params: jax.tree.map(lambda _: shapes, params),
         )
         direction = optax.partition({"muon": muon, "adam": direction}, _labels)
+
+    def decayed(update: Any, weight: Any) -> Any:
+        return update + config.weight_decay * weight
+
     return optax.chain(
-        optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
+        optax.clip_by_global_norm(jnp.where(config.clip_norm > 0, config.clip_norm, _NO_LIMIT)),
         direction,
-        optax.add_decayed_weights(config.weight_decay, decay_mask),
+        optax.masked(optax.stateless_with_tree_map(decayed), decay_mask),
         optax.scale_by_learning_rate(lambda step: learning_rate(config, step)),
     )
 

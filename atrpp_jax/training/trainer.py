@@ -1,29 +1,38 @@
-"""The loop around the training step: validation, checkpoints, resuming and stopping."""
+"""The loop around the engine: validation, checkpoints, resuming and stopping, for each trial."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 import jax
 import numpy as np
 from etils import epath
 
+from atrpp_jax.errors import InputError, InterruptionError
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.tasks.base import Task, check_valid
-from atrpp_jax.training import devices as placement
 from atrpp_jax.training.checkpoints import Checkpoints
 from atrpp_jax.training.config import TrainConfig
+from atrpp_jax.training.engine import Engine, Work
 from atrpp_jax.training.evaluation import validate
 from atrpp_jax.training.metrics import MetricsLog, Row
 from atrpp_jax.training.optimizer import learning_rate
-from atrpp_jax.training.step import TrainState, dispatcher, hint_rate, initial_state
-
-CHECKPOINTS_FOLDER = "checkpoints"
+from atrpp_jax.training.program import Program, numbers
+from atrpp_jax.training.step import TrainState, hint_rate, initial_state
 
 # The learning curve has a stream of its own, so stopping early selects on no reported example.
 _CURVE_SEED = -1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    config: TrainConfig
+    seed: int
+    folder: epath.Path
+    on_start: Callable[[], object] = lambda: None
+    first_params: Callable[[], Params] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,79 +46,135 @@ class DivergedError(Exception):
     """The loss stopped being finite."""
 
 
+Outcome = Trained | Exception
+
+
 def train(
-    task: Task,
-    model: Backbone,
-    config: TrainConfig,
-    seed: int,
-    folder: epath.Path,
-    on_progress: Callable[[int, Row], None] = lambda step, row: None,
-) -> Trained:
-    """Trains from the newest checkpoint in `folder`, or from scratch, on every device."""
-    devices = tuple(jax.devices())
-    placement.check_batch_size(config.batch_size, len(devices))
-    data_seed = seed if config.data_seed is None else config.data_seed
-    with Checkpoints(folder / CHECKPOINTS_FOLDER) as checkpoints:
-        state = checkpoints.restore(initial_state.eval_shape(model, config, seed))
-        state = state or jax.device_get(initial_state(model, config, seed))
-        checkpoints.save(state)
-        log = MetricsLog(folder, int(state.step))
-        while not _finished(config, int(state.step), log.rows):
-            state = _run_to_next_event(
-                dispatcher(task, model, config, devices),
-                config,
-                state,
-                data_seed,
-                devices,
-                lambda step: on_progress(step, log.rows[-1] if log.rows else {}),
-            )
+    engine: Engine,
+    jobs: Iterable[Job],
+    on_progress: Callable[[Job, int, Row], object] = lambda *_: None,
+) -> Generator[tuple[Job, Outcome]]:
+    """Trains each job from its newest checkpoint, and gives it back as soon as it ends.
+
+    A job that ends frees its slot for the next. Raises InterruptionError, once every open job has a
+    checkpoint, if the engine was asked to stop.
+    """
+    running: list[_Running] = []
+    try:
+        yield from _take_turns(engine, iter(jobs), running, on_progress)
+    except (InterruptionError, GeneratorExit):
+        for each in running:
+            if each.outcome is None:
+                each.checkpoints.save(each.state)
+        raise
+
+
+def _take_turns(
+    engine: Engine,
+    waiting: Iterator[Job],
+    running: list[_Running],
+    on_progress: Callable[..., object],
+) -> Iterator[tuple[Job, Outcome]]:
+    slots = engine.layout.slots
+    while True:
+        # Extra open jobs take turns, so that the last few end together and leave no slot idle.
+        for job in itertools.islice(waiting, 2 * slots - 1 - len(running)):
+            running.append(_Running(engine.program, job))
+        if not running:
+            return
+        if ended := next((each for each in running if each.outcome is not None), None):
+            running.remove(ended)
+            yield ended.job, ended.outcome  # type: ignore[misc]
+            continue
+        active = sorted(running, key=lambda each: each.step)[:slots]
+
+        def report(steps: list[int], active: list[_Running] = active) -> None:
+            for each, step in zip(active, steps, strict=True):
+                on_progress(each.job, step, each.last_row)
+
+        states, stopped = engine.advance([each.work() for each in active], report)
+        for each, state in zip(active, states, strict=True):
+            each.accept(state)
+        if stopped:
+            raise InterruptionError
+
+
+class _Running:
+    """One open job, on the host."""
+
+    def __init__(self, program: Program, job: Job) -> None:
+        self.program, self.job, self.config = program, job, job.config
+        self.outcome: Outcome | None = None
+        job.on_start()
+        self.checkpoints = Checkpoints(job.folder)
+        try:
+            restored = self.checkpoints.restore(initial_state.eval_shape(program, 0))
+            self.state = restored or self._fresh()
+        except InputError as error:
+            self.outcome = error
+            return
+        self.log = MetricsLog(job.folder, self.step)
+        self._end_if_finished()
+
+    @property
+    def step(self) -> int:
+        return int(self.state.step)
+
+    @property
+    def last_row(self) -> Row:
+        return self.log.rows[-1] if self.log.rows else {}
+
+    def work(self) -> Work:
+        """Up to the next validation or checkpoint."""
+        periods = (self.config.validate_every, self.config.checkpoint_every)
+        until = min(self.config.steps, *(self.step + n - self.step % n for n in periods))
+        return Work(self.state, numbers(self.config, self.job.seed), until)
+
+    def accept(self, state: TrainState) -> None:
+        config, step, row = self.config, int(state.step), {}
+        try:
             check_valid(bool(state.valid_data))
-            step, row = int(state.step), {}
-            if step % config.validate_every == 0 or step == config.steps:
-                row = _metrics(task, model, config, state)
-                state = state._replace(totals=jax.tree.map(np.zeros_like, state.totals))
-            if not _is_healthy(state, row):
-                raise DivergedError(
-                    f"the loss became NaN or infinite by step {step}; the checkpoint of step "
-                    f"{checkpoints.latest_step} is kept. Lower "
-                    f"train.learning_rate={config.learning_rate}"
-                )
-            if row:
-                log.add(row)
-            if step % config.checkpoint_every == 0 or _finished(config, step, log.rows):
-                checkpoints.save(state)
-    on_progress(int(state.step), log.rows[-1] if log.rows else {})
-    return Trained(state.params, int(state.step), float(hint_rate(config, state.level)))
+        except InputError as error:
+            self.outcome = error
+            return
+        if step % config.validate_every == 0 or step == config.steps:
+            row = _metrics(self.program.task, self.program.model, config, state)
+            state = state._replace(totals=jax.tree.map(np.zeros_like, state.totals))
+        arrays = [*jax.tree.leaves(state.params), row.get("validation_log_loss", 0)]
+        if not (state.finite and all(np.isfinite(leaf).all() for leaf in arrays)):
+            self.outcome = self._diverged(step)
+            return
+        self.state = state
+        if row:
+            self.log.add(row)
+        if step % config.checkpoint_every == 0:
+            self.checkpoints.save(state)
+        self._end_if_finished()
 
+    def _fresh(self) -> TrainState:
+        state = jax.device_get(initial_state(self.program, self.job.seed))
+        return state._replace(params=self.job.first_params()) if self.job.first_params else state
 
-def _run_to_next_event(
-    dispatch: Callable[..., TrainState],
-    config: TrainConfig,
-    state: TrainState,
-    data_seed: int,
-    devices: tuple[Any, ...],
-    on_step: Callable[[int], None],
-) -> TrainState:
-    """Runs until a validation or a checkpoint is due, or a step goes wrong."""
-    step = int(state.step)
-    periods = (config.validate_every, config.checkpoint_every)
-    event = min(config.steps, *(step + period - step % period for period in periods))
-    replicated = placement.replicate(state, devices)
-    while step < event:
-        on_step(step)
-        step = min(event, step + config.steps_per_dispatch)
-        replicated = dispatch(replicated, data_seed, step)
-        if placement.to_host(replicated.step) < step:
-            break
-    return placement.to_host(replicated)
+    def _diverged(self, step: int) -> DivergedError:
+        if self.checkpoints.latest_step is None:
+            self.checkpoints.save(self.state)
+        return DivergedError(
+            f"the loss became NaN or infinite by step {step}; the checkpoint of step "
+            f"{self.checkpoints.latest_step} is kept. Lower "
+            f"train.learning_rate={self.config.learning_rate}"
+        )
 
-
-def _finished(config: TrainConfig, step: int, rows: list[Row]) -> bool:
-    if step >= config.steps:
-        return True
-    if config.stop_accuracy is None or not rows:
-        return False
-    return rows[-1]["hint_rate"] == 0 and rows[-1]["validation_accuracy"] >= config.stop_accuracy
+    def _end_if_finished(self) -> None:
+        config, row = self.config, self.last_row
+        good_enough = (
+            config.stop_accuracy is not None
+            and row.get("hint_rate") == 0
+            and (row["validation_accuracy"] or 0) >= config.stop_accuracy
+        )
+        if self.step >= config.steps or good_enough:
+            self.checkpoints.save(self.state)
+            rate = float(hint_rate(config, self.state.level))
+            self.outcome = Trained(self.state.params, self.step, rate)
 
 
 def _metrics(task: Task, model: Backbone, config: TrainConfig, state: TrainState) -> Row:
@@ -123,8 +188,3 @@ def _metrics(task: Task, model: Backbone, config: TrainConfig, state: TrainState
         "hint_rate": float(hint_rate(config, state.level)),
         **validate(task, model, state.params, _CURVE_SEED, config.validation_examples),
     }
-
-
-def _is_healthy(state: TrainState, row: Row) -> bool:
-    numbers = [*jax.tree.leaves(state.params), row.get("validation_log_loss", 0)]
-    return bool(state.finite) and all(np.isfinite(leaf).all() for leaf in numbers)

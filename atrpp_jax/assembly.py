@@ -1,0 +1,45 @@
+"""Builds a trial's task and model. Equal settings give one object, and so share compilations."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from atrpp_jax.models.backbone import Backbone, Params
+from atrpp_jax.models.circuits.blueprint import Language
+from atrpp_jax.models.circuits.registry import CIRCUITS
+from atrpp_jax.models.config import MemoryConfig, ModelConfig
+from atrpp_jax.models.embedding import Vocabulary
+from atrpp_jax.tasks.base import Task, TaskConfig
+from atrpp_jax.tasks.memory import WithMemory
+from atrpp_jax.tasks.registry import make_task
+
+
+class Assembly(NamedTuple):
+    task: Task
+    model: Backbone
+    hand_set: Params | None  # A circuit's weights.
+
+
+@lru_cache(maxsize=1024)
+def assemble(task_config: TaskConfig, config: ModelConfig) -> Assembly:
+    task = _task(task_config, config.memory)
+    words = _vocabulary(task)
+    if config.name not in CIRCUITS:
+        return Assembly(task, Backbone(config, words, parent=None), None)
+    names = tuple(map(task.token_name, range(len(words.parts))))
+    language = Language(names, words.answers, words.length, task_config)
+    circuit = CIRCUITS[config.name](language, config.circuit)
+    return Assembly(task, Backbone(circuit.config, words, parent=None), circuit.params)
+
+
+@lru_cache(maxsize=256)
+def _task(config: TaskConfig, memory: MemoryConfig) -> Task:
+    task = make_task(config)
+    return WithMemory(task, memory.tokens, memory.where) if memory.tokens else task
+
+
+@lru_cache(maxsize=256)
+def _vocabulary(task: Task) -> Vocabulary:
+    length = max(map(task.sequence_length, task.splits))
+    return Vocabulary(task.token_parts, task.num_answers, length, task.query_marker)

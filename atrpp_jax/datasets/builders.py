@@ -1,0 +1,119 @@
+"""One TFDS builder for each family of tasks. They store the samplers' output as it is."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow_datasets as tfds
+
+from atrpp_jax.datasets.catalogue import TRAIN_EXAMPLES, VERSION, Recipe
+from atrpp_jax.datasets.features import example_shapes, to_features
+from atrpp_jax.tasks.automata.catalogue import PAPER
+from atrpp_jax.tasks.registry import TASKS, make_task
+
+OTHER_EXAMPLES = 8192
+
+_MOST_NAMES = 100_000
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Config(tfds.core.BuilderConfig):
+    recipe: Recipe
+
+
+def _named(name: str, task: str, **fields: Any) -> Config:
+    """Its parameters are fixed for this version, so its name can be a plain one."""
+    config = TASKS[task][0](**fields)  # type: ignore[call-arg]
+    counts = [
+        (split, TRAIN_EXAMPLES if split == "train" else OTHER_EXAMPLES)
+        for split in make_task(config).splits
+    ]
+    return Config(name=name, recipe=Recipe(config, 0, tuple(counts)))
+
+
+class _Sampled(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+    VERSION = tfds.core.Version(VERSION)
+    RELEASE_NOTES: ClassVar[dict[str, str]] = {"1.0.0": "The first version."}
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"file_format": "array_record", **options})
+
+    def _info(self) -> tfds.core.DatasetInfo:
+        recipe = self.builder_config.recipe
+        task = make_task(recipe.task)
+        shapes = to_features(example_shapes(task))
+        names = list(map(task.token_name, range(min(len(task.token_parts), _MOST_NAMES))))
+        return tfds.core.DatasetInfo(
+            builder=self,
+            description=f"{self.__doc__} Settings: {json.dumps(recipe.values)}",
+            features=tfds.features.FeaturesDict({name: _feature(x) for name, x in shapes.items()}),
+            metadata=tfds.core.MetadataDict(token_names=names),
+            disable_shuffling=True,
+        )
+
+    def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
+        counts = self.builder_config.recipe.counts
+        return {split: self._generate_examples(split, count) for split, count in counts}
+
+    def _generate_examples(self, split: str, count: int) -> Iterator[tuple[int, dict[str, Any]]]:
+        recipe, index = self.builder_config.recipe, 0
+        for batch in make_task(recipe.task).plain_batches(split, recipe.seed, count):
+            features = to_features(batch)
+            for row in range(len(batch.tokens)):
+                yield index, {name: values[row] for name, values in features.items()}
+                index += 1
+
+
+def _feature(like: Any) -> Any:
+    """Splits differ in length, so no size is fixed."""
+    if not like.shape:
+        return tfds.features.Scalar(dtype=np.dtype(like.dtype).type)
+    shape = (None,) * len(like.shape)
+    return tfds.features.Tensor(shape=shape, dtype=np.dtype(like.dtype).type, encoding="bytes")
+
+
+class Atrpp(_Sampled):
+    """Ancestor queries on the trees of a grammar, and on pointer cycles."""
+
+    BUILDER_CONFIGS: ClassVar[list[Config]] = [
+        _named("trees", "atrpp", max_nodes=32, num_keys=64, hops=(1, 2, 3, 4)),
+        _named("small_trees", "atrpp", num_keys=12),
+        _named("pointer_chasing", "pointer_chasing", hops=(1, 2, 3, 4)),
+    ]
+
+
+class Flipflop(_Sampled):
+    """Flip-flop language modelling."""
+
+    BUILDER_CONFIGS: ClassVar[list[Config]] = [
+        _named(mode, "flipflop", mode=mode) for mode in ("clean", "generative")
+    ]
+
+
+class Automata(_Sampled):
+    """The states of finite automata."""
+
+    BUILDER_CONFIGS: ClassVar[list[Config]] = [
+        _named(name, "automata", automaton=name) for name in PAPER
+    ]
+
+
+class Recall(_Sampled):
+    """Associative recall."""
+
+    BUILDER_CONFIGS: ClassVar[list[Config]] = [_named("pairs", "recall")]
+
+
+class Treecall(_Sampled):
+    """Associative Treecall."""
+
+    BUILDER_CONFIGS: ClassVar[list[Config]] = [
+        _named(head, "treecall", head=head) for head in ("right", "left")
+    ]
+
+
+BUILDERS = {builder.name: builder for builder in (Atrpp, Flipflop, Automata, Recall, Treecall)}

@@ -1,0 +1,70 @@
+"""Names data sets by all that shapes them, and finds them again. It does not import TFDS."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from atrpp_jax import schema, storage
+from atrpp_jax.errors import bad_value
+from atrpp_jax.tasks.base import TaskConfig
+
+# Raise this with any change to a sampler's output or to the features.
+VERSION = "1.0.0"
+RECIPE_FILE = "recipe.json"  # Written last, so a folder that has it is whole.
+TRAIN_EXAMPLES = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    task: TaskConfig
+    seed: int
+    counts: tuple[tuple[str, int], ...]  # Examples in each split.
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {
+            "task": dataclasses.asdict(self.task),
+            "seed": self.seed,
+            "counts": dict(self.counts),
+        }
+
+    @property
+    def family(self) -> str:
+        return "atrpp" if self.task.name == "pointer_chasing" else self.task.name
+
+    @property
+    def name(self) -> str:
+        return f"{self.task.name}_{schema.fingerprint(self.values)}"
+
+    @property
+    def path(self) -> str:
+        """Within a `data_dir`, as TFDS lays it out."""
+        return f"{self.family}/{self.name}/{VERSION}"
+
+
+def find_data_set(data_dir: str, task: TaskConfig, seed: int, least: Mapping[str, int]) -> str:
+    """The path, within `data_dir`, of the one data set that fits."""
+    family = storage.absolute(data_dir) / Recipe(task, seed, ()).family
+    fitting = []
+    for folder in sorted(family.iterdir()) if family.is_dir() else ():
+        if (folder / VERSION / RECIPE_FILE).exists():
+            stored = read_recipe(folder / VERSION)
+            same = stored["task"]["name"] == task.name and stored["seed"] == seed
+            enough = all(stored["counts"].get(split, 0) >= count for split, count in least.items())
+            if same and enough and schema.parse(type(task), stored["task"], "task") == task:
+                fitting.append(f"{family.name}/{folder.name}/{VERSION}")
+    if len(fitting) > 1:
+        remedy = f"{' and '.join(fitting)} both fit; keep one in this folder"
+        raise bad_value("train.data_dir", data_dir, remedy)
+    if not fitting:
+        remedy = "no data set there has this task, eval.seed and eval.examples; run experiments.data build with this config"
+        raise bad_value("train.data_dir", data_dir, remedy)
+    return fitting[0]
+
+
+def read_recipe(folder: epath.Path) -> dict[str, Any]:
+    return storage.read_json(folder / RECIPE_FILE)

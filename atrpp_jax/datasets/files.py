@@ -1,0 +1,98 @@
+"""Writes a data set, and reads it in place of a sampler."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+import tensorflow_datasets as tfds
+from etils import epath
+
+from atrpp_jax import storage
+from atrpp_jax.datasets.builders import BUILDERS, Config
+from atrpp_jax.datasets.catalogue import RECIPE_FILE, Recipe, read_recipe
+from atrpp_jax.datasets.features import example_shapes, from_features
+from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.tasks.base import DRAW_SIZE, Example, Task
+from atrpp_jax.tasks.memory import WithMemory
+
+# Larger splits make TFDS sort on disk, which needs TensorFlow.
+MAX_SPLIT_BYTES = 900 * 2**20
+
+
+def build(recipe: Recipe, task: Task, data_dir: epath.Path) -> epath.Path:
+    """Does nothing if the data set is there. It appears whole, or not at all."""
+    folder = data_dir / recipe.path
+    if (folder / RECIPE_FILE).exists():
+        return folder
+    _check_size(recipe, task)
+    with tempfile.TemporaryDirectory() as scratch:
+        builder = BUILDERS[recipe.family](
+            data_dir=scratch, config=Config(name=recipe.name, recipe=recipe)
+        )
+        builder.download_and_prepare(
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+        )
+        for split, count in recipe.counts:
+            if len(builder.as_data_source(split)) != count:
+                raise OSError(f"TFDS wrote the wrong number of {split} examples")
+        storage.write_json(builder.data_path / RECIPE_FILE, recipe.values)
+        storage.publish_folder(builder.data_path, folder, last=("dataset_info.json", RECIPE_FILE))
+    return folder
+
+
+def _check_size(recipe: Recipe, task: Task) -> None:
+    size = sum(x.size * x.dtype.itemsize + 40 for x in jax.tree.leaves(example_shapes(task)))
+    for split, count in recipe.counts:
+        most = int(
+            MAX_SPLIT_BYTES
+            / size
+            / max(1, task.sequence_length(split) / task.sequence_length("train"))
+        )
+        if count > most:
+            remedy = f"the {split} split would pass the limit of 900 MB; use at most {most}"
+            raise bad_value("count", count, remedy)
+
+
+class StoredData:
+    def __init__(self, folder: epath.Path, task: Task) -> None:
+        self._folder, self._task, self._like = folder, task, example_shapes(task)
+        self.counts: dict[str, int] = read_recipe(folder)["counts"]
+
+    def take(self, split: str, indices: Sequence[int]) -> Example:
+        try:
+            rows = _source(self._folder, split).__getitems__([int(index) for index in indices])
+        except Exception as error:  # TFDS and ArrayRecord raise many kinds for a damaged file.
+            name = type(error).__name__
+            raise InputError(
+                f"{self._folder} is damaged ({name}); remove it and build again"
+            ) from error
+        features = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+        batch = from_features(self._like, features)
+        return self._task.extended(batch) if isinstance(self._task, WithMemory) else batch
+
+    def batches(self, split: str, seed: int, count: int) -> Iterator[Example]:
+        """As `Task.batches`. The seed is the one that the data set was found by."""
+        count = min(count, self.counts[split])
+        for start in range(0, count, DRAW_SIZE):
+            yield self.take(split, range(start, min(start + DRAW_SIZE, count)))
+
+    def training_batch(self, size: int, seed: int, step: int) -> Example:
+        """Each epoch is shuffled anew. The step alone fixes the place, so resuming needs no state."""
+        count = self.counts["train"]
+        places = (divmod(at, count) for at in range(step * size, (step + 1) * size))
+        return self.take("train", [_order(count, seed, epoch)[place] for epoch, place in places])
+
+
+@cache
+def _source(folder: epath.Path, split: str) -> Any:
+    return tfds.builder_from_directory(folder).as_data_source(split)
+
+
+@lru_cache(maxsize=128)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(count).astype(np.int32)

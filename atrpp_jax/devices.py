@@ -1,0 +1,59 @@
+"""Which devices a process uses, and how arrays get to them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+AXIS = "devices"
+Tree = TypeVar("Tree")
+
+# Below this, a CPU device spends longer waiting for the others than computing.
+_SMALLEST_CPU_SHARE = 8
+
+
+def cpu_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def use_cpu_cores(batch_sizes: Iterable[int], trials: int = 1) -> None:
+    """Makes a device of each CPU core that the work can use, which is faster than threads.
+
+    Does nothing if the user chose a count, or if JAX has started.
+    """
+    forced = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if forced or jax.config.jax_num_cpu_devices > 0:  # type: ignore[attr-defined]
+        return
+    sizes = set(batch_sizes)
+    most = max(1, min(cpu_cores(), max(trials, min(sizes) // _SMALLEST_CPU_SHARE)))
+    count = max(n for n in range(1, most + 1) if all(size % n == 0 for size in sizes))
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", count)
+
+
+def split_rows(tree: Tree, devices: Sequence[Any] | None = None) -> Tree:
+    """Shares each array's first axis among the devices: by default, those of this process."""
+    return jax.device_put(tree, _sharding(tuple(devices or jax.local_devices()), AXIS))
+
+
+def replicate(tree: Tree) -> Tree:
+    """Gives each device of this process a whole copy."""
+    return jax.device_put(tree, _sharding(tuple(jax.local_devices()), None))
+
+
+def shareable(rows: int) -> int:
+    """At least this many rows, in a number that `split_rows` takes."""
+    return -(-max(rows, 1) // jax.local_device_count()) * jax.local_device_count()
+
+
+@cache
+def _sharding(devices: tuple[Any, ...], axis: str | None) -> NamedSharding:
+    return NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(*[axis] * bool(axis)))

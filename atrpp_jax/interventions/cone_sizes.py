@@ -1,0 +1,58 @@
+"""How the fast path cuts up its work, to stay within a memory budget."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import lru_cache
+
+import jax
+
+from atrpp_jax import devices
+from atrpp_jax.errors import bad_value
+from atrpp_jax.models import costs
+from atrpp_jax.models.backbone import Backbone
+
+_TOKENS_PER_START = 12
+_MOST_STARTS = 8
+_MOST_PAIRS = 32
+# For each device. A CPU is fastest while a call fits its cache; an accelerator needs more to do.
+_TOKENS_PER_CALL = {"cpu": 768}
+_TOKENS_PER_ACCELERATOR_CALL = 32768
+_BYTES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    starts: tuple[int, ...]
+    pairs: int  # Traced at once.
+    tokens: int  # In one call.
+
+    def rows(self, suffix: int) -> int:
+        return devices.shareable(self.tokens // suffix)
+
+
+@lru_cache(maxsize=64)
+def choose_sizes(model: Backbone, time: int, memory_gb: float) -> Sizes:
+    """A third of the budget holds traces and a third the calls. The rest is for compiled code."""
+    config, on_cpu = model.config, jax.default_backend() == "cpu"
+    count = jax.local_device_count()
+    share = memory_gb * 2**30 / 3 / (count if on_cpu else 1)  # CPU devices share one memory.
+    state = costs.state_size(model, time)
+    per_token = _BYTES * (
+        costs.activations_per_token(model, time) + 2 * state / config.layers / time
+    )
+
+    for starts in range(min(max(time // _TOKENS_PER_START, 1), _MOST_STARTS), 0, -1):
+        kept = 4 * config.layers * time * config.width + 2 * (starts - 1) * state
+        pairs = int(share // (_BYTES * kept + time * per_token / starts))
+        if pairs and time * per_token <= share:
+            most = _TOKENS_PER_CALL.get(jax.default_backend(), _TOKENS_PER_ACCELERATOR_CALL)
+            return Sizes(
+                starts=tuple(index * time // starts for index in range(starts)),
+                pairs=2 ** (min(pairs, _MOST_PAIRS).bit_length() - 1),
+                tokens=count * int(min(most, share / per_token / 3)),
+            )
+    needed = memory_gb * (_BYTES * kept + time * per_token) / share
+    raise bad_value(
+        "signature.memory_gb", memory_gb, f"one pair needs more; use {needed * 1.1:.2g}"
+    )

@@ -1,0 +1,103 @@
+"""The compiled pieces of the fast path. Each handles one block, whatever its layer."""
+
+from __future__ import annotations
+
+import itertools
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from atrpp_jax.interventions.interception import record, swap
+from atrpp_jax.models.backbone import Backbone, Params
+from atrpp_jax.models.block import Block
+from atrpp_jax.models.layers import at_positions
+from atrpp_jax.models.mixer import Carry
+
+# These sites see every position, even in a block that gives its output at a few.
+_BEFORE_SELECTION = ("block_input", "mixer_input")
+
+
+class Trace(NamedTuple):
+    """One block's part in a run."""
+
+    inputs: Float[Array, "pairs time width"]
+    sources: dict[str, Float[Array, "pairs time ..."]]  # By path.
+    carries: tuple[Carry, ...]  # On reaching each start position.
+    clean_carries: tuple[Carry, ...] = ()
+    differs: Any = None  # Where a patch can change anything.
+
+
+class Rows(NamedTuple):
+    """Patches that share a layer and a start position."""
+
+    pair: Int[Any, " rows"]
+    mask: Bool[Any, "rows suffix"]
+    position: Int[Any, " rows"]  # The answer's, counted from the start position.
+    answer: Int[Any, " rows"]
+
+
+class Inputs(NamedTuple):
+    """What the rows draw on, for each pair."""
+
+    carry: Carry
+    sources: dict[str, Float[Array, "pairs time ..."]]
+    in_query: Bool[Array, "pairs time"]
+    heads: Bool[Any, " heads"] | None
+    is_patched: Bool[Any, ""]  # False in the blocks above the patch.
+
+
+@partial(jax.jit, static_argnums=0)
+def embed(model: Backbone, params: Params, tokens: Array) -> Any:
+    return model.apply({"params": params}, tokens, method="embed")[:2]
+
+
+@partial(jax.jit, static_argnums=0)
+def log_probability(model: Backbone, params: Params, x: Any, answer: Array) -> Array:
+    logits: Any = model.apply({"params": params}, x, method="logits")
+    return jnp.take_along_axis(jax.nn.log_softmax(logits), answer[:, None], 1)[:, 0]
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def trace_block(
+    block: Block,
+    paths: tuple[str, ...],
+    starts: tuple[int, ...],
+    params: Params,
+    x: Array,
+    in_query: Array,
+) -> tuple[Array, Trace]:
+    pieces, carries = [], [None]
+    for start, end in itertools.pairwise((*starts, x.shape[1])):
+        arguments = (x[:, start:end], carries[-1], None, in_query[:, start:end])
+        run: Any = partial(block.apply, {"params": params}, *arguments)
+        (y, carry), seen = record(run, paths)
+        pieces.append((y, seen))
+        carries.append(carry)
+    y, sources = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), *pieces)
+    return y, Trace(x, sources, tuple(carries[:-1]))
+
+
+@jax.jit
+def suffixes(activation: Array, rows: Rows) -> Array:
+    return activation[:, -rows.mask.shape[1] :][rows.pair]
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def run_block(
+    block: Block, last: bool, params: Params, x: Array, inputs: Inputs, rows: Rows
+) -> Array:
+    """The last block still reads every position, but gives its output at the answer alone."""
+    carry = jax.tree.map(lambda leaf: leaf[rows.pair], inputs.carry)
+    positions, replacements = rows.position[:, None] if last else None, {}
+    for path, source in inputs.sources.items():
+        inside = path.startswith("mixer/") and not block.mixer.selects_outputs
+        seen = None if inside or path in _BEFORE_SELECTION else positions
+        mask = rows.mask & inputs.is_patched
+        replacements[path] = at_positions(mask, seen), at_positions(suffixes(source, rows), seen)
+    arguments = (x, carry, positions, suffixes(inputs.in_query, rows))
+    run: Any = partial(block.apply, {"params": params}, *arguments)
+    y, _ = swap(run, replacements, inputs.heads)
+    return y[:, 0] if last else y

@@ -1,0 +1,85 @@
+"""Tries a mixer on random weights and inputs, and refuses one that the fast path would misread."""
+
+from __future__ import annotations
+
+import itertools
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.models.mixer import Mixer
+from atrpp_jax.models.registry import MIXERS, SHIPPED
+
+_BATCH = 3
+_TOLERANCE = 1e-3  # Of the largest output.
+
+
+def check_contracts(config: ModelConfig, length: int) -> None:
+    """Checks each of the user's own mixers at this length. Tests hold the shipped ones to it."""
+    for name in config.pattern:
+        if name not in SHIPPED:
+            _check(name, MIXERS[name], config, max(length, 8))
+
+
+@cache
+def _check(name: str, kind: type[Mixer], config: ModelConfig, length: int) -> None:
+    try:
+        with jax.default_matmul_precision("highest"):
+            problem = find_breach(kind(config, parent=None), length)
+    except InputError:
+        raise
+    except Exception as error:  # The code is the user's, so a fault in it is bad input.
+        first_line = str(error).strip().partition("\n")[0]
+        problem = f"raised {type(error).__name__} ({first_line}); mend it"
+    if problem:
+        raise bad_value("model.name", name, f"this mixer {problem}")
+
+
+def find_breach(mixer: Mixer, length: int) -> str | None:
+    """What the mixer does wrong, with a remedy."""
+    random = np.random.RandomState(0)
+    x, other = random.randn(2, _BATCH, length, mixer.config.width).astype(np.float32)
+    variables = jax.jit(mixer.init)(jax.random.key(0), x, None)
+    # A weight that starts at zero would hide whatever it multiplies.
+    variables = jax.tree.map(
+        lambda leaf: (np.asarray(leaf) + 0.02 * random.randn(*leaf.shape)).astype(leaf.dtype),
+        variables,
+    )
+    run: Any = jax.jit(mixer.apply)
+
+    result = run(variables, x, None)
+    if not isinstance(result, tuple) or len(result) != 2 or np.shape(result[0]) != x.shape:
+        return "must return (y, carry), where y has the shape of x"
+    whole, carry = np.asarray(result[0]), result[1]
+    if not np.isfinite(whole).all():
+        return "gives NaN or infinity on random inputs; bound its state"
+
+    def differs(y: Any, expected: np.ndarray) -> bool:
+        return not (abs(np.asarray(y) - expected) <= _TOLERANCE * abs(whole).max()).all()
+
+    for cut in sorted({*range(1, min(length, 70)), *range(1, length, length // 8), length - 1}):
+        changed = np.concatenate([x[:, :cut], other[:, cut:]], 1)
+        if differs(np.asarray(run(variables, changed, None)[0])[:, :cut], whole[:, :cut]):
+            return f"is not causal: tokens from {cut} on change earlier outputs; mask the future"
+    if differs(run(variables, np.concatenate([x[:1], other[1:]]), None)[0][0], whole[0]):
+        return "mixes the rows of a batch; treat each alone"
+    if any(np.shape(leaf)[:1] != (_BATCH,) for leaf in jax.tree.leaves(carry)):
+        return "breaks the carry contract; give every array in the carry a leading batch axis"
+
+    carry = None
+    for start, end in itertools.pairwise((0, 1, 2, length // 2 + 1, length)):
+        y, carry = run(variables, x[:, start:end], carry)
+        if differs(y, whole[:, start:end]):
+            return (
+                f"breaks the carry contract: tokens {start} to {end - 1}, fed as a piece, give "
+                "other outputs than in the whole; keep all that it needs of the past in the carry"
+            )
+    if mixer.selects_outputs:
+        positions = random.randint(length, size=(_BATCH, 2))
+        if differs(run(variables, x, None, positions)[0], whole[np.c_[:_BATCH], positions]):
+            return "gives other outputs with `positions` than without; unset selects_outputs"
+    return None

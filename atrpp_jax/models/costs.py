@@ -1,0 +1,93 @@
+"""What a model costs: parameters, FLOPs and state. These trace the model and compile nothing."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from atrpp_jax.models.backbone import Backbone
+
+# As XLA counts: a sum or a product is one FLOP, and an exponential or a copy is none.
+_ELEMENTWISE = frozenset(("add", "add_any", "sub", "mul", "div", "neg", "max", "min", "select_n"))
+_REDUCTIONS = frozenset(("reduce_sum", "reduce_max", "cumsum"))
+
+
+@lru_cache(maxsize=1024)
+def parameter_shapes(model: Backbone) -> Any:
+    return jax.eval_shape(lambda: model.init(jax.random.key(0), jnp.zeros((1, 1), jnp.int32)))[
+        "params"
+    ]
+
+
+def parameter_count(model: Backbone) -> int:
+    return _size(parameter_shapes(model))
+
+
+@lru_cache(maxsize=1024)
+def state_size(model: Backbone, length: int) -> int:
+    """The numbers that the blocks keep of one sequence of this length."""
+    _, (_, *carries) = jax.eval_shape(
+        lambda params, tokens: model.apply({"params": params}, tokens, method="stream"),
+        parameter_shapes(model),
+        _tokens(length),
+    )
+    return _size([x for x in jax.tree.leaves(carries) if jnp.issubdtype(x.dtype, jnp.floating)])
+
+
+@lru_cache(maxsize=1024)
+def flops_per_token(model: Backbone, length: int, training: bool = True) -> float:
+    """Of the forward pass with outputs at every position, and in training the backward pass too."""
+
+    def total(params: Any, tokens: Any) -> Any:
+        return jnp.square(model.apply({"params": params}, tokens)).sum()  # type: ignore[arg-type]
+
+    program = jax.make_jaxpr(jax.grad(total) if training else total)
+    return count_flops(program(parameter_shapes(model), _tokens(length)).jaxpr) / length
+
+
+def activations_per_token(model: Backbone, length: int, training: bool = False) -> float:
+    """Roughly how many numbers one block holds for each token."""
+    config = model.config
+    residuals = config.width * (12 + 3 * config.mlp_ratio + 8 * config.expand)
+    scores = length if {"transformer", "query_attention"} & {*config.pattern} else config.chunk_size
+    # The gradient of a scan over single tokens keeps every state.
+    stepwise = training and (config.chunk_size == 1 or {"mamba", "table"} & {*config.pattern})
+    states = 2 * config.state_size * config.width * config.expand if stepwise else 0
+    return residuals + 3 * config.heads * min(scores, length) + states
+
+
+def count_flops(program: core.Jaxpr) -> int:
+    """XLA's own analysis counts a loop's body once, which misses nearly all of a recurrent model."""
+    total = 0
+    for equation in program.eqns:
+        name, settings = equation.primitive.name, equation.params
+        inputs: list[Any] = [each.aval for each in equation.invars]
+        outputs = _size([each.aval for each in equation.outvars[:1] if hasattr(each.aval, "shape")])
+        if name == "dot_general":
+            contracted = settings["dimension_numbers"][0][0]
+            total += 2 * outputs * math.prod(inputs[0].shape[axis] for axis in contracted)
+        elif name == "conv_general_dilated":
+            features = inputs[1].shape[settings["dimension_numbers"].rhs_spec[0]]
+            total += 2 * outputs * inputs[1].size // features
+        elif name == "triangular_solve":
+            total += outputs * inputs[0].shape[-1]
+        elif name in _ELEMENTWISE:
+            total += outputs
+        elif name in _REDUCTIONS:
+            total += inputs[0].size
+        repeats = settings["length"] if name == "scan" else 1
+        total += repeats * sum(map(count_flops, core.jaxprs_in_params(settings)))
+    return total
+
+
+def _tokens(length: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((1, length), jnp.int32)
+
+
+def _size(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))

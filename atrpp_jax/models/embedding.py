@@ -1,0 +1,95 @@
+"""From tokens to the first block's input."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from atrpp_jax.errors import bad_value
+from atrpp_jax.models.block import LocalMixing
+from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.models.layers import TRAINING, dropout
+from atrpp_jax.models.mixer import Carry
+from atrpp_jax.models.positions import sinusoids
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """All that a model knows of a task."""
+
+    parts: Int[np.ndarray, "tokens parts"]  # What each token is made of, padded with -1.
+    answers: int  # The logits cover the first this many tokens.
+    length: int  # The longest sequence of any split.
+    query_marker: int | None = None  # Starts the query. None: every token is in the query.
+
+
+class EmbeddingCarry(NamedTuple):
+    seen: Int[Array, " batch"]
+    in_query: Bool[Array, " batch"]
+    local: Carry
+
+
+class Embedded(NamedTuple):
+    x: Float[Array, "batch time width"]
+    in_query: Bool[Array, "batch time"]
+    carry: EmbeddingCarry
+
+
+class Embedding(nn.Module):
+    config: ModelConfig
+    vocabulary: Vocabulary
+
+    @nn.compact
+    def __call__(self, tokens: Int[Array, "batch time"], carry: EmbeddingCarry | None) -> Embedded:
+        config, marker, (batch, time) = self.config, self.vocabulary.query_marker, tokens.shape
+        seen, in_query, local = carry or (
+            jnp.zeros(batch, jnp.int32),
+            jnp.full(batch, marker is None),
+            None,
+        )
+        x = self._tokens(tokens)
+        if config.positions in ("learned", "sinusoidal"):
+            x += self._positions(seen[:, None] + jnp.arange(time)).astype(x.dtype)
+        x = dropout(self, x, config.dropout.embedding)
+        if config.local.applies_to("embeddings"):
+            x, local = LocalMixing(config, name="local")(x, local)
+        flags = in_query[:, None] | (
+            jnp.cumsum(tokens == (-1 if marker is None else marker), 1) > 0
+        )
+        return Embedded(x, flags, EmbeddingCarry(seen + time, flags[:, -1], local))
+
+    def _tokens(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time width"]:
+        parts = self.vocabulary.parts
+        if not self.config.shared_embeddings:
+            parts = np.arange(len(parts))[:, None]
+        table = self._table("table", parts.max() + 1)
+
+        def add_up(rows: Array) -> Array:
+            return (table[rows] * (rows >= 0)[..., None]).sum(-2)
+
+        if len(parts) < tokens.size:
+            return add_up(jnp.asarray(parts))[tokens]
+        return add_up(jnp.asarray(parts)[tokens])
+
+    def _positions(self, at: Int[Array, "batch time"]) -> Float[Array, "batch time width"]:
+        config, length = self.config, self.vocabulary.length
+        if config.shifted_positions and self.has_rng(TRAINING):
+            key = self.make_rng(TRAINING)
+            at += jax.random.randint(key, (len(at), 1), 0, config.shifted_positions + 1)
+        if config.positions == "sinusoidal":
+            return sinusoids(at, config.width)
+        if at.shape[1] > length:
+            remedy = f"this model has {length} learned positions; use a shorter sequence"
+            raise bad_value("tokens.length", at.shape[1], remedy)
+        # A stream that runs past the table gets NaN, where indexing would repeat the last row.
+        table = self._table("positions", length + config.shifted_positions)
+        return jnp.take(table, at, 0, mode="fill")
+
+    def _table(self, name: str, rows: Any) -> Array:
+        return jnp.asarray(self.param(name, nn.initializers.normal(1.0), (rows, self.config.width)))

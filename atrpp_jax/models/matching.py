@@ -1,0 +1,65 @@
+"""Sizes one model to cost what another does."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import lru_cache
+
+from atrpp_jax.errors import bad_value
+from atrpp_jax.models import costs
+from atrpp_jax.models.backbone import Backbone
+from atrpp_jax.models.config import ModelConfig
+
+TOLERANCE = 0.05
+
+
+@lru_cache(maxsize=1024)
+def matched(model: Backbone, reference: Backbone, measure: str, length: int) -> ModelConfig:
+    """Changes the width, and then the MLP's size if whole heads are too coarse a step.
+
+    Args:
+      model: The model to resize.
+      reference: The model to match.
+      measure: `parameters`, or `flops` for training FLOPs per token.
+      length: The tokens in a training sequence.
+    """
+
+    def cost(config: ModelConfig, like: Backbone = model) -> float:
+        built = Backbone(config, like.vocabulary)
+        if measure == "parameters":
+            return costs.parameter_count(built)
+        return costs.flops_per_token(built, length)
+
+    target, config = cost(reference.config, reference), model.config
+    has_heads = any(mixer.has_heads for mixer in model.mixers) or config.local.kind == "window"
+    step = config.heads if has_heads else 2
+    width = step * _nearest(
+        lambda count: cost(dataclasses.replace(config, width=count * step)) / target,
+        max(1, config.width // step),
+    )
+    config = dataclasses.replace(config, width=max(width, 2))
+    if abs(cost(config) / target - 1) > TOLERANCE and config.mlp_ratio:
+        hidden = _nearest(
+            lambda count: cost(dataclasses.replace(config, mlp_ratio=count / width)) / target,
+            max(1, round(config.mlp_ratio * width)),
+        )
+        config = dataclasses.replace(config, mlp_ratio=hidden / width)
+    if abs(error := cost(config) / target - 1) > TOLERANCE:
+        remedy = (
+            f"the nearest {config.name} (width {width}) is off by {error:+.0%}; use fewer "
+            "model.heads, a wider reference or an MLP"
+        )
+        raise bad_value("match", measure, remedy)
+    return config
+
+
+def _nearest(ratio: Callable[[int], float], guess: int) -> int:
+    """The count whose `ratio` is nearest to 1. Costs grow about as its square, or more slowly."""
+    tried: dict[int, float] = {}
+    while guess not in tried:
+        tried[guess] = ratio(guess)
+        jump = round(guess / math.sqrt(tried[guess])) - guess
+        guess = max(1, guess + (jump or (1 if tried[guess] < 1 else -1)))
+    return min(tried, key=lambda count: abs(tried[count] - 1))

@@ -1,0 +1,38 @@
+"""Position encodings. Each depends on a token's own position, and never on the padded length."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from atrpp_jax.models.config import ModelConfig
+
+_SINUSOID_BASE = 10_000.0
+
+
+def sinusoids(at: Int[Array, "*batch"], width: int) -> Float[Array, "*batch width"]:
+    """Scaled to unit variance, as the token embeddings are."""
+    angles = _angles(at, -(-width // 2), _SINUSOID_BASE)
+    return 2**0.5 * jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1)[..., :width]
+
+
+def rotate(
+    x: Float[Array, "batch heads time size"], at: Int[Array, "#batch time"], base: float
+) -> Float[Array, "batch heads time size"]:
+    """RoPE: turns channel i with channel i + size/2. An odd last channel stays as it is."""
+    half = x.shape[-1] // 2
+    angles = _angles(at, half, base)[:, None]
+    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    first, second, rest = jnp.split(x, [half, 2 * half], -1)
+    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos, rest], -1)
+
+
+def alibi_slopes(config: ModelConfig) -> Float[np.ndarray, " heads"]:
+    ratio = 2 ** (-8 / config.heads)
+    first = ratio if config.alibi_slope is None else config.alibi_slope
+    return (first * ratio ** np.arange(config.heads)).astype(np.float32)
+
+
+def _angles(at: Int[Array, "*batch"], count: int, base: float) -> Float[Array, "*batch count"]:
+    return at[..., None] * (base ** -(np.arange(count) / max(count, 1))).astype(np.float32)

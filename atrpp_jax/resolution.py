@@ -1,0 +1,161 @@
+"""From a config to its trials: every check that involves several fields. It compiles nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from atrpp_jax import schema, storage, workdir
+from atrpp_jax.assembly import assemble
+from atrpp_jax.config import Trial, parse_trials, with_overrides
+from atrpp_jax.datasets.catalogue import find_data_set
+from atrpp_jax.errors import bad_value
+from atrpp_jax.interventions.sites import has_site
+from atrpp_jax.models import costs
+from atrpp_jax.models.attention import Attention
+from atrpp_jax.models.circuits.registry import CIRCUITS
+from atrpp_jax.models.config import CircuitConfig, ModelConfig
+from atrpp_jax.models.matching import matched
+from atrpp_jax.models.registry import checked_model
+from atrpp_jax.tasks.base import TaskConfig
+from atrpp_jax.tasks.registry import make_task
+from atrpp_jax.training.config import NO_CURRICULUM, TrainConfig
+
+MAX_SEQUENCE_LENGTH = 16384
+MAX_BLOCK_WEIGHTS = 2**28  # Of layers * width**2: about three billion parameters.
+MAX_TRIALS = 100_000
+
+_UNTRAINED = TrainConfig(steps=0, curriculum=NO_CURRICULUM)
+
+
+def resolve(config: Mapping[str, Any] | ConfigDict) -> list[Trial]:
+    """Each trial once, in the sweep's order."""
+    values = with_overrides(config, {})
+    entries = values.pop("sweep") or [{}]
+    trials: dict[tuple[str, int], Trial] = {}
+    for entry in entries:
+        variant = parse_trials(with_overrides(values, entry, sweep=False))
+        if len(entries) * len(variant) > MAX_TRIALS:
+            remedy = f"with its seeds it is past the limit of {MAX_TRIALS:,} trials; split it"
+            raise bad_value("sweep.length", len(entries), remedy)
+        settled = _settled(variant[0], values)
+        # A circuit has nothing random in it.
+        seeds = [0] if settled.is_circuit else [trial.seed for trial in variant]
+        for trial in (dataclasses.replace(settled, seed=seed) for seed in seeds):
+            first = trials.setdefault(trial.identity, trial)
+            if (first.eval, first.signature) != (trial.eval, trial.signature):
+                remedy = (
+                    "eval and signature fields alone make no new trial; run again with them set"
+                )
+                raise bad_value("sweep", entry, remedy)
+    return list(trials.values())
+
+
+def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
+    """Checks a trial, fills in what is derived, and resets what cannot affect it."""
+    _check_length(trial.task)
+    if trial.is_circuit:
+        model = ModelConfig(name=trial.model.name, circuit=trial.model.circuit)
+        trial = dataclasses.replace(trial, model=model, train=_UNTRAINED)
+    else:
+        trial = dataclasses.replace(trial, model=_sized(trial, base))
+    task, model, _ = assemble(trial.task, trial.model)
+    train = trial.train
+    if not task.has_aids:
+        train = dataclasses.replace(train, curriculum=NO_CURRICULUM)
+    attends = any(issubclass(mixer, Attention) for mixer in model.mixers)
+    if train.sharpening.kind != "none" and not attends:
+        remedy = f"{trial.model.name} has no attention; use 'none' for it"
+        raise bad_value("train.sharpening.kind", train.sharpening.kind, remedy)
+    for site in trial.signature.sites:
+        if not has_site(model, site):
+            remedy = f"{trial.model.name} has no such site here; leave it out for this model"
+            raise bad_value("signature.sites", site, remedy)
+    if trial.eval.file:
+        _check_file(trial.task, trial.model, trial.eval.file)
+    filled = {"data": _data_set(trial, train), "origin": _origin(trial)}
+    return dataclasses.replace(trial, train=dataclasses.replace(train, **filled))
+
+
+@lru_cache(maxsize=256)
+def _check_length(config: TaskConfig) -> None:
+    task = make_task(config)
+    for split in task.splits:
+        if (length := task.sequence_length(split)) > MAX_SEQUENCE_LENGTH:
+            remedy = f"the {split} split is past the limit of {MAX_SEQUENCE_LENGTH}; shorten it"
+            raise bad_value("task.sequence_length", length, remedy)
+
+
+def _check_file(task: TaskConfig, model: ModelConfig, path: str) -> None:
+    built = assemble(task, model)
+    length = built.task.read_file(path).tokens.shape[1]
+    if built.model.config.positions == "learned" and length > built.model.vocabulary.length:
+        remedy = f"a row of {length} tokens is past the learned positions; raise task.length"
+        raise bad_value("eval.file", path, remedy)
+
+
+def _sized(trial: Trial, base: Mapping[str, Any]) -> ModelConfig:
+    model = _checked(trial.model)
+    if trial.match == "none":
+        return model
+    reference = schema.parse(ModelConfig, base.get("model", {}), "model")
+    if reference.name not in CIRCUITS:
+        reference = _checked(reference)
+    task, built, _ = assemble(trial.task, model)
+    wanted = assemble(trial.task, reference).model
+    return matched(built, wanted, trial.match, task.sequence_length("train"))
+
+
+def _checked(model: ModelConfig) -> ModelConfig:
+    if model.layers * model.width**2 > MAX_BLOCK_WEIGHTS:
+        remedy = (
+            f"layers * width**2 is past the limit of {MAX_BLOCK_WEIGHTS:,}; use a smaller model"
+        )
+        raise bad_value("model.width", model.width, remedy)
+    return dataclasses.replace(checked_model(model), circuit=CircuitConfig())
+
+
+def _data_set(trial: Trial, train: TrainConfig) -> str:
+    if not train.data_dir:
+        return ""
+    if train.curriculum.hint_rate or train.curriculum.zero_hop_share:
+        remedy = (
+            "stored data has no curriculum; set train.curriculum.hint_rate and zero_hop_share to 0"
+        )
+        raise bad_value("train.data_dir", train.data_dir, remedy)
+    task = make_task(trial.task)
+    wanted = {split: trial.eval.count(split) for split in task.splits if split != "train"}
+    return find_data_set(train.data_dir, trial.task, trial.eval.seed, wanted)
+
+
+def _origin(trial: Trial) -> str:
+    if not (source := trial.train.init_from):
+        return ""
+    folder = storage.absolute(source)
+    if not (folder / workdir.TRIAL_FILE).exists():
+        raise bad_value("train.init_from", source, "name a trial's folder: WORKDIR/trials/NAME")
+    record = workdir.read_trial(folder)
+    (other,) = parse_trials(record["config"])
+    if "training" not in record or other.is_circuit:
+        raise bad_value(
+            "train.init_from", source, "that trial has not finished training; run it first"
+        )
+    theirs, ours = (assemble(each.task, each.model) for each in (other, trial))
+    names = (
+        [*map(each.task.token_name, range(len(each.task.token_parts)))] for each in (theirs, ours)
+    )
+    shapes = (
+        jax.tree.map(lambda x: x.shape, costs.parameter_shapes(each.model))
+        for each in (theirs, ours)
+    )
+    if next(shapes) != next(shapes) or next(names) != next(names):
+        remedy = (
+            "that trial has other parameters or tokens; use its model's sizes and its vocabulary"
+        )
+        raise bad_value("train.init_from", source, remedy)
+    return "{}-seed{}".format(*other.identity)

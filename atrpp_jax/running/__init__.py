@@ -1,0 +1,1 @@
+"""Takes the trials of an experiment from a config to a workdir."""

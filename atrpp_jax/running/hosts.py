@@ -1,0 +1,51 @@
+"""Joins several processes into one JAX job, and leaves it without hanging."""
+
+from __future__ import annotations
+
+import re
+import threading
+
+import jax
+
+from atrpp_jax.errors import bad_value
+
+# A dead host is noticed by its silence, so the others may wait very long for a live one.
+_HEARTBEAT_SECONDS = 60
+_PATIENCE_SECONDS = 30 * 24 * 3600
+
+
+def join(hosts: str) -> None:
+    """`auto` asks the cluster (Cloud TPU, Slurm). Otherwise give `ADDRESS:PORT,COUNT,INDEX`."""
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    waits = {
+        "heartbeat_timeout_seconds": _HEARTBEAT_SECONDS,
+        "shutdown_timeout_seconds": _PATIENCE_SECONDS,
+    }
+    if hosts == "auto":
+        try:
+            return jax.distributed.initialize(**waits)  # type: ignore[arg-type]
+        except ValueError as error:
+            raise bad_value(
+                "hosts", hosts, "no cluster was found; give ADDRESS:PORT,COUNT,INDEX"
+            ) from error
+    match = re.fullmatch(r"(.+:\d+),(\d+),(\d+)", hosts)
+    if not match or int(match[3]) >= int(match[2]):
+        raise bad_value(
+            "hosts", hosts, "give auto, or ADDRESS:PORT,COUNT,INDEX with INDEX below COUNT"
+        )
+    return jax.distributed.initialize(
+        match[1],
+        int(match[2]),
+        int(match[3]),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=match[1],
+        **waits,  # type: ignore[arg-type]
+    )
+
+
+def wait_for_all(seconds: float | None = None) -> None:
+    """Leaves the job once every host has come here, or after that many seconds."""
+    if jax.distributed.is_initialized():
+        leaving = threading.Thread(target=jax.distributed.shutdown, daemon=True)
+        leaving.start()
+        leaving.join(seconds)

@@ -1,0 +1,103 @@
+"""Keeps two launches from working on the same trials, with nothing but reads, writes and lists.
+
+A launch writes its own lease and then reads the others'. Of two that start together at least one
+therefore sees the other. A lease is renewed while its process lives.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+from etils import epath
+
+from atrpp_jax import storage
+from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.running.progress import say
+
+FOLDER = "leases"
+
+RENEW_SECONDS = 5.0
+_SILENT_RENEWALS = 12  # After this many are missed, the holder counts as dead.
+_LONG_DEAD_SECONDS = 900  # Far more than the clocks of two hosts differ by.
+
+
+@contextlib.contextmanager
+def lease(workdir: epath.Path, plan: str, worker: int) -> Iterator[threading.Event]:
+    """Workers of one plan have trials of their own, and may share the workdir.
+
+    Gives an event that is set if the lease is lost, as after a long suspension.
+    """
+    path = workdir / FOLDER / f"{uuid.uuid4().hex}.json"
+    mine = {"plan": plan, "worker": worker, **_process(os.getpid())}
+    done, lost = threading.Event(), threading.Event()
+
+    def write() -> None:
+        storage.write_json(path, {**mine, "renewed": time.time()})
+
+    def renew() -> None:
+        while not done.wait(RENEW_SECONDS):
+            with contextlib.suppress(OSError):  # The next renewal may work.
+                if not path.exists():
+                    return lost.set()
+                write()
+        return None
+
+    write()
+    thread = threading.Thread(target=renew, daemon=True)
+    thread.start()
+    try:
+        for other in sorted(path.parent.iterdir()):
+            theirs = _read(other) if other != path and other.suffix == ".json" else None
+            if not theirs or (theirs["plan"] == plan and theirs["worker"] != worker):
+                continue
+            if _is_alive(other, theirs):
+                remedy = f"process {theirs['pid']} on {theirs['host']} is working in it; wait, or stop that"
+                raise bad_value("workdir", str(workdir), remedy)
+            other.unlink(missing_ok=True)
+        yield lost
+    finally:
+        done.set()
+        thread.join()
+        path.unlink(missing_ok=True)
+
+
+def _process(pid: int) -> dict[str, Any]:
+    """Containers may share a host's name and not its process numbers, hence the namespace."""
+    process = psutil.Process(pid)
+    if process.status() == psutil.STATUS_ZOMBIE:
+        raise psutil.NoSuchProcess(pid)
+    namespace = "/proc/self/ns/pid"
+    space = os.readlink(namespace) if os.path.exists(namespace) else ""
+    return {"host": socket.gethostname(), "space": space, "pid": pid, "born": process.create_time()}
+
+
+def _read(path: epath.Path) -> dict[str, Any] | None:
+    try:
+        return storage.read_json(path)
+    except (FileNotFoundError, InputError):
+        return None
+
+
+def _is_alive(path: epath.Path, theirs: dict[str, Any]) -> bool:
+    mine = _process(os.getpid())
+    if all(theirs[field] == mine[field] for field in ("host", "space")):
+        try:
+            return abs(_process(theirs["pid"])["born"] - theirs["born"]) < 5
+        except psutil.Error:
+            return False
+    if time.time() - theirs["renewed"] > _LONG_DEAD_SECONDS:
+        return False
+    say(f"Waiting to see whether the launch on {theirs['host']} is still running")
+    for _ in range(_SILENT_RENEWALS):
+        time.sleep(RENEW_SECONDS)
+        if (latest := _read(path)) != theirs:
+            return latest is not None
+    return False

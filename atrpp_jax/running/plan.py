@@ -1,0 +1,162 @@
+"""Groups trials that can share a compilation, and lays each group out on the devices."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import jax
+from etils import epath
+
+from atrpp_jax.assembly import assemble
+from atrpp_jax.config import Trial, varied_fields
+from atrpp_jax.errors import bad_value
+from atrpp_jax.models import costs
+from atrpp_jax.training.config import PlanConfig
+from atrpp_jax.training.engine import Layout
+from atrpp_jax.training.program import Program
+
+_GB = 2**30
+_CPU_MEMORY = 2 * _GB  # For each device.
+_SHARE_OF_ACCELERATOR = 0.6
+# A CPU gains from packing only while the pack is small enough for overheads to matter.
+_CPU_PACK_BYTES = 24 * 2**20
+_MOST_PER_DEVICE = 64
+_COPIES_OF_WEIGHTS = 8  # Weights, gradients, two moments, and the next step's of each.
+
+
+class Machine(NamedTuple):
+    """What the plan depends on. A worker is a host of one job, or one shard of a sweep."""
+
+    workers: int
+    devices: int  # For each worker.
+    joined: bool  # Whether workers can share a batch.
+    is_cpu: bool
+    memory: float  # Bytes that training may use on a device.
+
+    @classmethod
+    def here(cls, shards: int = 1) -> Machine:
+        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        memory = limit * _SHARE_OF_ACCELERATOR if limit else _CPU_MEMORY
+        hosts, is_cpu = jax.process_count(), jax.default_backend() == "cpu"
+        return cls(hosts * shards, jax.local_device_count(), hosts > 1, is_cpu, memory)
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    program: Program
+    trials: tuple[Trial, ...]
+    layout: Layout
+    worker: int
+    memory: float  # Estimated bytes on each device.
+
+    @property
+    def flops(self) -> float:
+        """Of training, if no trial stops early."""
+        length = self.program.task.sequence_length("train")
+        tokens = length * self.program.config.batch_size * sum(t.train.steps for t in self.trials)
+        return tokens and tokens * costs.flops_per_token(self.program.model, length)
+
+
+def make_plan(trials: Sequence[Trial], machine: Machine) -> list[Group]:
+    """It covers finished trials too, so a resumed sweep runs in the same shapes as before.
+
+    Groups that span hosts come first, while all hosts are in step.
+    """
+    alike: dict[tuple[Program, PlanConfig, str], list[Trial]] = {}
+    for trial in trials:
+        program = Program.of(*assemble(trial.task, trial.model)[:2], trial.train)
+        alike.setdefault((program, trial.plan, trial.train.data), []).append(trial)
+    spanning, local, dealt, memory = [], [], 0, machine.memory
+    few = len(trials) == 1 or 2 * len(trials) <= machine.workers * machine.devices
+    for (program, config, _), members in alike.items():
+        machine = machine._replace(memory=config.memory_gb * _GB if config.memory_gb else memory)
+        too_large = _memory(program, 1) > machine.memory
+        shared = config.layout == "shared" or (config.layout == "auto" and (few or too_large))
+        shared &= any(trial.train.steps for trial in members)
+        if shared and machine.joined:
+            spanning.append(_group(program, members, config, machine, 0, "hosts"))
+            continue
+        for offset in range(min(machine.workers, len(members))):
+            own, worker = members[offset :: machine.workers], (dealt + offset) % machine.workers
+            idle = config.layout == "auto" and 2 * len(own) <= machine.devices
+            fits = program.config.batch_size % machine.devices == 0
+            scope = "devices" if shared or (idle and fits) else "none"
+            local.append(_group(program, own, config, machine, worker, scope))
+        dealt += len(members)
+    return spanning + local
+
+
+def _group(
+    program: Program,
+    trials: list[Trial],
+    config: PlanConfig,
+    machine: Machine,
+    worker: int,
+    scope: str,
+) -> Group:
+    sharers = {"none": 1, "devices": machine.devices, "hosts": machine.devices * machine.workers}[
+        scope
+    ]
+    if (batch := program.config.batch_size) % sharers:
+        remedy = f"{sharers} devices cannot share it; use a multiple of {sharers}"
+        raise bad_value("train.batch_size", batch, remedy)
+    each = _memory(program, sharers)
+    wanted = math.ceil(len(trials) / (machine.devices if scope == "none" else 1))
+    room = min(machine.memory, _CPU_PACK_BYTES) if machine.is_cpu else machine.memory
+    most = max(1, min(int(room // each), _MOST_PER_DEVICE))
+    # Equal rounds leave the fewest slots empty.
+    count = min(config.trials_per_device or math.ceil(wanted / math.ceil(wanted / most)), wanted)
+    return Group(program, tuple(trials), Layout(scope, count), worker, count * each)
+
+
+@lru_cache(maxsize=1024)
+def _memory(program: Program, sharers: int) -> float:
+    """A rough bound on one trial's bytes on one device."""
+    model, length = program.model, program.task.sequence_length("train")
+    tokens = length * program.config.batch_size / sharers
+    activations = (
+        tokens * model.config.layers * costs.activations_per_token(model, length, training=True)
+    )
+    return 4 * (_COPIES_OF_WEIGHTS * costs.parameter_count(model) + activations)
+
+
+def describe(groups: Sequence[Group], machine: Machine) -> str:
+    lines = []
+    for number, group in enumerate(groups, 1):
+        layout, first = group.layout, group.trials[0]
+        where = {
+            "none": f"{layout.per_device} on each device of worker {group.worker}",
+            "devices": f"{layout.per_device} at a time, over the devices of worker {group.worker}",
+            "hosts": f"{layout.per_device} at a time, over every host",
+        }[layout.shared_by]
+        lines.append(
+            f"group {number}: {len(group.trials)} x {first.model.name}, "
+            f"{costs.parameter_count(group.program.model):,} parameters, {where}, "
+            f"{group.flops:.2g} FLOPs, {group.memory / 2**20:,.0f} MB a device"
+        )
+    total = sum(len(group.trials) for group in groups)
+    return "\n".join(
+        [
+            *lines,
+            f"{total} trials in {len(groups)} groups, on {machine.workers} worker(s) of "
+            f"{machine.devices} device(s): about {sum(each.flops for each in groups):.2g} FLOPs to train",
+        ]
+    )
+
+
+def list_trials(trials: Sequence[Trial], folders: Sequence[epath.Path]) -> list[str]:
+    """Each trial's folder, with the fields that vary in the sweep."""
+    varied = varied_fields(trials)
+    return [
+        " ".join(
+            [
+                folder.name,
+                *(f"{name}={trial.recipe[name]}" for name in varied if name in trial.recipe),
+            ]
+        )
+        for trial, folder in zip(trials, folders, strict=True)
+    ]

@@ -1,0 +1,42 @@
+"""Messages and progress bars, on stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+
+def say(message: str) -> None:
+    """One line, clear of any progress bar."""
+    tqdm.write(" ".join(message.splitlines()), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def progress_bar(
+    title: str, total: float, unit: str, on_update: Callable[[], None] = lambda: None
+) -> Iterator[Callable[..., None]]:
+    """Gives `advance(amount, note="")`. The bar shows only if the work takes a while."""
+    # In a log file every update stays, so there they come seldom.
+    live = sys.stderr.isatty() or "ipykernel" in sys.modules
+    with tqdm(
+        desc=title,
+        total=total,
+        unit=unit,
+        leave=False,
+        delay=1 if live else 10,
+        mininterval=0.2 if live else 15,
+        maxinterval=60,
+        miniters=0,
+        dynamic_ncols=True,
+        bar_format="{l_bar}{bar}| {n:.0f}/{total:.0f} {unit}s [{elapsed}<{remaining}{postfix}]",
+    ) as bar:
+
+        def advance(amount: float, note: str = "") -> None:
+            bar.set_postfix_str(note, refresh=False)
+            bar.update(min(amount, total - bar.n))
+            on_update()
+
+        yield advance

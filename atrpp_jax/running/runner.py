@@ -1,0 +1,219 @@
+"""Does this worker's share of an experiment."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import jax
+from etils import epath
+
+from atrpp_jax import devices, schema
+from atrpp_jax.assembly import assemble
+from atrpp_jax.config import Trial
+from atrpp_jax.errors import InputError, InterruptionError
+from atrpp_jax.interventions.cone_sizes import choose_sizes
+from atrpp_jax.models.contract import check_contracts
+from atrpp_jax.running.lease import lease
+from atrpp_jax.running.placement import trial_folders
+from atrpp_jax.running.plan import Group, Machine, make_plan
+from atrpp_jax.running.progress import progress_bar, say
+from atrpp_jax.running.trial import TrialRun
+from atrpp_jax.tasks.registry import make_task
+from atrpp_jax.training.engine import Engine, Layout
+from atrpp_jax.training.metrics import Row
+from atrpp_jax.training.trainer import DivergedError, Job, Outcome, train
+
+
+def prepare_jax(trials: Sequence[Trial]) -> None:
+    """Call it before JAX starts. Whatever the user has chosen stays."""
+    devices.use_cpu_cores({trial.train.batch_size for trial in trials}, len(trials))
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        with contextlib.suppress(OSError):
+            os.makedirs(folder := os.path.join(home, "atrpp-jax"), exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", folder)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def run_trials(
+    trials: Sequence[Trial], workdir: epath.Path, shard: tuple[int, int] = (0, 1)
+) -> int:
+    """Does whatever is left to do, and returns how many trials failed."""
+    folders = dict(zip(trials, trial_folders(trials, workdir), strict=True))
+    machine, worker = Machine.here(shard[1]), shard[0] + jax.process_index()
+    groups = make_plan(trials, machine)
+    for trial in {(each.task, each.model, each.signature): each for each in trials}.values():
+        _check_before_training(trial)
+    _say_notes(trials)
+
+    shares = [[folders[trial].name for trial in each.trials] + [each.worker] for each in groups]
+    with lease(workdir, schema.fingerprint(shares), worker) as lost, _stop_requests() as stop:
+        work = _Worker(stop.is_set, lost.is_set)
+        mine = [group for group in groups if group.worker == worker]
+        runs = {trial: TrialRun(trial, folders[trial]) for each in mine for trial in each.trials}
+        runs = {trial: run for trial, run in runs.items() if not run.is_complete}
+        hardware = f"{jax.local_device_count()} {jax.default_backend()} device(s)"
+        say(f"{len(runs)} of {len(trials)} trials to run here, on {hardware}")
+        work.total = len(runs)
+        for group in groups:
+            if group.worker == worker:
+                work.train(group, [runs[trial] for trial in group.trials if trial in runs])
+            elif group.layout.spans_hosts:
+                work.engine(group, TrialRun(group.trials[0], folders[group.trials[0]])).follow()
+        for run in runs.values():
+            work.analyse(run)
+    return work.failures
+
+
+@dataclasses.dataclass
+class _Worker:
+    should_stop: Callable[[], bool]
+    lease_is_lost: Callable[[], bool]
+    total: int = 0
+    failures: int = 0
+    ended: set[TrialRun] = dataclasses.field(default_factory=set)
+
+    def engine(self, group: Group, run: TrialRun) -> Engine:
+        stored = run.data and partial(run.data.training_batch, run.trial.train.batch_size)
+        return Engine(group.program, group.layout, self._must_stop, stored)
+
+    def train(self, group: Group, runs: list[TrialRun]) -> None:
+        """Trials that are out of memory together get another try, each alone."""
+        try:
+            self._train(
+                group, [run for run in runs if run.needs_training and run not in self.ended]
+            )
+        except (InterruptionError, OSError):
+            raise
+        except Exception as error:
+            if group.layout.spans_hosts:
+                raise
+            left = [run for run in runs if run.needs_training and run not in self.ended]
+            if group.layout.per_device > 1:
+                say(f"warning: a pack failed ({_summary(error)}); trying smaller ones")
+                smaller = Layout(group.layout.shared_by, group.layout.per_device // 2)
+                return self.train(dataclasses.replace(group, layout=smaller), left)
+            for run in left:
+                self._fail(run, error)
+        return None
+
+    def analyse(self, run: TrialRun) -> None:
+        if run in self.ended:
+            return None
+        try:
+            self._check_stop()
+            run.analyse(self._check_stop)
+        except (InterruptionError, OSError):
+            raise
+        except Exception as error:
+            return self._fail(run, error)
+        self.ended.add(run)
+        return say(f"[{len(self.ended)}/{self.total}] {run.title} is done")
+
+    def _train(self, group: Group, runs: list[TrialRun]) -> None:
+        if not runs:
+            return Engine(group.program, group.layout).dismiss()
+        self._check_stop(unless=group.layout.spans_hosts)
+        engine, jobs = self.engine(group, runs[0]), {run.job(): run for run in runs}
+        reached = dict.fromkeys(jobs, 0)
+        with progress_bar(
+            f"{runs[0].trial.name}, train", sum(job.config.steps for job in jobs), "step"
+        ) as advance:
+
+            def show(job: Job, step: int, row: Row) -> None:
+                if step > reached[job]:
+                    accuracy = row.get("validation_accuracy")
+                    note = "" if accuracy is None else f"seed {job.seed}: accuracy {accuracy:.3f}"
+                    advance(step - reached[job], note)
+                    reached[job] = step
+
+            with contextlib.closing(train(engine, jobs, show)) as outcomes:
+                for job, outcome in outcomes:
+                    show(job, job.config.steps, {})
+                    self._after_training(jobs[job], outcome, group.layout.spans_hosts)
+        return engine.dismiss()
+
+    def _after_training(self, run: TrialRun, outcome: Outcome, hosts_wait: bool) -> None:
+        if isinstance(outcome, Exception):
+            self._fail(run, outcome)
+            return
+        run.trained(outcome)
+        if not hosts_wait:
+            self.analyse(run)
+
+    def _fail(self, run: TrialRun, error: Exception) -> None:
+        run.fail(_summary(error))
+        self.ended.add(run)
+        self.failures += 1
+        say(f"error: trial {run.folder.name} stopped: {_summary(error)}")
+
+    def _must_stop(self) -> bool:
+        if self.lease_is_lost():
+            raise OSError("another launch has taken over the workdir")
+        return self.should_stop()
+
+    def _check_stop(self, unless: bool = False) -> None:
+        if self._must_stop() and not unless:
+            raise InterruptionError
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0][:300]
+    if isinstance(error, DivergedError | InputError):
+        return first_line
+    if (
+        isinstance(error, MemoryError)
+        or "RESOURCE_EXHAUSTED" in first_line
+        or "Out of memory" in first_line
+    ):
+        return f"out of memory; use a smaller train.batch_size or model ({first_line})"
+    return f"{type(error).__name__}: {first_line}"
+
+
+def _check_before_training(trial: Trial) -> None:
+    _, model, _ = assemble(trial.task, trial.model)
+    check_contracts(model.config, model.vocabulary.length)
+    if trial.signature.pairs and trial.signature.path == "cone":
+        choose_sizes(model, model.vocabulary.length, trial.signature.memory_gb)
+
+
+def _say_notes(trials: Sequence[Trial]) -> None:
+    notes = []
+    for task in map(make_task, dict.fromkeys(trial.task for trial in trials)):
+        notes += [f"warning: {warning}" for warning in task.warnings]
+        notes += [
+            f"note: there is no {split} split: {why}" for split, why in task.missing_splits.items()
+        ]
+    if any(trial.is_circuit for trial in trials):
+        notes.append(
+            "note: a circuit sets its own sizes and is not trained; only model.circuit changes it"
+        )
+    for note in dict.fromkeys(notes):
+        say(note)
+
+
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """SIGTERM and a first Ctrl-C ask for a checkpoint and a stop. A second Ctrl-C stops at once."""
+    stop = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield stop
+        return
+
+    def request(number: int, _: object) -> None:
+        if stop.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        stop.set()
+
+    before = {number: signal.signal(number, request) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""Finite automata: their tables, their algebra, parallel simulations, and the task."""

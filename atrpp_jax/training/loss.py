@@ -1,0 +1,74 @@
+"""The training loss: cross-entropy, and a penalty that sharpens attention."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from atrpp_jax.models.attention import MAPS
+from atrpp_jax.models.backbone import Backbone, Params
+from atrpp_jax.models.layers import TRAINING, at_positions
+from atrpp_jax.tasks.base import Example
+from atrpp_jax.training.config import TrainConfig
+
+
+class Sums(NamedTuple):
+    """Sums, not means, so that any division of a batch adds up to the same."""
+
+    cross_entropy: Float[Array, ""]
+    correct: Float[Array, ""]
+    diffuseness: Float[Array, ""]  # Over tokens, of the mean over layers and heads.
+
+
+def batch_sums(
+    model: Backbone, config: TrainConfig, params: Params, batch: Example, keys: PRNGKeyArray
+) -> Sums:
+    """`keys` has one key for each example, so that dropout does not depend on the devices."""
+    if config.precision == "bfloat16":  # Weights, norms, states and the residual stream stay wide.
+        params = jax.tree.map_with_path(
+            lambda path, x: x.astype(jnp.bfloat16) if path[-1].key == "kernel" else x, params
+        )
+    if not model.config.differs_in_training:
+        return _sums(model, config, params, batch, None)
+
+    def one(example: Example, key: PRNGKeyArray) -> Sums:
+        alone = jax.tree.map(lambda x: x[None], example)
+        return _sums(model, config, params, alone, {TRAINING: key})
+
+    return jax.tree.map(jnp.sum, jax.vmap(one)(batch, keys))
+
+
+def diffuseness(kind: str, weights: Float[Array, "*batch keys"]) -> Float[Array, "*batch"]:
+    if kind == "entropy":
+        return -(weights * jnp.log(weights + 1e-12)).sum(-1)
+    return -weights.max(-1) if kind == "max" else -jnp.linalg.norm(weights, axis=-1)
+
+
+def sharpening_weight(config: TrainConfig, step: Any) -> Float[Array, ""]:
+    sharpening = config.sharpening
+    since = step + 1 - sharpening.start_share * config.steps
+    ramp = jnp.maximum(sharpening.ramp_share * config.steps, 1)
+    return sharpening.coefficient * jnp.clip(since / ramp, 0, 1)
+
+
+def _sums(model: Backbone, config: TrainConfig, params: Params, batch: Example, rngs: Any) -> Sums:
+    variables, penalty = {"params": params}, jnp.zeros(())
+    logits: Any
+    if config.sharpening.kind == "none":
+        # With an answer at every position, there is nothing to save by selecting them.
+        dense = batch.positions.shape == batch.tokens.shape
+        logits = model.apply(variables, batch.tokens, None if dense else batch.positions, rngs=rngs)
+    else:
+        logits, sown = model.apply(variables, batch.tokens, rngs=rngs, mutable=MAPS)
+        logits = at_positions(logits, batch.positions)
+        layers = [diffuseness(config.sharpening.kind, x).mean(1) for x in jax.tree.leaves(sown)]
+        real = jnp.arange(batch.tokens.shape[1]) < batch.length[:, None]
+        penalty = (jnp.stack(layers).mean(0) * real).sum()
+    logits = logits.astype(jnp.float32)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
+    correct = (logits.argmax(-1) == batch.targets) & batch.scored
+    return Sums((losses * batch.supervised).sum(), correct.sum(dtype=jnp.float32), penalty)

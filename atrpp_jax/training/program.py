@@ -1,0 +1,66 @@
+"""Separates what must be compiled from the numbers that compiled code takes as arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from atrpp_jax import schema
+from atrpp_jax.models.backbone import Backbone
+from atrpp_jax.tasks.base import Task
+from atrpp_jax.training.config import TrainConfig
+
+Numbers = dict[str, Any]
+
+# The loop around the step reads these, and the step does not.
+_HOST_FIELDS = (
+    "data_dir", "init_from", "origin", "validate_every", "validation_examples", "stop_accuracy",
+    "checkpoint_every",
+)  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Trials with equal programs compile once, and can be packed together."""
+
+    task: Task
+    model: Backbone
+    config: TrainConfig
+
+    @classmethod
+    def of(cls, task: Task, model: Backbone, config: TrainConfig) -> Program:
+        return cls(task, model, static_part(config))
+
+    def configured(self, numbers: Numbers) -> TrainConfig:
+        return schema.replaced(self.config, numbers)
+
+
+def static_part(config: TrainConfig) -> TrainConfig:
+    return TrainConfig(
+        **{
+            field.name: _static(getattr(config, field.name))
+            for field in dataclasses.fields(config)
+            if not field.metadata.get("traced") and field.name not in _HOST_FIELDS
+        }
+    )
+
+
+def numbers(config: TrainConfig, seed: int) -> Numbers:
+    values = {name: value for name, value, field in schema.walk(config) if field.metadata["traced"]}
+    values["data_seed"] = seed if config.data_seed is None else config.data_seed
+    with np.errstate(over="ignore"):
+        return {
+            name: np.asarray(value, np.int32 if name.endswith(("steps", "seed")) else np.float32)
+            for name, value in values.items()
+        }
+
+
+def _static(value: Any) -> Any:
+    if not dataclasses.is_dataclass(value):
+        return value
+    traced = {
+        name: field.default for name, _, field in schema.walk(value) if field.metadata["traced"]
+    }
+    return schema.replaced(value, traced)
