@@ -16,7 +16,7 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.11",
-    packages=find_packages(include=["atrpp_jax*", "experiments*"]),
+    packages=find_packages(include=["atrpp_jax*", "experiments*", "launch*"]),
     package_data={"atrpp_jax": ["py.typed", "analysis/templates/*"]},
     install_requires=[
         "absl-py>=2.1",
@@ -34,6 +34,7 @@ setup(
         "pandas>=2.2",
         "psutil>=6",
         "scipy>=1.14",
+        "submitit>=1.5,<2",
         "tensorboardX>=2.6",
         "tensorflow-datasets>=4.9.10",
         "tqdm>=4.66",

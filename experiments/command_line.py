@@ -48,8 +48,12 @@ class Parser(argparse_flags.ArgumentParser):
 
 def run_command(parser: Parser, main: Callable[[argparse.Namespace], int]) -> None:
     def parse(argv: Sequence[str]) -> argparse.Namespace:
-        overrides, rest = split_overrides(argv[1:])
-        return parser.parse_args(rest, argparse.Namespace(overrides=overrides))
+        texts, rest = _split_overrides(argv[1:])
+        overrides = {path: _value(path, text) for path, text in texts.items()}
+        flags = [f"{_OVERRIDE}{path}={text}" for path, text in texts.items()]
+        return parser.parse_args(
+            rest, argparse.Namespace(overrides=overrides, override_flags=flags)
+        )
 
     logging.set_verbosity(logging.ERROR)  # Orbax logs dozens of lines for each checkpoint.
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
@@ -73,6 +77,17 @@ def run_command(parser: Parser, main: Callable[[argparse.Namespace], int]) -> No
         _fail(f"error: a host failed ({str(error)[:300]}); run the same command again", STOPPED)
 
 
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(
+                f"{text!r}: give a whole number from {least} to {most}"
+            )
+        return int(text)
+
+    return parse
+
+
 def chosen_config(flags: argparse.Namespace) -> tuple[ConfigFile, dict[str, Any]]:
     if not flags.config:
         raise bad_value("config", flags.config, "name one, such as --config=quickstart")
@@ -84,7 +99,7 @@ def chosen_workdir(flags: argparse.Namespace, file: ConfigFile) -> epath.Path:
     return storage.absolute(flags.workdir or "runs/" + re.sub(r"[^\w.-]", "_", file.name))
 
 
-def split_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+def _split_overrides(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """Takes `--config.a.b=value` and `--config.a.b value` out of the arguments, in any order."""
     overrides, rest, remaining = {}, [], iter(arguments)
     for argument in remaining:
@@ -94,11 +109,13 @@ def split_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]
         path, equals, text = argument.removeprefix(_OVERRIDE).partition("=")
         if not equals and (text := next(remaining, "--")).startswith("--"):
             raise InputError(f"{argument} has no value; write {argument}=VALUE")
-        overrides[path] = text if path.rpartition(".")[2] in _TEXT_FIELDS else _value(text)
+        overrides[path] = text
     return overrides, rest
 
 
-def _value(text: str) -> Any:
+def _value(path: str, text: str) -> Any:
+    if path.rpartition(".")[2] in _TEXT_FIELDS:
+        return text
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):

@@ -29,6 +29,15 @@ class ConfigFile:
     def name(self) -> str:
         return self.path.stem + (f"-{self.argument}" if self.argument else "")
 
+    @property
+    def is_shipped(self) -> bool:
+        return self.path.parent == _SHIPPED
+
+    def source(self, path: str | None = None) -> str:
+        """What `--config` takes, for this file or for a copy of it at `path`."""
+        name = path or (self.path.stem if self.is_shipped else str(self.path))
+        return f"{name}:{self.argument}" if self.argument else name
+
 
 def shipped_configs() -> dict[str, str]:
     """Each name, with the first line of its docstring."""

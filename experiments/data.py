@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Callable
 
 from atrpp_jax import storage
 from atrpp_jax.config import Trial, with_overrides
@@ -17,7 +16,7 @@ from atrpp_jax.tasks import audit as shortcuts
 from atrpp_jax.tasks import base
 from atrpp_jax.tasks.ancestry import AncestryTask
 from atrpp_jax.tasks.registry import make_task
-from experiments.command_line import Parser, chosen_config, run_command
+from experiments.command_line import Parser, chosen_config, run_command, whole_number
 
 
 def sample(flags: argparse.Namespace) -> int:
@@ -107,30 +106,19 @@ def _describe(result: shortcuts.Audit) -> str:
     return "\n".join([*lines, f"  bits about the answer in a position: {bits}", ""])
 
 
-def _whole_number(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(
-                f"{text!r}: give a whole number from {least} to {most}"
-            )
-        return int(text)
-
-    return parse
-
-
 def parser() -> Parser:
     parser = Parser(prog="python -m experiments.data", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="{sample,describe,audit,build}")
     sampling = commands.add_parser("sample", help="print examples as JSON Lines")
     sampling.add_argument("--split", default="test", help="default: test")
     sampling.add_argument(
-        "--count", type=_whole_number(0, 10**9), default=10, help="examples (default: 10)"
+        "--count", type=whole_number(0, 10**9), default=10, help="examples (default: 10)"
     )
     auditing = commands.add_parser("audit", help="exit with 1 if a shortcut beats the floor")
     auditing.add_argument("--split", help="default: every split")
     auditing.add_argument(
         "--count",
-        type=_whole_number(256, 10**6),
+        type=whole_number(256, 10**6),
         default=8192,
         help="documents for each split and hop count (default: 8192)",
     )
@@ -141,11 +129,11 @@ def parser() -> Parser:
     building.add_argument("--data_dir", required=True, help="where data sets go")
     building.add_argument(
         "--count",
-        type=_whole_number(1, 10**9),
+        type=whole_number(1, 10**9),
         default=TRAIN_EXAMPLES,
         help=f"training examples (default: {TRAIN_EXAMPLES}); other splits get eval.examples",
     )
-    seed = _whole_number(0, LARGEST_SEED)
+    seed = whole_number(0, LARGEST_SEED)
     building.add_argument("--seed", type=seed, help="default: eval.seed")
     for command in (sampling, auditing):
         command.add_argument("--seed", type=seed, default=0, help="default: 0")

@@ -6,12 +6,14 @@ import jax
 import numpy as np
 
 from atrpp_jax import schema
-from atrpp_jax.models.backbone import Backbone, Vocabulary
+from atrpp_jax.assembly import assemble
+from atrpp_jax.models.backbone import Backbone
+from atrpp_jax.models.embedding import Vocabulary
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.tasks.registry import TASKS, make_task
 
 TOKENS, ANSWERS = 11, 7
-VOCABULARY = Vocabulary(np.arange(TOKENS)[:, None], ANSWERS)
+VOCABULARY = Vocabulary(np.arange(TOKENS)[:, None], ANSWERS, length=128, query_marker=TOKENS - 1)
 
 
 def task(name="atrpp", **fields):
@@ -35,6 +37,11 @@ def random_model(config, vocabulary=VOCABULARY):
         return (scale * random.randn(*leaf.shape)).astype(np.float32)
 
     return model, jax.tree.map_with_path(draw, shapes)
+
+
+def assembled(task_fields, **model):
+    task_config = task(**task_fields).config
+    return assemble(task_config, schema.parse(ModelConfig, model, "model"))
 
 
 def random_tokens(batch, time, seed=0):

@@ -1,8 +1,13 @@
 import os
+import tempfile
 
 # Tests run small arrays a few times each, so compiling fast matters more than running fast.
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["NO_GCE_CHECK"] = "true"  # TFDS must not look for a cloud around it.
+# Commands under test share a cache of compiled programs, and leave the user's own alone.
+_CACHE = tempfile.TemporaryDirectory()
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
 
 import jax
 from absl import logging

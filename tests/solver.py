@@ -57,7 +57,7 @@ def read(tokens):
                 assert position < end, "an answer is among the inputs"
                 reading.type[key] = value
             else:
-                assert kind in ("EOS", "X")
+                assert kind in ("EOS", "X", "MEM")
     assert set(reading.parent.values()) <= {"ROOT", *reading.type}, "a pointer dangles"
     return reading
 

@@ -4,7 +4,8 @@ import json
 import pytest
 
 from atrpp_jax import InputError, default_config, schema, storage, sweep
-from atrpp_jax.config import parse_trials, resolve, trial_values, with_overrides
+from atrpp_jax.config import parse_trials, trial_values, with_overrides
+from atrpp_jax.resolution import resolve
 from atrpp_jax.tasks.registry import TASKS
 
 
@@ -71,8 +72,11 @@ def changes(settings):
 def test_every_field_that_shapes_the_weights_changes_the_identity(task):
     (trial,) = resolve(default_config(task))
     same = {name for name, other in changes(trial) if other.identity == trial.identity}
-    assert {name for name in same if not name.startswith(("eval.", "signature."))} == {
+    assert {name for name in same if not name.startswith(("eval.", "signature.", "plan."))} == {
         "label",
+        "match",  # These three act through model.width, train.data and train.origin.
+        "train.data_dir",
+        "train.init_from",
         "train.checkpoint_every",
         "train.steps_per_dispatch",
     }

@@ -46,7 +46,7 @@ class Checkpoints:
             storage.remove_folder(self._unfinished.pop())
         with _orbax(self._folder / str(step) / "state") as (checkpointer, path):
             try:
-                checkpointer.save(path, _stored(state))
+                checkpointer.save(path, jax.tree.map(np.asarray, _stored(state)))
             except ValueError as error:  # How TensorStore reports a full disk.
                 reason = str(error).partition(" [")[0]
                 raise OSError(

@@ -105,13 +105,13 @@ def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     run("experiments.run", *flags, f"--workdir={whole}")
     process = start("experiments.run", *flags, f"--workdir={broken}", stderr=subprocess.DEVNULL)
-    wait_until(lambda: list(broken.glob("trials/*/checkpoints/260")))
+    wait_until(lambda: list(broken.glob("trials/*/checkpoints/260/complete")))
     process.kill()
     process.communicate()
     assert not (broken / "results.csv").exists()
 
     damaged = shutil.copytree(broken, tmp_path / "damaged")
-    steps = [path for path in damaged.glob("trials/*/checkpoints/*") if path.name.isdigit()]
+    steps = [path.parent for path in damaged.glob("trials/*/checkpoints/*/complete")]
     for path in contents(max(steps, key=lambda path: int(path.name))):
         path.write_bytes(path.read_bytes()[:10])
 
@@ -130,4 +130,4 @@ def test_a_nan_stops_that_trial_alone_and_keeps_its_checkpoint(tmp_path):
     assert "NaN" in finished.stderr and "(failed)" in finished.stdout
     rows = {row["status"]: row for row in results(tmp_path)}
     assert rows["failed"]["accuracy"] == "" and float(rows["complete"]["accuracy"]) > 0
-    assert (tmp_path / "trials" / rows["failed"]["trial"] / "checkpoints" / "0").is_dir()
+    assert (tmp_path / "trials" / rows["failed"]["trial"] / "checkpoints/0/complete").exists()

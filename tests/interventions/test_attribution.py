@@ -24,7 +24,9 @@ def test_intervals_cover_the_true_mean_at_about_their_rate():
 def test_classes_come_from_the_tokens_and_cover_each_position_once():
     clean = np.arange(14)[None]
     corrupted = np.where(np.isin(clean, [0, 7]), 99, clean)
-    classes = site_classes(Pairs(clean, corrupted, np.array([11]), None), np.array([9]), 3)[0]
+    classes = site_classes(
+        Pairs(clean, corrupted, np.array([11]), None), np.where(clean < 9, clean // 3, -1)
+    )[0]
     assert dict(zip(CLASSES, (list(np.flatnonzero(mask)) for mask in classes), strict=True)) == {
         "edited": [0, 7],
         "anchor": [1, 2, 6, 8],

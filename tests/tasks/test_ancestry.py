@@ -7,7 +7,7 @@ import pytest
 
 from atrpp_jax.tasks import base
 from atrpp_jax.tasks.atrpp import SPLITS
-from atrpp_jax.tasks.corruptions import CORRUPTIONS
+from atrpp_jax.tasks.corruptions import DESCRIPTIONS as CORRUPTIONS
 from atrpp_jax.tasks.pairs import draw_pairs
 from tests import builders, solver
 
@@ -100,7 +100,9 @@ def test_roles_name_the_records_that_the_solver_visits():
     pairs = draw_pairs(trees(), "test", "pointer", 2, 0, 48)
     for (tokens, _), roles in zip(solver.rows(trees(), pairs.clean), pairs.roles, strict=True):
         reading = solver.read(tokens)
-        named = {pairs.role_names[role]: token for token, role in zip(tokens, roles, strict=False)}
+        named = {
+            trees().role_names(2)[role]: token for token, role in zip(tokens, roles, strict=False)
+        }
         path = [f"ID:{key}" for key in reading.path(*reading.queries[0][1:])]
         assert [named["referent/ID"], named["hop 1/ID"], named["answer/ID"]] == path
         assert (named["query/EOS"], named["query/ID"]) == ("EOS", path[0])

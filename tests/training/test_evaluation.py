@@ -2,7 +2,6 @@ import jax
 import numpy as np
 import pytest
 
-from atrpp_jax.models.backbone import Vocabulary
 from atrpp_jax.tasks.base import Example
 from atrpp_jax.training import evaluation
 from atrpp_jax.training.config import EvalConfig
@@ -10,7 +9,7 @@ from tests import builders, solver
 
 
 def scored(targets):
-    return Example(None, None, None, targets, np.ones_like(targets, bool), None, None)
+    return Example(None, None, None, targets, None, np.ones_like(targets, bool), None, None)
 
 
 def test_calibration_recovers_a_known_temperature():
@@ -28,7 +27,7 @@ def test_a_model_without_errors_keeps_some_doubt():
 
 def test_the_figures_equal_a_plain_count_that_leaves_out_zero_hops():
     task = builders.task(hops=(0, 1), num_keys=8)
-    vocabulary = Vocabulary(task.token_parts, task.num_answers)
+    vocabulary = builders.assembled({"hops": (0, 1), "num_keys": 8}).model.vocabulary
     model, params = builders.random_model(builders.small_config("transformer"), vocabulary)
     result = evaluation.evaluate(task, model, params, EvalConfig(examples=300))
 

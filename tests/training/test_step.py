@@ -5,66 +5,119 @@ import jax
 import numpy as np
 import pytest
 
-from atrpp_jax.models.backbone import Backbone, Vocabulary
-from atrpp_jax.training import devices
-from atrpp_jax.training.config import CurriculumConfig, TrainConfig
+from atrpp_jax.training.config import CurriculumConfig, SharpeningConfig, TrainConfig
+from atrpp_jax.training.engine import Engine, Layout, Work
+from atrpp_jax.training.loss import batch_sums, diffuseness, sharpening_weight
 from atrpp_jax.training.optimizer import decay_mask, learning_rate
-from atrpp_jax.training.step import dispatcher, initial_state, training_batch
+from atrpp_jax.training.program import Program, numbers
+from atrpp_jax.training.step import initial_state, training_batch
 from tests import builders
 
 CONFIG = TrainConfig(
     steps=8, batch_size=8, warmup_steps=0, curriculum=CurriculumConfig(gate=0, fade_steps=4)
 )
-TASK = builders.task()
-MODEL = Backbone(
-    builders.small_config("mamba2", layers=1), Vocabulary(TASK.token_parts, TASK.num_answers)
-)
+SMALL = {"layers": 2, "width": 12, "heads": 2, "state_size": 4, "mlp_ratio": 0}
+TASK, MODEL, _ = builders.assembled({"queries": 4}, name="mamba2+transformer", **SMALL)
+PROGRAM = Program.of(TASK, MODEL, CONFIG)
+ALONE, SHARED, PACKED = Layout("none"), Layout("devices"), Layout("none", per_device=2)
 
 
-def advance(count, stops, data_seed=0):
-    chosen = tuple(jax.devices()[:count])
-    state = devices.replicate(jax.device_get(initial_state(MODEL, CONFIG, 0)), chosen)
+def advance(layout, stops, trials=((CONFIG, 0),), program=PROGRAM):
+    states = [jax.device_get(initial_state(program, seed)) for _, seed in trials]
     for stop in stops:
-        state = dispatcher(TASK, MODEL, CONFIG, chosen)(state, data_seed, stop)
-    return devices.to_host(state)
+        works = [
+            Work(state, numbers(*each), stop) for state, each in zip(states, trials, strict=True)
+        ]
+        states, _ = Engine(program, layout).advance(works)
+    return states
+
+
+def first_batch():
+    config = dataclasses.replace(CONFIG, data_seed=0)
+    return jax.jit(training_batch, static_argnums=(0, 1))(TASK, config, 0, 0, np.arange(8))
 
 
 def test_one_step_on_one_device_equals_one_step_on_four():
-    one, four = advance(1, [1]), advance(4, [1])
+    (one,), (four,) = advance(ALONE, [1]), advance(SHARED, [1])
     chex.assert_trees_all_close(one, four, rtol=1e-4, atol=2e-5)
-    start = initial_state(MODEL, CONFIG, 0).params
+    start = initial_state(PROGRAM, 0).params
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), one.params, start)))
 
 
+def test_a_packed_trial_equals_one_alone_even_beside_one_that_diverges():
+    trials = [
+        (dataclasses.replace(CONFIG, learning_rate=rate, weight_decay=decay), seed)
+        for rate, decay, seed in ((0.01, 0.1, 0), (1e30, 0.1, 0), (0.02, 0.0, 1))
+    ]
+    packed = advance(PACKED, [5], trials)
+    assert [bool(state.finite) for state in packed] == [True, False, True]
+    for index in (0, 2):
+        (alone,) = advance(ALONE, [5], [trials[index]])
+        chex.assert_trees_all_close(packed[index], alone, rtol=1e-3, atol=1e-4)
+
+
+def test_dropout_shifts_and_sharpening_do_not_depend_on_the_devices():
+    noisy = {"positions": "sinusoidal", "shifted_positions": 5, "mlp_ratio": 1, "layers": 1}
+    noisy["dropout"] = {"embedding": 0.1, "attention": 0.1, "mlp": 0.1}
+    task, model, _ = builders.assembled({"name": "flipflop", "length": 12}, **SMALL | noisy)
+    config = dataclasses.replace(CONFIG, optimizer="adamw", sharpening=SharpeningConfig("entropy"))
+    program = Program.of(task, model, config)
+    one, four = (advance(each, [2], [(config, 0)], program)[0] for each in (ALONE, SHARED))
+    chex.assert_trees_all_close(one.totals, four.totals, rtol=1e-4)
+
+
 def test_the_loss_is_the_cross_entropy_of_the_batch():
-    batch = jax.jit(training_batch, static_argnums=(0, 1))(TASK, CONFIG, 0, 0, 0, np.arange(8))
-    params = initial_state(MODEL, CONFIG, 0).params
+    batch, params = first_batch(), initial_state(PROGRAM, 0).params
     logits = np.asarray(jax.jit(MODEL.apply)({"params": params}, batch.tokens), float)
     losses = [
         np.log(np.exp(logits[row, at]).sum()) - logits[row, at, target]
         for row in range(8)
         for at, target in zip(batch.positions[row], batch.targets[row], strict=True)
     ]
-    assert advance(4, [1]).totals.loss == pytest.approx(np.mean(losses), rel=1e-5)
+    assert advance(SHARED, [1])[0].totals.loss == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+def test_bfloat16_comes_near_float32():
+    params, batch = initial_state(PROGRAM, 0).params, first_batch()
+    sums = jax.jit(batch_sums, static_argnums=(0, 1))
+    wide, narrow = (
+        sums(MODEL, dataclasses.replace(CONFIG, precision=name), params, batch, None).cross_entropy
+        for name in ("float32", "bfloat16")
+    )
+    assert 0 < abs(narrow / wide - 1) < 1e-2
 
 
 def test_the_steps_in_a_dispatch_change_nothing_but_the_data_seed_does():
-    chex.assert_trees_all_equal(advance(1, [6]), advance(1, [1, 4, 6]))
-    assert advance(1, [6]).totals.loss != advance(1, [6], data_seed=1).totals.loss
+    chex.assert_trees_all_equal(advance(ALONE, [6]), advance(ALONE, [1, 4, 6]))
+    other = advance(ALONE, [6], [(dataclasses.replace(CONFIG, data_seed=1), 0)])
+    assert advance(ALONE, [6])[0].totals.loss != other[0].totals.loss
 
 
-def test_the_curriculum_advances_while_the_gate_is_passed():
-    assert [advance(1, [stop]).level for stop in (2, 6)] == [2, 4]
+def test_the_curriculum_advances_only_while_the_gate_is_passed():
+    assert [advance(ALONE, [stop])[0].level for stop in (2, 6)] == [2, 4]
+    gated = dataclasses.replace(CONFIG, curriculum=CurriculumConfig(gate=1))
+    assert advance(ALONE, [6], [(gated, 0)])[0].level == 0
 
 
-def test_the_rate_warms_up_holds_and_decays():
-    config = dataclasses.replace(CONFIG, steps=100, warmup_steps=10, learning_rate=1.0)
+def test_the_rate_and_the_sharpening_follow_their_schedules():
+    sharpening = SharpeningConfig("l2", 2.0, start_share=0.5, ramp_share=0.2)
+    config = TrainConfig(steps=100, warmup_steps=10, learning_rate=1.0, sharpening=sharpening)
     rates = [float(learning_rate(config, step)) for step in (0, 9, 80, 90, 99)]
     assert rates == pytest.approx([0.1, 1, 1, 0.5, 0.05])
+    weights = [float(sharpening_weight(config, step)) for step in (0, 49, 59, 69, 99)]
+    assert weights == pytest.approx([0, 0, 1, 2, 2])
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"), [("entropy", [np.log(4), 0]), ("l2", [-0.5, -1]), ("max", [-0.25, -1])]
+)
+def test_each_penalty_prefers_sharp_attention(kind, values):
+    weights = np.array([[0.25] * 4, [0, 1, 0, 0]], np.float32)
+    assert np.asarray(diffuseness(kind, weights)) == pytest.approx(values, abs=1e-6)
 
 
 def test_weight_decay_spares_embeddings_norms_and_the_ssms_rates():
-    params = initial_state(MODEL, CONFIG, 0).params
+    params = initial_state(PROGRAM, 0).params
     mask = jax.tree.leaves_with_path(decay_mask(params))
     assert {path[-1].key for path, decays in mask if decays} == {"kernel"}
     assert {"table", "scale", "log_rate", "step_bias", "skip"} <= {path[-1].key for path, _ in mask}

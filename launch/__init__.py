@@ -1,0 +1,1 @@
+"""Starts `experiments.run` in local processes, on Slurm, or on Cloud TPU."""

@@ -1,0 +1,170 @@
+"""A Slurm job array through submitit. Each job does one shard of the sweep."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from typing import Any
+
+import submitit
+from etils import epath
+
+from atrpp_jax import storage
+from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.running.progress import say
+from experiments.command_line import STOPPED, whole_number
+from launch.job import FOLDER, Job, Record, joined_logs, write_record
+
+_MOST_TIMEOUTS = 100
+_WARNING_SECONDS = 90  # Before the time limit, in which to save.
+_POLL_SECONDS = 5
+
+
+class Shard(submitit.helpers.Checkpointable):
+    """What runs in a job. submitit calls `checkpoint` on preemption or timeout, then requeues."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __call__(self, command: list[str]) -> None:  # type: ignore[override]
+        self._process = subprocess.Popen(command)
+        while (
+            code := self._process.poll()
+        ) is None:  # `wait` would hold a lock that `checkpoint` needs.
+            time.sleep(0.2)
+        if code == STOPPED:  # Slurm signalled every process, and will now requeue or kill this one.
+            time.sleep(_WARNING_SECONDS)
+        if code:
+            raise subprocess.CalledProcessError(code, command)
+
+    def checkpoint(self, *arguments: Any, **options: Any) -> submitit.helpers.DelayedSubmission:
+        if self._process:
+            self._process.terminate()
+            deadline = time.monotonic() + _WARNING_SECONDS / 2
+            while self._process.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.2)
+        return submitit.helpers.DelayedSubmission(Shard(), *arguments, **options)
+
+
+class _Preview(submitit.SlurmExecutor):
+    """Writes the batch script on a machine that has no Slurm."""
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 1
+
+    def script(self, jobs: int) -> str:
+        self.parameters.update({"map_count": jobs} if jobs > 1 else {})
+        return self._make_submission_file_text(self._submitit_command_str, "")
+
+
+def add_flags(group: Any) -> None:
+    group.add_argument(
+        "--jobs", type=whole_number(1, 10_000), default=4, help="most jobs (default: 4)"
+    )
+    group.add_argument("--partition")
+    group.add_argument("--minutes", type=whole_number(3, 10**6), default=240, help="default: 240")
+    group.add_argument(
+        "--gpus", type=whole_number(0, 64), default=0, help="for each job (default: 0)"
+    )
+    group.add_argument(
+        "--cpus", type=whole_number(1, 1024), default=2, help="for each job (default: 2)"
+    )
+    group.add_argument(
+        "--sbatch", action="append", default=[], metavar="NAME=VALUE", help="any sbatch option"
+    )
+    group.add_argument("--wait", action="store_true", help="stay until the jobs end")
+
+
+def commands(job: Job, flags: argparse.Namespace) -> str:
+    shards = _commands(job, flags)
+    script = _executor(_Preview, job, flags).script(len(shards))
+    return "\n".join(
+        ["# sbatch is given this script:", script, "# Its jobs run:", *map(shlex.join, shards)]
+    )
+
+
+def start(job: Job, flags: argparse.Namespace) -> int:
+    if not shutil.which("sbatch"):
+        raise bad_value("backend", "slurm", "sbatch is not on the PATH; run this on a login node")
+    shards = _commands(job, flags)
+    try:
+        jobs = _executor(submitit.SlurmExecutor, job, flags).map_array(Shard(), shards)
+    except submitit.core.utils.FailedJobError as error:
+        raise InputError(
+            f"sbatch refused the job ({' '.join(str(error).split())}); change the flags"
+        ) from error
+    record = {"backend": "slurm", "jobs": [each.job_id for each in jobs]}
+    write_record(job.workdir, record)
+    say(f"Submitted {', '.join(record['jobs'])}; see them with status, logs or cancel")
+    while flags.wait and is_live(record):
+        time.sleep(_POLL_SECONDS)
+    return int(flags.wait and not all(map(_succeeded, jobs)))
+
+
+def is_live(record: Record) -> bool:
+    return bool(_queue(record))
+
+
+def status(record: Record) -> str:
+    queue = _queue(record)
+    return "\n".join(f"job {each}: {queue.get(each, 'ended')}" for each in record["jobs"])
+
+
+def logs(record: Record, workdir: epath.Path) -> str:
+    names = [f"{each}_0_log.{stream}" for each in record["jobs"] for stream in ("out", "err")]
+    return joined_logs([workdir / FOLDER / name for name in names])
+
+
+def cancel(record: Record, workdir: epath.Path) -> None:
+    if queued := list(_queue(record)):
+        _slurm("scancel", *queued)
+
+
+def _commands(job: Job, flags: argparse.Namespace) -> list[list[str]]:
+    count = min(flags.jobs, job.trials)
+    return [
+        [sys.executable, *job.arguments(), f"--shard={index}/{count}"] for index in range(count)
+    ]
+
+
+def _executor(kind: Any, job: Job, flags: argparse.Namespace) -> Any:
+    if storage.is_remote(job.workdir) or "%" in str(job.workdir):
+        remedy = "Slurm writes its logs there; use a shared folder with no % in its path"
+        raise bad_value("workdir", str(job.workdir), remedy)
+    extra = {
+        name: value or True for name, _, value in (each.partition("=") for each in flags.sbatch)
+    }
+    executor = kind(str(job.workdir / FOLDER), max_num_timeout=_MOST_TIMEOUTS)
+    executor.update_parameters(
+        job_name="atrpp",
+        partition=flags.partition,
+        time=flags.minutes,
+        cpus_per_task=flags.cpus,
+        gpus_per_node=flags.gpus or None,
+        signal_delay_s=_WARNING_SECONDS,
+        additional_parameters={"requeue": True, **extra},
+    )
+    return executor
+
+
+def _succeeded(job: Any) -> bool:
+    """Read from the job's own result, because many clusters have no accounting to ask."""
+    path = job.paths.result_pickle
+    return path.exists() and submitit.core.utils.pickle_load(path)[0] == "success"
+
+
+def _queue(record: Record) -> dict[str, str]:
+    rows = _slurm("squeue", "--me", "--array", "--noheader", "--format=%i %T").splitlines()
+    return {name: state for name, state in map(str.split, rows) if name in record["jobs"]}
+
+
+def _slurm(*command: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise OSError(f"{command[0]} failed ({done.stderr.strip()})")
+    return done.stdout

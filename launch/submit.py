@@ -1,0 +1,81 @@
+"""Launches a sweep in local processes, on Slurm or on Cloud TPU, and looks after it."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import signal
+
+from atrpp_jax import storage
+from atrpp_jax import workdir as layout
+from atrpp_jax.errors import bad_value
+from atrpp_jax.resolution import resolve
+from atrpp_jax.running.placement import trial_folders
+from experiments.command_line import Parser, chosen_config, chosen_workdir, run_command
+from launch import local, slurm, tpu
+from launch.job import Backend, Job, find_record, read_record
+
+BACKENDS: dict[str, Backend] = {"local": local, "slurm": slurm, "tpu": tpu}
+
+
+def main(flags: argparse.Namespace) -> int:
+    return _start(flags) if flags.action == "start" else _look_after(flags)
+
+
+def _start(flags: argparse.Namespace) -> int:
+    file, config = chosen_config(flags)
+    trials, workdir, backend = resolve(config), chosen_workdir(flags, file), BACKENDS[flags.backend]
+    job = Job(file, flags.override_flags, workdir, len(trials))
+    if flags.dry_run:
+        print(backend.commands(job, flags))
+        return 0
+    trial_folders(
+        trials, workdir
+    )  # Another experiment's workdir is refused here, not on the cluster.
+    if (record := find_record(workdir)) and BACKENDS[record["backend"]].is_live(record):
+        raise bad_value("workdir", str(workdir), "a launch is running in it; wait, or cancel that")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the back end cleans up.
+    return backend.start(job, flags)
+
+
+def _look_after(flags: argparse.Namespace) -> int:
+    workdir = (
+        storage.absolute(flags.workdir)
+        if flags.workdir
+        else chosen_workdir(flags, chosen_config(flags)[0])
+    )
+    record = read_record(workdir)
+    backend = BACKENDS[record["backend"]]
+    if flags.action == "logs":
+        print(backend.logs(record, workdir))
+    elif flags.action == "cancel" and not flags.dry_run:
+        backend.cancel(record, workdir)
+        print("Cancelled. Starting again goes on from the last checkpoints.")
+    else:
+        counts = collections.Counter(
+            layout.read_trial(each)["status"] for each in layout.trial_folders(workdir)
+        )
+        print(backend.status(record))
+        print(
+            "trials:",
+            ", ".join(f"{count} {status}" for status, count in counts.items()) or "none started",
+        )
+    return 0
+
+
+def parser() -> Parser:
+    parser = Parser(prog="python -m launch.submit", description=__doc__)
+    parser.add_argument(
+        "action", nargs="?", default="start", choices=("start", "status", "logs", "cancel")
+    )
+    parser.add_config()
+    parser.add_argument("--backend", default="local", choices=list(BACKENDS), help="default: local")
+    parser.add_argument("--workdir", help="where results go (default: runs/<config name>)")
+    parser.add_argument("--dry_run", action="store_true", help="print the commands, and run none")
+    for name, backend in BACKENDS.items():
+        backend.add_flags(parser.add_argument_group(f"--backend={name}"))
+    return parser
+
+
+if __name__ == "__main__":
+    run_command(parser(), main)

@@ -1,0 +1,168 @@
+from functools import cache
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+from atrpp_jax import InputError
+from atrpp_jax.interventions import measurement
+from atrpp_jax.interventions.protocol import SignatureConfig, verdict
+from atrpp_jax.interventions.signature import signature
+from atrpp_jax.training.evaluation import predict
+from tests import builders
+
+DEEP = {"grammar": "deep", "max_nodes": 12, "num_keys": 16, "hops": (1, 2, 3)}
+ANCESTRY = ("pointer_jumping", "streaming_table", "position_lookup")
+
+
+def accuracy(task_fields, name, split="test", count=256, **circuit):
+    task, model, params = builders.assembled(task_fields, name=name, circuit=circuit)
+    examples = task.examples(split, 0, count)
+    return (predict(task, model, params, examples).argmax(-1) == examples.targets)[
+        examples.supervised
+    ].mean()
+
+
+def is_exact(task_fields, name, count=128):
+    return all(
+        accuracy(task_fields, name, split, count) == 1
+        for split in builders.task(**task_fields).splits
+    )
+
+
+@cache
+def measured(name):
+    task, model, params = builders.assembled(DEEP, name=name)
+    config = SignatureConfig(pairs=24)
+    wanted = [each for each in measurement.conditions(task, model, config) if each.split == "test"]
+    found = {each[1:3]: measurement.measure(task, model, params, config, each) for each in wanted}
+    return found, signature(task, list(found.values()))
+
+
+@pytest.mark.parametrize("name", ANCESTRY)
+def test_a_circuit_makes_no_error_on_any_split(name):
+    assert len(builders.task(**DEEP).splits) == 6 and is_exact(DEEP, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hops", range(1, 9))
+def test_pointer_jumping_is_exact_up_to_eight_hops(hops):
+    trees = {"grammar": "deep", "max_nodes": 24, "num_keys": 32, "hops": (hops,)}
+    assert len(builders.task(**trees).splits) == 6 and is_exact(trees, "pointer_jumping", 256)
+    assert is_exact({"name": "pointer_chasing", "hops": (hops,)}, "pointer_jumping", 256)
+    assert builders.assembled(trees, name="pointer_jumping").model.config.layers == hops + 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"record_form": "fused", "hops": (2,)},
+        {"record_form": "fused", "distractors": 1},
+        {"record_form": "fused", "query_form": "token"},
+        {"query_form": "token", "distractors": 2, "hops": (0, 1, 3)},
+    ],
+    ids=str,
+)
+def test_circuits_read_every_form_of_record_and_query(options):
+    for name in ANCESTRY[: 2 if "record_form" in options else 3]:
+        assert accuracy(DEEP | options, name) == accuracy(DEEP | options, name, "train") == 1
+
+
+def test_fused_records_need_no_binding_layer():
+    fused = DEEP | {"record_form": "fused", "hops": (3,)}
+    assert builders.assembled(fused, name="pointer_jumping").model.config.layers == 4
+
+
+def test_with_a_layer_too_few_pointer_jumping_falls_to_the_floor():
+    cycle = {"name": "pointer_chasing", "hops": (3,)}
+    assert accuracy(cycle, "pointer_jumping", count=1024, missing_layers=1) == pytest.approx(
+        0.25, abs=0.07
+    )
+
+
+def test_pointer_doubling_takes_a_logarithmic_number_of_layers():
+    fields = DEEP | {
+        "order": "parents_first",
+        "max_nodes": 20,
+        "num_keys": 20,
+        "hops": tuple(range(8)),
+    }
+    assert accuracy(fields, "pointer_doubling", count=512) == 1
+    assert builders.assembled(fields, name="pointer_doubling").model.config.layers == 3 + 2
+    with pytest.raises(InputError, match="parents_first"):
+        builders.assembled(DEEP, name="pointer_doubling")
+
+
+def test_the_streaming_table_loses_accuracy_as_its_state_shrinks():
+    cycle = {"name": "pointer_chasing", "hops": (1,)}
+    scores = [
+        accuracy(cycle, "streaming_table", count=1024, table_size=size) for size in (16, 12, 8, 2)
+    ]
+    assert scores[0] == 1 and scores == sorted(set(scores), reverse=True) and scores[-1] < 0.4
+
+
+@pytest.mark.parametrize("name", ANCESTRY[1:])
+def test_direct_retrieval_never_writes_to_the_document(name):
+    task, model, params = builders.assembled(DEEP, name=name)
+    examples = task.examples("test", 0, 16)
+
+    @jax.jit
+    def writes(tokens):
+        def is_output(module: nn.Module, _):
+            return module.name == "mixer_output"
+
+        return model.apply({"params": params}, tokens, capture_intermediates=is_output)[1]
+
+    largest = abs(np.stack(jax.tree.leaves(writes(examples.tokens)))).max((0, 3))
+    assert (
+        largest[np.arange(largest.shape[1]) < examples.length[:, None] - 3].max()
+        < 1e-6
+        < largest.max()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "score", "mechanism"),
+    [
+        ("pointer_jumping", 1, "bind_then_read"),
+        ("streaming_table", 0, "direct_retrieval"),
+        ("position_lookup", 0, "direct_retrieval"),
+    ],
+)
+def test_the_verdict_names_the_known_mechanism_and_controls_are_zero(name, score, mechanism):
+    found, components = measured(name)
+    assert components["anchor_score"] == pytest.approx(score, abs=0.02)
+    assert verdict(1.0, components["anchor_score"]) == mechanism
+    assert all(abs(value) < 0.02 for key, value in components.items() if key.startswith("control"))
+    for each in found.values():
+        irrelevant = [role.startswith("other/") for role in each.role_names]
+        assert abs(each.by_role[:, irrelevant]).max() < 0.02
+
+
+def test_pointer_jumpings_attribution_follows_the_path_hop_by_hop():
+    found, components = measured("pointer_jumping")
+    each = found["pointer", 3]
+    in_record, in_query = each.sites("peak", "edited", "anchor"), each.sites("peak", "query")
+    assert set(each.stage) == {1, 2, 3}
+    for stage, record, query in zip(each.stage, in_record, in_query, strict=True):
+        # Block 0 binds and block j takes hop j, so the edit is in the query from block j + 1 on.
+        assert record[1:] == pytest.approx(np.arange(1, 5) <= stage, abs=0.02)
+        assert query == pytest.approx(np.arange(5) > stage, abs=0.02)
+    assert (components["hop_alignment"], components["hop_delay"]) == pytest.approx((1, 1))
+    assert (components["write_depth"], components["write_spread"]) == pytest.approx((1 / 5, 0))
+
+
+@pytest.mark.parametrize("fields", [{"length": 512}, {"length": 32, "values": 5}], ids=str)
+def test_the_flipflop_solver_is_exact_on_both_tails(fields):
+    fields = {"name": "flipflop", **fields}
+    config = builders.assembled(fields, name="flipflop_solver").model.config
+    assert (config.layers, config.heads) == (2, 1) and is_exact(fields, "flipflop_solver", 32)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"automaton": "C2"}, {"automaton": "C5", "actions": 5}], ids=str
+)
+def test_the_mod_counter_is_exact_under_shift_and_at_twice_the_length(fields):
+    assert is_exact({"name": "automata", **fields}, "mod_counter", 32)

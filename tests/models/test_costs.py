@@ -1,0 +1,63 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from atrpp_jax import InputError, default_config, sweep
+from atrpp_jax.assembly import assemble
+from atrpp_jax.models import costs
+from atrpp_jax.models.backbone import Backbone
+from atrpp_jax.models.registry import SHIPPED
+from atrpp_jax.resolution import resolve
+from tests.builders import VOCABULARY, random_tokens
+from tests.models.suite import PLAIN, every
+
+
+@every(PLAIN, quick=("transformer", "mamba", "lstm"))
+@pytest.mark.parametrize("training", [False, True])
+def test_flop_counts_agree_with_xlas_cost_analysis(config, training):
+    model = Backbone(dataclasses.replace(config, layers=1, width=64, chunk_size=4), VOCABULARY)
+
+    def total(params):
+        return jnp.square(model.apply({"params": params}, random_tokens(1, 12))).sum()
+
+    counted = 12 * costs.flops_per_token(model, 12, training)
+    with jax.disable_jit():  # This unrolls each scan, whose body XLA would count only once.
+        program = jax.make_jaxpr(jax.grad(total) if training else total)(
+            costs.parameter_shapes(model)
+        )
+    lowered = jax.jit(jax.extend.core.jaxpr_as_fun(program)).lower(
+        *jax.tree.leaves(costs.parameter_shapes(model))
+    )
+    assert counted == pytest.approx(lowered.cost_analysis()["flops"], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("measure", "names"),
+    [
+        ("parameters", list(SHIPPED)),
+        ("flops", ["transformer", "mamba", "lstm"]),
+        pytest.param("flops", list(SHIPPED), marks=pytest.mark.slow),
+    ],
+)
+def test_matching_comes_within_five_percent(measure, names):
+    config = default_config()
+    config.match, config.model.layers = measure, 2
+    config.sweep = sweep.values("model.name", names)
+    models = [assemble(trial.task, trial.model).model for trial in resolve(config)]
+    cost = (
+        costs.parameter_count if measure == "parameters" else lambda m: costs.flops_per_token(m, 57)
+    )
+    assert models[0].config.width == 64 and len({model.config.width for model in models}) > 1
+    assert [cost(model) / cost(models[0]) for model in models] == pytest.approx(
+        [1] * len(names), abs=0.05
+    )
+
+
+def test_a_match_that_cannot_be_met_is_refused():
+    config = default_config()
+    config.match, config.sweep = "parameters", [{"model.name": "mamba2", "model.layers": 2}]
+    config.model.update(width=16, heads=16, mlp_ratio=0)
+    with pytest.raises(InputError, match="off by"):
+        resolve(config)

@@ -1,0 +1,187 @@
+import dataclasses
+from functools import cache, partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from atrpp_jax.models import costs
+from atrpp_jax.models.attention import MAPS
+from atrpp_jax.models.backbone import Backbone
+from atrpp_jax.models.based import taylor_features
+from atrpp_jax.models.decoding import decode
+from atrpp_jax.models.layers import TRAINING
+from atrpp_jax.models.mamba import selective_scan
+from atrpp_jax.models.registry import MIXERS
+from tests.builders import VOCABULARY, random_model, random_tokens, small_config
+from tests.models.suite import ALL, GROWING, PLAIN, every
+
+TIME = 19  # Three chunks, the last of them partial.
+TOKENS = random_tokens(3, TIME)
+close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
+
+
+@cache
+def forward(config):
+    model, params = random_model(config)
+    return partial(jax.jit(partial(model.apply, method="stream")), {"params": params})
+
+
+@every(ALL)
+def test_later_tokens_and_other_rows_change_nothing(config):
+    whole, other = forward(config)(TOKENS)[0], random_tokens(3, TIME, seed=1)
+    for cut in range(1, TIME):
+        changed = forward(config)(np.concatenate([TOKENS[:, :cut], other[:, cut:]], 1))[0]
+        np.testing.assert_array_equal(np.asarray(changed)[:, :cut], np.asarray(whole)[:, :cut])
+    close(forward(config)(TOKENS[::-1])[0], np.asarray(whole)[::-1])
+
+
+@every(ALL)
+def test_pieces_and_chosen_positions_equal_the_padded_whole(config):
+    whole = np.asarray(forward(config)(TOKENS)[0])
+    first, carry = forward(config)(TOKENS[:, :9])
+    close(first, whole[:, :9])
+    positions = np.array([[0, 9], [4, 4], [8, 1]])
+    close(forward(config)(TOKENS[:, 9:], carry, positions)[0], whole[np.c_[:3], 9 + positions])
+
+
+@every(ALL, quick=PLAIN)
+def test_decoding_step_by_step_equals_the_whole_sequence(config):
+    model, params = random_model(config)
+    generated = np.tile(np.arange(TIME) % 3 == 2, (3, 1))
+    stepped = np.asarray(jax.jit(decode, static_argnums=0)(model, params, TOKENS, generated))
+    fed = np.where(generated, np.roll(stepped.argmax(-1), 1, 1), TOKENS).astype(np.int32)
+    assert (fed != TOKENS).any()
+    close(stepped, forward(config)(fed)[0])
+
+
+@every({name: ALL[name] for name in ("mamba2", "based", "deltanet", "reflecting")})
+def test_the_chunked_form_equals_the_scan_with_its_gradients(config):
+    config = dataclasses.replace(config, layers=1)
+    _, params = random_model(config)
+
+    def run(chunk_size):
+        model = Backbone(dataclasses.replace(config, chunk_size=chunk_size), VOCABULARY)
+        loss = jax.value_and_grad(
+            lambda p: jnp.sin(model.apply({"params": p}, random_tokens(2, 101))).mean()
+        )
+        return jax.jit(loss)(params)
+
+    chex.assert_trees_all_close(run(16), run(1), rtol=2e-3, atol=2e-5)
+
+
+def test_the_selective_scan_and_its_gradients_equal_a_plain_loop():
+    random = np.random.RandomState(0)
+    shapes = [(2, 7, 3), (2, 7, 3), (2, 7, 5), (2, 7, 5), (3, 5), (2, 3, 5)]
+    inputs = [random.rand(*shape).astype(np.float32) for shape in shapes]
+
+    def loop(query, key, value, step, rate, state):
+        outputs = []
+        for t in range(7):
+            written = jnp.einsum("bn,bc->bnc", key[:, t], step[:, t] * value[:, t])
+            state = jnp.exp(-jnp.einsum("bc,nc->bnc", step[:, t], rate)) * state + written
+            outputs.append(jnp.einsum("bn,bnc->bc", query[:, t], state))
+        return jnp.stack(outputs, 1), state
+
+    def both(scan):
+        loss = jax.value_and_grad(lambda x: sum(jnp.sin(y).sum() for y in scan(*x)))
+        return jax.jit(loss)(inputs)
+
+    chex.assert_trees_all_close(both(selective_scan), both(loop), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["window", "alibi"])
+def test_windowed_attention_in_blocks_equals_the_dense_form(name):
+    model, params = random_model(ALL[name])
+    tokens, apply = random_tokens(2, 111), jax.jit(model.apply, static_argnames="mutable")
+    dense, sown = apply({"params": params}, tokens, mutable=MAPS)
+    close(apply({"params": params}, tokens), dense)
+    _, carry = forward(ALL[name])(tokens[:, :2])
+    close(forward(ALL[name])(tokens[:, 2:], carry)[0], dense[:, 2:])
+    distance = np.arange(111)[:, None] - np.arange(111)
+    for weights in jax.tree.leaves(sown):
+        close(weights.sum(-1), 1)
+        assert not np.asarray(weights)[..., (distance < 0) | (distance > ALL[name].radius)].any()
+
+
+def test_attention_equals_the_one_in_jax():
+    config = small_config("transformer", positions="none")
+    mixer = MIXERS["transformer"](config)
+    weights = random_model(config)[1]["blocks_0"]["mixer"]
+    x = np.random.RandomState(0).randn(2, 9, 12).astype(np.float32)
+    parts = [
+        (x @ weights[name]["kernel"]).reshape(2, 9, 2, 6) for name in ("query", "key", "value")
+    ]
+    expected = jax.nn.dot_product_attention(*parts, is_causal=True).reshape(2, 9, 12)
+    close(
+        jax.jit(mixer.apply)({"params": weights}, x, None)[0],
+        expected @ weights["output"]["kernel"],
+    )
+
+
+@every(
+    {name: config for name, config in ALL.items() if not GROWING & set(config.pattern)}, quick=PLAIN
+)
+def test_a_streaming_model_keeps_a_fixed_state_and_stays_finite(config):
+    model, _ = random_model(config)
+    assert costs.state_size(model, 32) == costs.state_size(model, 8192) > 0
+    assert np.isfinite(forward(config)(random_tokens(1, 8192))[0]).all()
+
+
+def test_an_attention_cache_grows():
+    assert costs.state_size(random_model(PLAIN["transformer"])[0], 50) == 2 * 2 * 50 * 12
+
+
+@every({name: PLAIN[name] for name in ("window", "convolution")})
+def test_a_local_model_sees_exactly_its_radius_in_each_layer(config):
+    changed = TOKENS.copy()
+    changed[:, 2] = (changed[:, 2] + 1) % 10
+    moved = (forward(config)(changed)[0] != forward(config)(TOKENS)[0]).any((0, 2))
+    assert list(np.flatnonzero(moved)) == list(range(2, 2 + 2 * 3 + 1))
+
+
+def test_the_global_read_acts_only_from_the_query_marker_on():
+    tokens = np.where(np.arange(TIME) == 12, VOCABULARY.query_marker, TOKENS % 10).astype(np.int32)
+    changed = np.where(np.arange(TIME) == 2, (tokens + 1) % 10, tokens)
+    run = forward(PLAIN["query_attention"])
+    moved = (run(changed)[0] != run(tokens)[0]).any((0, 2))
+    assert list(np.flatnonzero(moved)) == [2, *range(12, TIME)]
+
+
+def test_taylor_features_give_the_second_order_expansion():
+    query, key = np.random.RandomState(0).randn(2, 20, 6).astype(np.float32)
+    s = (query * key).sum(-1) / 6**0.5
+    close((taylor_features(query) * taylor_features(key)).sum(-1), 1 + s + s**2 / 2)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"dropout": {"embedding": 0.3}},
+        {"dropout": {"attention": 0.3}},
+        {"dropout": {"mlp": 0.3}},
+        {"positions": "sinusoidal", "shifted_positions": 50},
+    ],
+    ids=str,
+)
+def test_noise_acts_in_training_alone(fields):
+    model, params = random_model(small_config("transformer", layers=1, **fields))
+    plain = small_config("transformer", layers=1, positions=model.config.positions)
+    apply = partial(jax.jit(model.apply), {"params": params}, TOKENS)
+    close(apply(), forward(plain)(TOKENS)[0])
+    assert model.config.differs_in_training
+    assert abs(apply(rngs={TRAINING: jax.random.key(0)}) - apply()).max() > 0.01
+
+
+def test_hard_attention_takes_the_argmax_and_log_length_scaling_sharpens():
+    def first_map(**fields):
+        model, params = random_model(small_config("transformer", layers=1, **fields))
+        sown = jax.jit(partial(model.apply, mutable=MAPS))({"params": params}, TOKENS)[1]
+        return np.asarray(jax.tree.leaves(sown)[0], float)
+
+    soft = first_map()
+    close(first_map(hard_attention="evaluation"), soft == soft.max(-1, keepdims=True))
+    powered = np.tril(soft ** np.log(np.arange(1, TIME + 1))[:, None])
+    close(first_map(log_length_scaling=True), powered / powered.sum(-1, keepdims=True))
