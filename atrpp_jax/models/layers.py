@@ -75,7 +75,7 @@ class CausalConvolution(nn.Module):
         tail: Float[Array, "batch width-1 channels"] | None,
     ) -> tuple[Float[Array, "batch time channels"], Float[Array, "batch width-1 channels"]]:
         batch, time, channels = x.shape
-        taps = self.param("taps", nn.initializers.normal(self.width**-0.5), (self.width, channels))
+        taps = self.param("taps", _initial_taps, (self.width, channels))
         if tail is None:
             tail = jnp.zeros((batch, self.width - 1, channels), x.dtype)
         history = jnp.concatenate([tail, x], 1)
@@ -83,6 +83,11 @@ class CausalConvolution(nn.Module):
         for tap in range(1, self.width):
             y += history[:, tap : tap + time] * taps[tap]
         return y, history[:, time:]
+
+
+def _initial_taps(key: Array, shape: tuple[int, int]) -> Array:
+    """Mostly positive, so that a token can be recognised at any of the offsets."""
+    return (0.8 + 0.5 * jax.random.normal(key, shape)) / shape[0] ** 0.5
 
 
 def at_positions(

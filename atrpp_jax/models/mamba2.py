@@ -23,12 +23,15 @@ from atrpp_jax.models.layers import (
 from atrpp_jax.models.mixer import Carry, Mixer, check_heads
 from atrpp_jax.models.recurrence import Steps, linear_recurrence
 
+_OWN_QUERY = 0.3
+
 
 class Mamba2(Mixer):
-    """Unlike the original, keys and queries (B and C) skip the SiLU, and decays start slow.
+    """Three departures from the original help it to learn lookups.
 
-    Both help it to learn lookups: signed keys can be orthogonal, and a slow decay keeps the whole
-    document in the state from the first step of training.
+    Keys and queries (B and C) skip the SiLU, because signed keys can be orthogonal. A query is the
+    key's projection plus a small one of its own, so equal tokens match from the start. Decays start
+    slow, which keeps the whole document in the state.
     """
 
     selects_outputs: ClassVar[bool] = True
@@ -49,7 +52,8 @@ class Mamba2(Mixer):
         inner, keys = x.shape[-1] * config.expand, config.state_size
         tail, state = carry or (None, None)
 
-        projected = Linear(inner + 2 * keys, name="input")(x)
+        projected, own = jnp.split(Linear(inner + 2 * keys, name="input")(x), [inner + keys], -1)
+        projected = jnp.concatenate([projected, projected[..., inner:] + _OWN_QUERY * own], -1)
         mixed, tail = CausalConvolution(config.conv_width, name="convolution")(projected, tail)
         value, key, query = jnp.split(mixed, [inner, inner + keys], -1)
         value = split_heads(nn.silu(value), heads)

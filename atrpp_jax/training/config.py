@@ -51,7 +51,7 @@ class TrainConfig:
         "muon", "muon: Muon on the blocks' matrices, AdamW on the rest.", choices=("muon", "adamw")
     )
     learning_rate: float = setting(
-        0.015, "The peak rate of every parameter.", minimum=0, traced=True
+        0.02, "The peak rate of every parameter.", minimum=0, traced=True
     )
     weight_decay: float = setting(
         0.1, "Decoupled decay, on matrices alone.", minimum=0, traced=True

@@ -8,7 +8,7 @@ accuracies above 95%, against a floor of 22.5%.
 
 from ml_collections import ConfigDict
 
-from atrpp_jax import default_config, sweep
+from atrpp_jax import default_config
 
 
 def get_config() -> ConfigDict:
@@ -17,5 +17,5 @@ def get_config() -> ConfigDict:
     config.task.num_keys = 12
     config.model.mlp_ratio = 0
     config.train.stop_accuracy = 0.985
-    config.sweep = sweep.values("model.name", ("transformer", "mamba2"))
+    config.sweep = [{"model.name": "transformer"}, {"model.name": "mamba2", "model.heads": 2}]
     return config

@@ -82,7 +82,7 @@ class _Table(Records):
     ) -> dict[str, Any]:
         keys, columns = self.current[:-1], self.width + 2 * self.rows
         written = self.width + np.arange(len(keys)) % self.rows
-        inputs: list[Link] = [(keys, written, 1.0), (keys, written + self.rows, 1.0)]
+        inputs: list[Link] = [(keys, written, 1.0)]  # The query shares this projection.
         inputs += [(channels, channels, _OPEN) for channels, _ in values]
         taps = np.zeros((self.taps, columns), np.float32)
         for channels, back in [*values, (written, key_back), (written + self.rows, 0)]:
