@@ -17,7 +17,10 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["atrpp_jax*", "experiments*", "launch*"]),
-    package_data={"atrpp_jax": ["py.typed", "analysis/templates/*"]},
+    package_data={
+        "atrpp_jax": ["py.typed", "analysis/templates/*"],
+        "experiments": ["notebooks/**/*"],
+    },
     install_requires=[
         "absl-py>=2.1",
         "etils[epath]>=1.12",
@@ -38,6 +41,7 @@ setup(
         "tensorboardX>=2.6",
         "tensorflow-datasets>=4.9.10",
         "tqdm>=4.66",
+        "xarray>=2024.9",
     ],
     extras_require={
         "cuda": ["jax[cuda12]"],
@@ -45,7 +49,10 @@ setup(
         "dev": [
             "chex",
             "hypothesis",
+            "ipykernel",
             "mypy",
+            "nbclient",
+            "playwright",
             "pandas-stubs",
             "pytest",
             "pytest-xdist",

@@ -12,6 +12,8 @@ from atrpp_jax import sweep
 from atrpp_jax.errors import InputError
 
 if TYPE_CHECKING:
+    from atrpp_jax.analysis import plots, stats
+    from atrpp_jax.analysis.results import load
     from atrpp_jax.config import default_config
     from atrpp_jax.interventions.attribution import attribution
     from atrpp_jax.interventions.general import patch_module
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from atrpp_jax.models.mixer import Mixer
     from atrpp_jax.models.registry import register_mixer
     from atrpp_jax.running.experiment import run
+    from atrpp_jax.running.trained import load_model
     from atrpp_jax.tasks.automata.catalogue import read_table
 
 __version__ = "0.1.0"
@@ -29,6 +32,8 @@ _HOMES = {
     "Pairs": "interventions.pairs",
     "attribution": "interventions.attribution",
     "default_config": "config",
+    "load": "analysis.results",
+    "load_model": "running.trained",
     "patch_module": "interventions.general",
     "read_table": "tasks.automata.catalogue",
     "register_mixer": "models.registry",
@@ -41,15 +46,21 @@ __all__ = [
     "Pairs",
     "attribution",
     "default_config",
+    "load",
+    "load_model",
     "patch_module",
+    "plots",
     "read_table",
     "register_mixer",
     "run",
+    "stats",
     "sweep",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("plots", "stats"):
+        return importlib.import_module(f"{__name__}.analysis.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

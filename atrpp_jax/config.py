@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -120,18 +120,6 @@ def trial_values(trial: Trial) -> dict[str, Any]:
     values = dataclasses.asdict(trial)
     values["seeds"] = (values.pop("seed"),)
     return {"task": values.pop("task"), **values}
-
-
-def varied_fields(trials: Sequence[Trial]) -> list[str]:
-    """The fields of the recipe that differ among the trials."""
-    first = trials[0].recipe
-    differing = (
-        name
-        for each in trials
-        for name, x in each.recipe.items()
-        if first.get(name, x) != x or name not in first
-    )
-    return list(dict.fromkeys(differing))
 
 
 def _task_kind(name: Any) -> Any:

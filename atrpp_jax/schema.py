@@ -9,7 +9,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -93,6 +93,15 @@ def result_fields(settings: Any, prefix: str = "") -> dict[str, Any]:
         for name, value, field in walk(settings, prefix)
         if field.metadata["affects_results"]
     }
+
+
+def varied(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The fields that take more than one value, among the settings that have them."""
+    first: dict[str, Any] = {}
+    differing = {
+        name for each in settings for name, x in each.items() if first.setdefault(name, x) != x
+    }
+    return [name for name in first if name in differing]
 
 
 def fingerprint(values: Any) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 from atrpp_jax import schema
 from atrpp_jax.assembly import assemble
 from atrpp_jax.models.backbone import Backbone
-from atrpp_jax.models.embedding import Vocabulary
 from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.models.embedding import Vocabulary
 from atrpp_jax.tasks.registry import TASKS, make_task
 
 TOKENS, ANSWERS = 11, 7

@@ -15,7 +15,7 @@ MAY_IMPORT = {
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_imports_point_one_way(package):
-    allowed = {package, "errors", "schema", "storage", "devices", *MAY_IMPORT[package]}
+    allowed = {package, "errors", "schema", "storage", "devices", "workdir", *MAY_IMPORT[package]}
     for path in (ROOT / "atrpp_jax" / package).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):

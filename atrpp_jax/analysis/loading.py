@@ -12,13 +12,22 @@ from typing import Any
 
 from etils import epath
 
-from atrpp_jax import storage, workdir
-from atrpp_jax.config import Trial, parse_trials, varied_fields
+from atrpp_jax import schema, storage, workdir
+from atrpp_jax.config import Trial, parse_trials
 from atrpp_jax.errors import InputError, bad_value
-from atrpp_jax.training.metrics import Row, read_metrics
+from atrpp_jax.interventions.protocol import SOLVED_ACCURACY, comparison_key
+
+Row = dict[str, Any]
+
+_DAMAGE = (InputError, OSError, KeyError, TypeError, ValueError, AttributeError)
+_REQUIRED = {
+    "record": ("status", "error", "task", "model", "versions"),
+    "evaluation": ("splits", "breakdown"),
+    "signature": ("protocol", "components", "measurements"),
+}
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class StoredTrial:
     folder: epath.Path
     trial: Trial
@@ -26,16 +35,31 @@ class StoredTrial:
     evaluation: dict[str, Any]  # Empty until the trial is complete.
     signature: dict[str, Any]
     variant: str = ""  # Names all that sets it apart from the others loaded, but for the seed.
+    name: str = ""  # Its folder's, made unique among the others loaded.
 
     @cached_property
     def metrics(self) -> list[Row]:
-        return read_metrics(self.folder)
+        try:
+            return workdir.read_metrics(self.folder)
+        except InputError as error:
+            warnings.warn(f"skipping a learning curve: {error}", stacklevel=2)
+            return []
 
-    @property
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        """Every setting that its figures depend on, but for the seed."""
+        signature = schema.result_fields(self.trial.signature, "signature.")
+        del signature["signature.sites"]
+        return {**self.trial.recipe, **schema.result_fields(self.trial.eval, "eval."), **signature}
+
+    @cached_property
     def components(self) -> dict[str, float]:
-        return {
-            name: _number(value) for name, value in self.signature.get("components", {}).items()
-        }
+        return {name: _number(x) for name, x in self.signature.get("components", {}).items()}
+
+    @cached_property
+    def protocol(self) -> str:
+        """Signatures can be compared only if this is equal."""
+        return comparison_key(self.trial.task, self.trial.signature, self.signature.get("protocol"))
 
     @property
     def anchor(self) -> tuple[float, ...]:
@@ -43,27 +67,60 @@ class StoredTrial:
         ends = self.signature.get("anchor_interval", (None, None))
         return (self.components.get("anchor_score", math.nan), *map(_number, ends))
 
-    def accuracy(self, split: str) -> float:
+    @property
+    def status(self) -> str:
+        return self.record["status"]
+
+    @property
+    def mechanism(self) -> str:
+        return self.record.get("mechanism", "")
+
+    @property
+    def solved(self) -> bool:
+        return self.score("test") >= SOLVED_ACCURACY
+
+    @property
+    def floors(self) -> dict[str, float]:
+        scored = {row["split"]: row["floor"] for row in self.evaluation.get("splits", ())}
+        return {**self.record["task"]["floors"], **scored}
+
+    def score(self, split: str, measure: str = "accuracy") -> float:
         rows = self.evaluation.get("splits", ())
-        return next((_number(row["accuracy"]) for row in rows if row["split"] == split), math.nan)
+        return next((_number(row[measure]) for row in rows if row["split"] == split), math.nan)
+
+    def breakdown(self, split: str, *groups: str) -> list[Row]:
+        rows = self.evaluation.get("breakdown", ())
+        return [row for row in rows if row["split"] == split and row["group"] in groups]
+
+    def measurement(self, corruption: str, hops: int, site: str) -> Row | None:
+        wanted = {"split": "test", "corruption": corruption, "hops": hops, "site": site}.items()
+        return next(
+            (each for each in self.signature.get("measurements", ()) if wanted <= each.items()),
+            None,
+        )
 
 
 def load_trials(workdirs: Iterable[str | os.PathLike[str]]) -> list[StoredTrial]:
-    """Finished or not. A damaged trial is named in a warning and skipped."""
-    trials = []
+    """Finished or not. A damaged trial is named in a warning and skipped, and a copy counts once."""
+    found: dict[Any, StoredTrial] = {}
     for path in map(storage.absolute, workdirs):
         folders = workdir.trial_folders(path)
         if not folders:
             raise bad_value("workdir", str(path), "it holds no trials; name the --workdir of a run")
         for folder in folders:
             try:
-                trials.append(_load(folder))
+                each = _load(folder)
             except workdir.NewerFormatError:
                 raise
-            except (InputError, OSError, KeyError, TypeError) as error:
+            except _DAMAGE as error:
                 warnings.warn(f"skipping the damaged trial {folder}: {error}", stacklevel=2)
-    _name_variants(trials)
-    return sorted(trials, key=lambda each: (each.variant, each.trial.seed))
+                continue
+            key = (each.trial.seed, *each.fields.items())
+            if key not in found or (each.evaluation and not found[key].evaluation):
+                found[key] = each
+    trials = list(found.values())
+    _name(trials)
+    return sorted(trials, key=lambda each: (each.trial.name, _order(each), each.trial.seed))
 
 
 def by_variant(trials: Iterable[StoredTrial]) -> dict[str, list[StoredTrial]]:
@@ -73,28 +130,44 @@ def by_variant(trials: Iterable[StoredTrial]) -> dict[str, list[StoredTrial]]:
     return groups
 
 
+def variant_name(each: StoredTrial, fields: Iterable[str]) -> str:
+    settings = [
+        f"{name.partition('.')[2]}={each.fields[name]}" for name in fields if name in each.fields
+    ]
+    return " ".join([each.trial.name, *settings])
+
+
 def _load(folder: epath.Path) -> StoredTrial:
-    record = workdir.read_trial(folder)
-    evaluation, signature = (
-        storage.read_json(folder / name) if (name := record["files"].get(kind)) else {}
-        for kind in ("evaluation", "signature")
+    parts = {"record": (record := workdir.read_trial(folder))}
+    for kind in ("evaluation", "signature"):
+        if name := record["files"].get(kind):
+            parts[kind] = storage.read_json(folder / name)
+    for kind, part in parts.items():
+        if missing := set(_REQUIRED[kind]) - part.keys():
+            raise InputError(f"its {kind} lacks {min(missing)}")
+    (trial,) = parse_trials(record["config"])
+    return StoredTrial(
+        folder, trial, record, parts.get("evaluation", {}), parts.get("signature", {})
     )
-    return StoredTrial(folder, parse_trials(record["config"])[0], record, evaluation, signature)
 
 
-def _name_variants(trials: Sequence[StoredTrial]) -> None:
+def _name(trials: Sequence[StoredTrial]) -> None:
     """The label or the model's name, then each field that varies among the trials that share it."""
     groups: dict[str, list[StoredTrial]] = {}
+    taken: dict[str, int] = {}
     for each in trials:
         groups.setdefault(each.trial.name, []).append(each)
-    for name, group in groups.items():
-        varied = varied_fields([each.trial for each in group])
+        taken[each.folder.name] = count = taken.get(each.folder.name, 0) + 1
+        each.name = each.folder.name + f"-{count}" * (count > 1)
+    for group in groups.values():
+        varied = schema.varied([each.fields for each in group])
         for each in group:
-            recipe = each.trial.recipe
-            settings = [
-                f"{field.partition('.')[2]}={recipe[field]}" for field in varied if field in recipe
-            ]
-            each.variant = " ".join([name, *settings])
+            each.variant = variant_name(each, varied)
+
+
+def _order(each: StoredTrial) -> list[tuple[str, float]]:
+    """Sorts 4 layers before 16."""
+    return [("", x) if isinstance(x, int | float) else (str(x), 0) for x in each.fields.values()]
 
 
 def _number(value: float | None) -> float:

@@ -8,72 +8,77 @@ from typing import Any
 
 import pandas as pd
 
+from atrpp_jax import schema
+from atrpp_jax.analysis.inference import binomial_interval
 from atrpp_jax.analysis.loading import StoredTrial
 
 _IDENTITY = ["trial", "model", "seed"]
 _SCORES = ["accuracy", "log_loss", "floor", "calibrated_log_loss", "count", "errors"]
 _RESULTS = [
     *_IDENTITY, "split", "accuracy", "log_loss", "floor", "mechanism", "calibrated_log_loss",
-    "non_null_accuracy", "count", "errors", "anchor_score", "anchor_low", "anchor_high",
-    "variant", "status", "steps", "parameters", "curriculum", "warning",
+    "non_null_accuracy", "count", "errors", "error_low", "error_high", "anchor_score", "anchor_low",
+    "anchor_high", "variant", "status", "steps", "parameters", "flops_per_token", "state_size",
+    "curriculum", "warning",
 ]  # fmt: skip
+_MOST_LINES = 40
 
 
 def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
-    """One row for each trial and split."""
-    rows = []
+    """One row for each trial and split. Its intervals are over examples, and over pairs."""
+    rows, varied = [], schema.varied([each.fields for each in trials])
     for each in trials:
-        task, training = each.record["task"], each.record.get("training", {})
         shared = {
-            **_identity(each),
+            **identity(each),
             **dict(zip(("anchor_score", "anchor_low", "anchor_high"), each.anchor, strict=True)),
-            "mechanism": each.record.get("mechanism", ""),
-            "status": each.record["status"],
-            "steps": training.get("steps"),
-            "parameters": each.record["model"]["parameters"],
+            **each.record["model"],
+            **{name: each.fields.get(name) for name in varied},
+            "mechanism": each.mechanism,
+            "status": each.status,
+            "steps": each.record.get("training", {}).get("steps"),
             "curriculum": curriculum(each),
-            "warning": " ".join(task["warnings"]),
+            "warning": " ".join(each.record["task"]["warnings"]),
         }
         scores = {row["split"]: row for row in each.evaluation.get("splits", ())}
-        non_null = {
-            row["split"]: row["accuracy"]
-            for row in each.evaluation.get("breakdown", ())
-            if row["value"] == "non-NULL"
-        }
+        parts = each.evaluation.get("breakdown", ())
+        non_null = {row["split"]: row["accuracy"] for row in parts if row["value"] == "non-NULL"}
         rows += [
             {
                 **shared,
                 "split": split,
-                "floor": task["floors"].get(split),
+                "floor": floor,
                 **scores.get(split, {}),
                 "non_null_accuracy": non_null.get(split),
             }
-            for split in {**task["floors"], **scores}
+            for split, floor in each.floors.items()
         ]
-    return _frame(rows, _RESULTS)
+    return _frame(rows, [*_RESULTS, *varied])
 
 
 def breakdown_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
-    """Accuracy by hop count, NULL, direction and distance."""
     rows = [
-        {**_identity(each), **row}
-        for each in trials
-        for row in each.evaluation.get("breakdown", ())
+        {**identity(each), **row} for each in trials for row in each.evaluation.get("breakdown", ())
     ]
-    return _frame(rows, [*_IDENTITY, "split", "group", "value", *_SCORES, "variant"])
+    return _frame(
+        rows,
+        [*_IDENTITY, "split", "group", "value", *_SCORES, "error_low", "error_high", "variant"],
+    )
 
 
 def signature_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
-    """One row for each trial with a signature, and one column for each component."""
-    rows = [{**_identity(each), **each.components} for each in trials if each.components]
-    return pd.DataFrame(rows, columns=None if rows else [*_IDENTITY, "variant"])
+    """One row for each trial with a signature. Compare only rows of one `protocol`."""
+    rows = [
+        {**identity(each), "protocol": each.protocol, **each.components}
+        for each in trials
+        if each.components
+    ]
+    return pd.DataFrame(rows, columns=None if rows else [*_IDENTITY, "variant", "protocol"])
 
 
-def curriculum(each: StoredTrial) -> str:
+def curriculum(each: StoredTrial, with_end: bool = True) -> str:
     config = each.trial.train.curriculum
     aids = [f"{config.zero_hop_share:.0%} 0-hop queries"] * bool(config.zero_hop_share)
     if config.hint_rate:
-        left = each.record.get("training", {}).get("hint_rate")
+        left = each.record.get("training", {}).get("hint_rate") if with_end else None
         aids.append(
             f"key hints from {config.hint_rate:.2f}" + ("" if left is None else f" to {left:.2f}")
         )
@@ -82,14 +87,26 @@ def curriculum(each: StoredTrial) -> str:
 
 def summary_text(trials: Sequence[StoredTrial]) -> str:
     """The short table that ends a run."""
-    rows = [("model", "seed", "accuracy", "floor", "anchor score", "mechanism")]
-    for each in trials:
-        status = each.record["status"]
-        figures = (each.accuracy("test"), each.record["task"]["floors"]["test"], each.anchor[0])
-        outcome = each.record["mechanism"] if status == "complete" else f"({status})"
-        rows.append((each.variant, str(each.trial.seed), *map(figure, figures), outcome))  # type: ignore[arg-type]
+    rows = [["model", "seed", "accuracy", "floor", "anchor score", "mechanism"]]
+    for each in trials[:_MOST_LINES]:
+        figures = (
+            each.score("test"),
+            each.floors["test"],
+            each.anchor[0] if each.mechanism else None,
+        )
+        outcome = each.mechanism if each.status == "complete" else f"({each.status})"
+        rows.append(
+            [
+                " ".join(each.variant.split()),
+                str(each.trial.seed),
+                *map(figure, figures),
+                outcome or "-",
+            ]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    more = len(trials) - _MOST_LINES
+    return "\n".join(lines + [f"... and {more} more, in results.csv"] * (more > 0))
 
 
 def figure(value: float | None, digits: int = 3) -> str:
@@ -109,9 +126,9 @@ def to_csv(table: pd.DataFrame) -> str:
     )
 
 
-def _identity(each: StoredTrial) -> dict[str, Any]:
+def identity(each: StoredTrial) -> dict[str, Any]:
     return {
-        "trial": each.folder.name,
+        "trial": each.name,
         "model": each.trial.model.name,
         "seed": each.trial.seed,
         "variant": each.variant,
@@ -119,11 +136,13 @@ def _identity(each: StoredTrial) -> dict[str, Any]:
 
 
 def _frame(rows: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
-    whole = {"count", "errors", "steps", "parameters"}
+    whole = {"count", "errors", "steps", "parameters", "state_size"}
     measured = {*_SCORES, "non_null_accuracy"}
     kinds = {
         name: "Int64" if name in whole else "float64"
         for name in columns
         if name in whole | measured
     }
-    return pd.DataFrame(rows, columns=columns).astype(kinds)
+    table = pd.DataFrame(rows, columns=columns)
+    table["error_low"], table["error_high"] = binomial_interval(table["errors"], table["count"])
+    return table.astype(kinds)

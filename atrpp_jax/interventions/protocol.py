@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import Any
 
+from atrpp_jax import schema
 from atrpp_jax.interventions.sites import SITES
 from atrpp_jax.schema import LARGEST_SEED, setting
 
@@ -14,6 +16,33 @@ PROTOCOL_VERSION = 1
 SOLVED_ACCURACY = 0.9
 BIND_THEN_READ_FROM = 0.7
 DIRECT_RETRIEVAL_UP_TO = 0.4
+
+
+# Task fields that shape training examples alone.
+TRAINING_ONLY_FIELDS = ("queries", "reveal", "mixture")
+
+# Never change this. A new protocol gets a new name, and a leaderboard of its own.
+LEADERBOARD: dict[str, Any] = {
+    "name": "atrpp-small-1",
+    "version": 1,
+    "task": {
+        "name": "atrpp",
+        "grammar": "branching",
+        "order": "shuffled",
+        "record_form": "tokens",
+        "query_form": "tuple",
+        "hops": (1,),
+        "max_nodes": 8,
+        "num_keys": 12,
+        "num_types": 16,
+        "active_types": 4,
+        "null_rate": 0.1,
+    },
+    "eval": {"examples": 2048, "seed": 0},
+    "signature": {"pairs": 128, "seed": 0, "sites": ("block_input",)},
+    "corruptions": ("referent_document", "referent_query", "pointer", "head_type"),
+    "splits": ("train", "validation", "test", "heldout_bindings", "heldout_structures", "length"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +63,16 @@ class SignatureConfig:
     memory_gb: float = setting(
         2.0, "What patching may hold at once.", minimum=0.001, affects_results=False
     )
+
+
+def comparison_key(task: Any, config: SignatureConfig, version: int | None) -> str:
+    """Equal for signatures that were measured on the same pairs, by the same rules."""
+    fields = {
+        name: x
+        for name, x in schema.result_fields(task).items()
+        if name not in TRAINING_ONLY_FIELDS
+    }
+    return schema.fingerprint([fields, config.pairs, config.seed, version])
 
 
 def verdict(accuracy: float, anchor_score: float) -> str:

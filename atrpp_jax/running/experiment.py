@@ -2,55 +2,94 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etils import epath
 from ml_collections import ConfigDict
 
-from atrpp_jax import storage
+from atrpp_jax import schema, storage
 from atrpp_jax import workdir as layout
 from atrpp_jax.config import with_overrides
 from atrpp_jax.resolution import resolve
 from atrpp_jax.running.progress import say
 from atrpp_jax.running.runner import prepare_jax, run_trials
+from atrpp_jax.running.trial import TrialRun
+from atrpp_jax.tasks.ancestry import AncestryConfig
+from atrpp_jax.tasks.base import DRAW_SIZE
+
+if TYPE_CHECKING:
+    from atrpp_jax.analysis.results import Results
+
+_MOST_REFERENCE_KEYS = 64  # A circuit's width grows with the keys.
 
 
 def run(
     config: Mapping[str, Any] | ConfigDict,
     workdir: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
-) -> Any:
+) -> Results:
     """Does what `python -m experiments.run` does, and returns the workdir's `Results`.
 
     A trial that fails is named on stderr, and has the status `failed` in the results.
     """
-    from atrpp_jax.analysis.results import load
-
     trials, folder = resolve(with_overrides(config, overrides or {})), storage.absolute(workdir)
     prepare_jax(trials)
     run_trials(trials, folder)
-    report_on(folder)
-    return load(folder)
+    return report_on(folder)
 
 
-def report_on(workdir: epath.Path) -> str:
-    """Writes the report, and gives the short table."""
+def report_on(workdir: epath.Path) -> Results:
     # These import pandas and matplotlib, which is slow.
-    from atrpp_jax.analysis.loading import load_trials
     from atrpp_jax.analysis.report import write_report
-    from atrpp_jax.analysis.tables import summary_text
+    from atrpp_jax.analysis.results import Results, load
 
-    def finished(trials: Any) -> list[Any]:
-        return [(each.folder, each.record["files"]) for each in trials if each.evaluation]
+    def finished(results: Results) -> list[Any]:
+        return [
+            (each.folder, each.status, each.record["files"])
+            for each in results
+            if each.status != "running"
+        ]
 
     if not layout.trial_folders(workdir):
-        return ""
+        return Results([])
     # Another shard may end meanwhile, and this report must not overwrite a fuller one for good.
-    reported, stored = None, load_trials([workdir])
-    while reported != finished(stored):
-        write_report(stored, workdir)
-        reported, stored = finished(stored), load_trials([workdir])
+    reported, results = None, load(workdir)
+    while len(results) and reported != finished(results):
+        if _measure_references(results, workdir):
+            results = load(workdir)
+        write_report(results, workdir)
+        reported, results = finished(results), load(workdir)
     say(f"Wrote {workdir / layout.REPORT_FILE}")
-    return summary_text(stored)
+    return results
+
+
+def _measure_references(results: Results, workdir: epath.Path) -> bool:
+    """Puts the reference circuits through each protocol on which a trained model has a verdict."""
+    measured = False
+    for comparable in results.by_protocol():
+        solved = [
+            each.trial
+            for each in comparable
+            if each.solved and each.mechanism and not each.trial.is_circuit
+        ]
+        task = solved[0].task if solved else None
+        if not isinstance(task, AncestryConfig) or task.num_keys > _MOST_REFERENCE_KEYS:
+            continue
+        for name in [name for name in layout.REFERENCES if name not in comparable.references()]:
+            signature = {**schema.result_fields(solved[0].signature), "sites": ("block_input",)}
+            values = {
+                "task": dataclasses.asdict(task),
+                "model": {"name": name},
+                "signature": signature,
+            }
+            (trial,) = resolve({**values, "eval": {"examples": DRAW_SIZE}})
+            folder = workdir / layout.REFERENCES_FOLDER / layout.TRIALS_FOLDER
+            say(f"Measuring the reference circuit {name}")
+            TrialRun(trial, folder / f"{name}-{next(iter(comparable)).protocol}").analyse(
+                lambda: None
+            )
+            measured = True
+    return measured

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import jax
 from etils import epath
 
+from atrpp_jax import schema
 from atrpp_jax.assembly import assemble
-from atrpp_jax.config import Trial, varied_fields
+from atrpp_jax.config import Trial
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models import costs
 from atrpp_jax.training.config import PlanConfig
@@ -150,7 +151,7 @@ def describe(groups: Sequence[Group], machine: Machine) -> str:
 
 def list_trials(trials: Sequence[Trial], folders: Sequence[epath.Path]) -> list[str]:
     """Each trial's folder, with the fields that vary in the sweep."""
-    varied = varied_fields(trials)
+    varied = schema.varied([trial.recipe for trial in trials])
     return [
         " ".join(
             [

@@ -35,6 +35,8 @@ def ancestry_subsets(
 
     for count in np.unique(hops):
         yield Subset("hops", str(count), hops == count, floor if count else 1 / active_types)
+    for size in np.unique(document.size):
+        yield Subset("nodes", str(size), (document.size == size)[:, None] & (hops > 0), floor)
     yield Subset("answer", "non-NULL", gather(typed, queries.referent), 1 / active_types)
     yield Subset("answer", "NULL", gather(answer < 0, queries.referent), 1.0)
     yield subset("direction", "ancestor first", typed & (offset < 0))

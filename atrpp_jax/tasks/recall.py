@@ -89,6 +89,7 @@ class Recall(Task):
     def subsets(self, examples: Example, split: str) -> Iterator[Subset]:
         """By the pairs from the queried one to the end."""
         pairs = self._pairs(split)
+        yield Subset("pairs", str(pairs), np.asarray(examples.scored), self.floor(split))
         for value, near in base.doubling_ranges(pairs - examples.hidden.asked, pairs + 1):
             places = len(np.unique(examples.hidden.asked[near]))
             yield Subset("distance", value, near, 1 / max(places, 1))

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import tempfile
 from typing import Any
 
 from etils import epath
 
 from atrpp_jax import storage
+from atrpp_jax.workdir import METRICS_FILE, read_metrics
 
 Row = dict[str, Any]
 
-METRICS_FILE = "metrics.jsonl"
 _EVENTS_FILE = "tensorboard/events.out.tfevents.0.atrpp"
-
-
-def read_metrics(folder: epath.Path) -> list[Row]:
-    path = folder / METRICS_FILE
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 class MetricsLog:

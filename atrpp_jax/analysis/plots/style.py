@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import io
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec
 
 import matplotlib as mpl
-from matplotlib.figure import Figure
+import matplotlib.figure
+import numpy as np
+from matplotlib.axes import Axes
 
 Arguments = ParamSpec("Arguments")
 
@@ -27,6 +30,19 @@ _SETTINGS: Any = {
     "figure.constrained_layout.use": True,
     "text.parse_math": False,  # A label with dollar signs is text.
 }
+
+
+class Figure(matplotlib.figure.Figure):
+    """Shows in a notebook without pyplot, and saves with fonts that journals accept."""
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with mpl.rc_context({**_SETTINGS, "pdf.fonttype": 42}):
+            super().savefig(*arguments, **options)
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=110)
+        return buffer.getvalue()
 
 
 def styled(plot: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
@@ -51,6 +67,24 @@ def marks(index: int) -> dict[str, Any]:
         "markersize": 4.5,
         "alpha": 0.8,
     }
+
+
+def panels(count: int, columns: int, height: float = 2.6) -> tuple[Figure, list[Axes]]:
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(min(1.6 + 3.8 * columns, 11), 0.3 + height * rows))
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def seed_lines(
+    axes: Axes, points: Mapping[float, list[float]], index: int, name: str, joined: bool = True
+) -> None:
+    """A point for each seed at each x, and a line through their means."""
+    xs = sorted(points)
+    seeds = np.array([(x, y) for x in xs for y in points[x]], float).reshape(-1, 2)
+    axes.plot(*seeds.T, label=wrapped(name), **{**marks(index), "alpha": 0.6})
+    if joined:
+        axes.plot(xs, [np.mean(points[x]) for x in xs], color=colour(index), linewidth=1.4)
 
 
 def wrapped(label: str, width: int = 40) -> str:

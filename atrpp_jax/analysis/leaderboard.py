@@ -1,0 +1,223 @@
+"""The leaderboard: a fixed protocol, entries as JSON, their validation, and the page."""
+
+from __future__ import annotations
+
+import collections
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from atrpp_jax import schema, storage
+from atrpp_jax.analysis import inference, pages, tables
+from atrpp_jax.analysis.loading import StoredTrial
+from atrpp_jax.analysis.plots.heatmaps import titled_heatmaps
+from atrpp_jax.config import parse_trials, trial_values
+from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.interventions import protocol
+from atrpp_jax.interventions.protocol import LEADERBOARD, TRAINING_ONLY_FIELDS
+
+FORMAT_VERSION = 1
+FINGERPRINT = schema.fingerprint(LEADERBOARD)
+
+_MEASURES = ("accuracy", "calibrated_log_loss")
+_SHIFTED = ("heldout_bindings", "heldout_structures", "length")
+
+Entry = dict[str, Any]
+
+
+def make_entry(trials: Sequence[StoredTrial]) -> Entry:
+    """From every seed of one variant, failed ones too."""
+    first = trials[0]
+    for each in trials:
+        if each.status == "running" or (each.status == "complete" and not each.components):
+            raise InputError(
+                f"{each.name} has no signature yet; finish the run, with signature.pairs set"
+            )
+    config = trial_values(first.trial)
+    for section, field in (("train", "data_dir"), ("train", "init_from")):
+        config[section][field] = ""  # Paths say nothing on another machine.
+    seeds = [_seed(each) for each in trials]
+    versions = {each.signature.get("protocol", LEADERBOARD["version"]) for each in trials}
+    entry = {
+        "format_version": FORMAT_VERSION,
+        "name": first.variant,
+        "protocol": {**LEADERBOARD, "version": min(versions), "fingerprint": FINGERPRINT},
+        "config": {**config, "seeds": [each.trial.seed for each in trials]},
+        "curriculum": tables.curriculum(first, with_end=False),
+        "size": first.record["model"],
+        "versions": first.record["versions"],
+        "seeds": seeds,
+        **_summaries(seeds),
+    }
+    validate(entry := json.loads(storage.to_json(entry)), first.variant)
+    return entry
+
+
+def validate(entry: Any, source: str) -> None:
+    try:
+        _validate(entry)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
+        raise InputError(
+            f"{source} is not a whole entry ({error!r}); make it again with `entry`"
+        ) from None
+
+
+def render_page(entries: Sequence[Entry]) -> str:
+    rows = [_row(entry) for entry in entries]
+    by_mechanism = sorted(
+        (row for row in rows if row["anchor"]), key=lambda row: -row["anchor"]["mean"]
+    )
+    return pages.render(
+        "leaderboard.html",
+        title="ATR++ leaderboard",
+        protocol=LEADERBOARD,
+        fingerprint=FINGERPRINT,
+        shifted=_SHIFTED,
+        by_generalisation=sorted(rows, key=lambda row: -row["shifted"]["mean"]),
+        by_mechanism=by_mechanism,
+        unsolved=[row["name"] for row in rows if not row["anchor"]],
+    )
+
+
+def _validate(entry: Entry) -> None:
+    if entry["format_version"] != FORMAT_VERSION:
+        raise bad_value(
+            "format_version",
+            entry["format_version"],
+            f"this release reads {FORMAT_VERSION}; upgrade",
+        )
+    remedy = f"the leaderboard's protocol is {LEADERBOARD['name']}"
+    for field, value in json.loads(json.dumps({**LEADERBOARD, "fingerprint": FINGERPRINT})).items():
+        if entry["protocol"][field] != value:
+            raise bad_value(
+                f"protocol.{field}", entry["protocol"][field], f"{remedy}, with {value!r}"
+            )
+    trials = parse_trials(entry["config"])
+    (wanted,) = parse_trials(
+        {section: LEADERBOARD[section] for section in ("task", "eval", "signature")}
+    )
+    for section in ("task", "eval", "signature"):
+        ours, theirs = (
+            schema.result_fields(getattr(each, section)) for each in (wanted, trials[0])
+        )
+        for field in ours:
+            if field not in (*TRAINING_ONLY_FIELDS, "sites") and theirs.get(field) != ours[field]:
+                raise bad_value(
+                    f"{section}.{field}", theirs.get(field), f"{remedy}; run with {ours[field]!r}"
+                )
+    seeds = [each["seed"] for each in entry["seeds"]]
+    if seeds != [trial.seed for trial in trials]:
+        raise bad_value("seeds", seeds, "give every seed of the config, once")
+    if len(seeds) < inference.FEWEST_SEEDS and not trials[0].is_circuit:
+        raise bad_value("seeds", seeds, f"too few; run {inference.FEWEST_SEEDS} or more")
+    aids = trials[0].train.curriculum
+    if bool(aids.hint_rate or aids.zero_hop_share) == (entry["curriculum"] == "none"):
+        raise bad_value(
+            "curriculum", entry["curriculum"], "it disagrees with the config; declare it as it was"
+        )
+    for each in (each for each in entry["seeds"] if each["mechanism"] != "failed"):
+        scores = [each["splits"][split]["accuracy"] for split in ("test", *_SHIFTED)]
+        anchor = each["signature"]["anchor_score"]
+        verdict = protocol.verdict(scores[0], math.nan if anchor is None else anchor)
+        if (
+            not all(0 <= score <= 1 for score in scores)
+            or each["mechanism"] != verdict
+            or not each["heatmaps"]
+        ):
+            raise bad_value(
+                "seed", each["seed"], "its figures do not fit together; make the entry again"
+            )
+    for name, expected in json.loads(storage.to_json(_summaries(entry["seeds"]))).items():
+        if not _close(entry[name], expected):
+            raise InputError(f"{name} does not follow from the seeds; make the entry again")
+
+
+def _seed(each: StoredTrial) -> dict[str, Any]:
+    maps = [
+        x
+        for x in each.signature.get("measurements", ())
+        if "by_role" in x and x["site"] == "block_input"
+    ]
+    return {
+        "seed": each.trial.seed,
+        "mechanism": each.mechanism if each.status == "complete" else "failed",
+        "steps": each.record.get("training", {}).get("steps"),
+        "splits": {
+            split: {"floor": floor, **{name: _short(each.score(split, name)) for name in _MEASURES}}
+            for split, floor in each.floors.items()
+        },
+        "signature": {name: _short(value) for name, value in each.components.items()},
+        "heatmaps": {
+            x["corruption"]: {
+                "roles": x["roles"],
+                "restoration": [[_short(v, 3) for v in row] for row in x["by_role"]],
+            }
+            for x in maps
+        },
+    }
+
+
+def _summaries(seeds: list[dict[str, Any]]) -> dict[str, Any]:
+    """Means with intervals over seeds. Sig is over the solved ones."""
+    solved = [each for each in seeds if each["mechanism"] not in ("unsolved", "failed")]
+    return {
+        "splits": {
+            split: {
+                name: _estimate([each["splits"][split][name] for each in seeds])
+                for name in _MEASURES
+            }
+            for split in seeds[0]["splits"]
+        },
+        "signature": {
+            name: _estimate([each["signature"][name] for each in solved])
+            for name in (solved[0]["signature"] if solved else ())
+        },
+    }
+
+
+def _row(entry: Entry) -> dict[str, Any]:
+    seeds = entry["seeds"]
+    # A failed seed scores the floor, so that failing never helps.
+    shifted = [
+        sum(
+            x["floor"] if x["accuracy"] is None else x["accuracy"]
+            for x in map(each["splits"].get, _SHIFTED)
+        )
+        / len(_SHIFTED)
+        for each in seeds
+    ]
+    maps = [
+        (f"seed {each['seed']}: {each['mechanism']}", each["heatmaps"]["referent_document"])
+        for each in seeds
+        if each["heatmaps"]
+    ]
+    anchor = entry["signature"].get("anchor_score")
+    return {
+        **entry,
+        "is_circuit": parse_trials(entry["config"])[0].is_circuit,
+        "shifted": _estimate(shifted),
+        "anchor": anchor if anchor and anchor["mean"] is not None else None,
+        "mechanisms": collections.Counter(each["mechanism"] for each in seeds).most_common(),
+        "image": pages.image(titled_heatmaps(maps[:5])) if maps else None,
+    }
+
+
+def _estimate(values: list[float | None]) -> dict[str, float]:
+    return {name: _short(x) for name, x in inference.estimate(values)._asdict().items()}
+
+
+def _short(value: float | None, digits: int = 6) -> float:
+    return math.nan if value is None else round(value, digits)
+
+
+def _close(found: Any, expected: Any) -> bool:
+    """Another NumPy may resample otherwise, so the ends of an interval need only be there."""
+    if not isinstance(expected, dict):
+        return found == expected or (None not in (found, expected) and abs(found - expected) < 1e-4)
+    exact = [name for name in expected if name not in ("low", "high")]
+    return found.keys() == expected.keys() and all(
+        _close(found[name], expected[name]) for name in exact
+    )

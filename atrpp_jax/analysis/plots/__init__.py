@@ -1,0 +1,28 @@
+"""Plots. Each returns a matplotlib figure: call `savefig("name.pdf")` on it."""
+
+from atrpp_jax.analysis.plots.accuracy import (
+    accuracy_by_split,
+    accuracy_under_shift,
+    flipflop_errors,
+    learning_curves,
+    length_extrapolation,
+)
+from atrpp_jax.analysis.plots.example import attention, example
+from atrpp_jax.analysis.plots.heatmaps import attribution
+from atrpp_jax.analysis.plots.signatures import signatures, similarity
+from atrpp_jax.analysis.plots.sweeps import accuracy_against, accuracy_grid
+
+__all__ = [
+    "accuracy_against",
+    "accuracy_by_split",
+    "accuracy_grid",
+    "accuracy_under_shift",
+    "attention",
+    "attribution",
+    "example",
+    "flipflop_errors",
+    "learning_curves",
+    "length_extrapolation",
+    "signatures",
+    "similarity",
+]

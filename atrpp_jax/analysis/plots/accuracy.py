@@ -1,0 +1,190 @@
+"""Accuracy over training, across splits, and under shifts of length and distribution."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from atrpp_jax.analysis.inference import binomial_interval
+from atrpp_jax.analysis.loading import StoredTrial, by_variant
+from atrpp_jax.analysis.plots.style import (
+    FLOOR_LINE,
+    Figure,
+    colour,
+    marks,
+    panels,
+    seed_lines,
+    styled,
+    wrapped,
+)
+from atrpp_jax.analysis.results import Results
+from atrpp_jax.errors import InputError
+
+_LENGTHS = {
+    "nodes": "nodes in the document",
+    "pairs": "pairs in the document",
+    "position": "position",
+}
+
+
+@styled
+def learning_curves(results: Results) -> Figure:
+    """Validation accuracy, with the curriculum's hint rate, in one panel for each variant."""
+    groups = by_variant(each for each in results if each.metrics)
+    if not groups:
+        raise InputError("no trial has a learning curve; train one")
+    seeds = sorted({each.trial.seed for each in results})
+    figure, grid = panels(len(groups), 3)
+    legend = {}
+    for axes, (variant, group) in zip(grid, groups.items(), strict=True):
+        for each in group:
+            steps, shade = (
+                [row["step"] for row in each.metrics],
+                colour(seeds.index(each.trial.seed)),
+            )
+            accuracy = [row["validation_accuracy"] for row in each.metrics]
+            (legend[f"seed {each.trial.seed}"],) = axes.plot(
+                steps, accuracy, color=shade, marker="." * (len(steps) < 10)
+            )
+            if any(hints := [row["hint_rate"] for row in each.metrics]):
+                axes.plot(steps, hints, color=shade, linestyle="--", linewidth=0.8, alpha=0.7)
+                (legend["hint rate"],) = axes.plot(
+                    [], [], color="grey", linestyle="--", linewidth=0.8
+                )
+        legend["floor"] = axes.axhline(group[0].floors["validation"], **FLOOR_LINE)
+        axes.set(title=wrapped(variant, 32), xlabel="step", ylim=(-0.02, 1.02), xlim=(0, None))
+    figure.supylabel("validation accuracy", fontsize=9)
+    names = [f"seed {seed}" for seed in seeds if len(seeds) <= 7] + ["hint rate", "floor"]
+    names = [name for name in names if name in legend]
+    figure.legend([legend[name] for name in names], names, loc="outside right center")
+    return figure
+
+
+@styled
+def accuracy_by_split(results: Results) -> Figure:
+    """One point for each seed, above a line at the floor."""
+    groups = by_variant(results)
+    splits = list(dict.fromkeys(split for each in results for split in each.floors))
+    figure = Figure(figsize=(9.2, max(3.0, 0.3 * len(groups))))
+    axes, lane = figure.add_subplot(), 0.8 / len(groups)
+    for index, (variant, group) in enumerate(groups.items()):
+        centres = np.arange(len(splits)) - 0.4 + lane * (index + 0.5)
+        accuracy = [[each.score(split) for split in splits] for each in group]
+        places = centres + lane * np.linspace(-0.3, 0.3, len(group) + 2)[1:-1, None]
+        axes.plot(places.ravel(), np.ravel(accuracy), label=wrapped(variant), **marks(index))
+        floors = [group[0].floors.get(split, np.nan) for split in splits]
+        axes.hlines(floors, centres - lane / 2, centres + lane / 2, **FLOOR_LINE)
+    for edge in np.arange(1, len(splits)) - 0.5:
+        axes.axvline(edge, color="#e3e3e3", linewidth=0.8)
+    axes.plot([], [], label="floor", **FLOOR_LINE)
+    axes.set_xticks(range(len(splits)), [split.replace("_", "\n") for split in splits])
+    axes.set(ylabel="accuracy", ylim=(0, 1.03))
+    figure.legend(loc="outside right center")
+    return figure
+
+
+@styled
+def length_extrapolation(results: Results) -> Figure:
+    """Accuracy against length, within the range of training and beyond it."""
+
+    def rows(each: StoredTrial) -> dict[float, dict]:
+        both = each.breakdown("length", *_LENGTHS) + each.breakdown("test", *_LENGTHS)
+        return {float(row["value"].split()[-1]): row for row in both}
+
+    first = next((each for each in results if each.breakdown("length", *_LENGTHS)), None)
+    if not first:
+        raise InputError("no trial has a length split; use a task that has one")
+    figure, axes = _breakdown_lines(results, rows)
+    trained = first.breakdown("test", *_LENGTHS)
+    longest = max(float(row["value"].split()[-1]) for row in trained)
+    axes.axvline(longest, color="#999999", linewidth=0.8, label="longest in training")
+    axes.set_xlabel(_LENGTHS[trained[0]["group"]])
+    figure.legend(loc="outside right center")
+    return figure
+
+
+@styled
+def accuracy_under_shift(results: Results) -> Figure:
+    """An automaton's accuracy against the chance of its last input."""
+    if not any(each.breakdown("shifted", "shift") for each in results):
+        raise InputError("no trial has a shifted split; use task.name=automata")
+    figure, axes = _breakdown_lines(
+        results,
+        lambda each: {float(row["value"]): row for row in each.breakdown("shifted", "shift")},
+    )
+    axes.set_xlabel("chance of the last input (for parity, of a 1)")
+    figure.legend(loc="outside right center")
+    return figure
+
+
+@styled
+def flipflop_errors(results: Results) -> Figure:
+    """Errors per read on the two tails, for each seed, with 95% intervals over reads."""
+    groups = by_variant(each for each in results if not math.isnan(each.score("sparse")))
+    if not groups:
+        raise InputError("no trial has a sparse split; use task.name=flipflop")
+    figure = Figure(figsize=(8, 4.4))
+    axes, tails = figure.add_subplot(), ("dense", "sparse")
+    counts = {
+        variant: np.array(
+            [
+                [[each.score(split, name) for each in group] for split in tails]
+                for name in ("errors", "count")
+            ]
+        )
+        for variant, group in groups.items()
+    }
+    # A log scale has no zero, so "none" stands below the smallest rate that can be seen.
+    none = 10.0 ** np.floor(np.log10(0.5 / max(each[1].max() for each in counts.values())))
+    for index, (variant, (errors, reads)) in enumerate(counts.items()):
+        rates = np.maximum(errors / reads, none)
+        low, high = (np.maximum(end, none) for end in binomial_interval(errors, reads))
+        bars = np.maximum(np.stack([rates - low, high - rates], 1), 0)
+        axes.errorbar(
+            *rates,
+            xerr=bars[0],
+            yerr=bars[1],
+            elinewidth=0.6,
+            label=wrapped(variant),
+            **marks(index),
+        )
+    axes.set(
+        xscale="log",
+        yscale="log",
+        xlabel="errors per read, dense",
+        ylabel="errors per read, sparse",
+    )
+    ticks = 10.0 ** np.arange(np.log10(none), 0.5)
+    labels = ["none", *(f"1e{np.log10(tick):.0f}" for tick in ticks[1:-1]), "1"]
+    axes.set(
+        xticks=ticks,
+        xticklabels=labels,
+        yticks=ticks,
+        yticklabels=labels,
+        xlim=(none / 2, 1),
+        ylim=(none / 2, 1),
+    )
+    axes.minorticks_off()
+    figure.legend(loc="outside right center")
+    return figure
+
+
+def _breakdown_lines(
+    results: Results, rows: Callable[[StoredTrial], dict[float, dict]]
+) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(8, 3.4))
+    axes, floors = figure.add_subplot(), {}
+    for index, (variant, group) in enumerate(by_variant(results).items()):
+        points = collections.defaultdict(list)
+        for each in group:
+            for x, row in rows(each).items():
+                points[x].append(row["accuracy"])
+                floors[x] = row["floor"]
+        seed_lines(axes, points, index, variant)
+    axes.plot(*zip(*sorted(floors.items()), strict=True), label="floor", **FLOOR_LINE)
+    axes.set(ylabel="accuracy", ylim=(0, 1.03))
+    return figure, axes

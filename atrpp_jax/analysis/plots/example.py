@@ -1,0 +1,171 @@
+"""Single examples: the tree, the tokens and their attribution, and attention maps."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from atrpp_jax import storage
+from atrpp_jax.analysis.loading import StoredTrial
+from atrpp_jax.analysis.plots.heatmaps import draw_restoration
+from atrpp_jax.analysis.plots.style import Figure, colour, panels, styled
+from atrpp_jax.analysis.results import Results, measurements
+from atrpp_jax.assembly import assemble
+from atrpp_jax.errors import bad_value
+from atrpp_jax.interventions.attribution import attribution
+from atrpp_jax.interventions.pairs import Patched
+
+_MOST_TOKENS = 110
+_MOST_NAMED = 64
+
+
+@styled
+def example(
+    results: Results, index: int = 0, corruption: str | None = None, hops: int | None = None
+) -> Figure:
+    """One stored pair of the first trial: its tree and queried path, and each token's restoration."""
+    trial, found = measurements(results.comparable()[:1], corruption, hops, "block_input")[0]
+    clean, corrupted, grid = _stored_pair(trial, found, index)
+    is_tree = trial.trial.task.name in ("atrpp", "pointer_chasing")
+    figure = Figure(figsize=(max(8.0, 0.15 * len(clean)), 2.2 + 0.17 * len(grid) + 2.6 * is_tree))
+    *top, axes = figure.subplots(
+        1 + is_tree, squeeze=False, height_ratios=[2.6] * is_tree + [0.6 + 0.17 * len(grid)]
+    )[:, 0]
+    if is_tree:
+        _draw_tree(top[0], clean)
+    shown = slice(-_MOST_TOKENS, None)
+    image = draw_restoration(axes, grid[:, shown], "block_input")
+    labels = [
+        old if old == new else f"{old} ({new})" for old, new in zip(clean, corrupted, strict=True)
+    ][shown]
+    axes.set_xticks(range(len(labels)), labels, rotation=90, fontsize=7.5)
+    for label in axes.get_xticklabels():
+        label.set_fontweight("bold" if "(" in label.get_text() else "normal")
+    axes.set_title(
+        f"{trial.variant[:60]}, seed {trial.trial.seed}: {found['corruption']}, with corrupted tokens in brackets",
+        loc="left",
+    )
+    figure.colorbar(image, ax=axes, label="restoration", aspect=8, pad=0.015)
+    return figure
+
+
+@styled
+def attention(maps: Any) -> Figure:
+    """What `TrainedModel.attention_maps` gives, or a selection of its layers and heads."""
+    for axis in ("head", "layer"):
+        maps = maps if axis in maps.dims else maps.expand_dims(axis)
+    maps = maps.transpose("layer", "head", ...)
+    figure, grid = panels(
+        maps.sizes["layer"] * maps.sizes["head"], min(max(maps.sizes["head"], 2), 4), height=3.4
+    )
+    for axes, (layer, head) in zip(grid, np.ndindex(maps.shape[:2]), strict=True):
+        one = maps[layer, head]
+        image = axes.imshow(
+            one.values, cmap="magma_r", vmin=0, vmax=float(maps.max()), aspect="auto"
+        )
+        axes.set(
+            title=f"layer {int(one.layer)}, head {int(one['head'])}", xlabel="key", ylabel="query"
+        )
+        for axis, tokens in (
+            (axes.xaxis, one.key_token.values),
+            (axes.yaxis, one.query_token.values),
+        ):
+            if len(tokens) <= _MOST_NAMED:
+                upright = axis is axes.yaxis or max(map(len, tokens)) < 2
+                axis.set_ticks(
+                    range(len(tokens)),
+                    tokens,
+                    fontsize=min(8, 190 / len(tokens)),
+                    rotation=0 if upright else 90,
+                )
+    figure.colorbar(image, ax=grid, label="attention weight", shrink=0.8)
+    return figure
+
+
+def _stored_pair(
+    trial: StoredTrial, found: dict[str, Any], index: int
+) -> tuple[list[str], list[str], np.ndarray]:
+    prefix = "/".join(str(found[name]) for name in ("split", "corruption", "hops", "site"))
+    stored = storage.read_arrays(trial.folder / trial.signature["arrays"])
+    if not 0 <= index < (count := len(stored[f"{prefix}/roles"])):
+        raise bad_value("index", index, f"use 0 to {count - 1}")
+    real = stored[f"{prefix}/roles"][index] >= 0
+    scores = Patched(
+        *(
+            stored[f"{prefix}/{name}"][[index]]
+            for name in ("clean", "corrupted", "patched_positions")
+        )
+    )
+    task = assemble(trial.trial.task, trial.trial.model).task
+    clean, corrupted = (
+        [*map(task.token_name, stored[f"{prefix}/{name}_tokens"][index, real].tolist())]
+        for name in ("clean", "corrupted")
+    )
+    return clean, corrupted, attribution(scores)[0][:, real]
+
+
+def _draw_tree(axes: Axes, tokens: list[str]) -> None:
+    end, values = tokens.index("EOS"), collections.defaultdict(list)
+    for field in "+".join(tokens[:end]).split("+"):
+        values[field.partition(":")[0]].append(field.partition(":")[2])
+    parent, types = (dict(zip(values["ID"], values[kind], strict=True)) for kind in ("PAR", "T"))
+    query = dict(field.split(":") for field in "+".join(tokens[end + 1 :]).split("+"))
+    path = [query["ID"]]
+    while len(path) <= int(query["HOP"]):
+        path.append(parent[path[-1]])
+
+    places, roomy = _layout(parent, path[0]), len(parent) <= 24
+    for key, (x, y) in places.items():
+        if parent[key] in places:
+            style = (
+                {"color": colour(1), "linewidth": 2} if key in path[:-1] else {"color": "#999999"}
+            )
+            gap = 13 if roomy else 8
+            arrow = {"arrowstyle": "-|>", "shrinkA": gap, "shrinkB": gap, **style}
+            axes.annotate("", places[parent[key]], (x, y), arrowprops=arrow)
+        box = {
+            "boxstyle": "round,pad=0.25",
+            "facecolor": "#fde3d3" if key in path else "white",
+            "edgecolor": "#777777",
+        }
+        axes.text(
+            x,
+            y,
+            f"ID:{key}\nT:{types[key]}",
+            ha="center",
+            va="center",
+            fontsize=7 if roomy else 5,
+            bbox=box,
+        )
+    axes.update_datalim(list(places.values()))
+    axes.margins(0.08, 0.15)
+    axes.set_axis_off()
+    axes.set_title(
+        f"{query['HOP']} hop(s) up from ID:{path[0]} is ID:{path[-1]}, so the answer is T:{types[path[-1]]}",
+        loc="left",
+    )
+
+
+def _layout(parent: dict[str, str], referent: str) -> dict[str, tuple[float, float]]:
+    """A tree with its root on the left. Pointers without a root go on a ring."""
+    places: dict[str, tuple[float, float]] = {}
+    if "ROOT" not in parent.values():
+        order = [referent]
+        while len(order) < len(parent):
+            order.append(next(key for key in (parent[order[-1]], *parent) if key not in order))
+        angles = np.linspace(0, 2 * np.pi, len(order), endpoint=False)
+        return {
+            key: (np.cos(angle), np.sin(angle)) for key, angle in zip(order, angles, strict=True)
+        }
+    leaves = iter(range(len(parent)))
+
+    def place(key: str, depth: int) -> float:
+        below = [place(child, depth + 1) for child in parent if parent[child] == key]
+        places[key] = depth, float(np.mean(below) if below else next(leaves))
+        return places[key][1]
+
+    place(next(key for key in parent if parent[key] == "ROOT"), 0)
+    return places

@@ -1,0 +1,82 @@
+"""Signatures across seeds, and their similarity."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy.cluster import hierarchy
+
+from atrpp_jax.analysis import inference, stats
+from atrpp_jax.analysis.loading import by_variant
+from atrpp_jax.analysis.plots.style import FLOOR_LINE, Figure, marks, styled, wrapped
+from atrpp_jax.analysis.results import Results
+from atrpp_jax.interventions.protocol import BIND_THEN_READ_FROM, DIRECT_RETRIEVAL_UP_TO
+
+_MOST_LABELS = 60
+
+
+@styled
+def signatures(results: Results) -> Figure:
+    """Each defined component of Sig, with one point for each seed. Points are hollow if unsolved."""
+    signed = results.comparable()
+    groups = by_variant(signed)
+    names = [
+        name
+        for name in signed[0].components
+        if not all(math.isnan(each.components[name]) for each in signed)
+    ]
+    figure = Figure(figsize=(9.2, 1.0 + len(names) * (0.16 + 0.045 * len(groups))))
+    axes = figure.add_subplot()
+    for row in range(0, len(names), 2):
+        axes.axhspan(row - 0.5, row + 0.5, color="#f2f2f2", linewidth=0)
+    axes.axvline(0, color="#999999", linewidth=0.8)
+    for index, (variant, group) in enumerate(groups.items()):
+        places = np.arange(len(names)) - 0.4 + 0.8 * (index + 0.5) / len(groups)
+        axes.plot([], [], label=wrapped(variant), **marks(index))
+        for each in group:
+            values = [each.components[name] for name in names]
+            axes.plot(values, places, fillstyle="full" if each.solved else "none", **marks(index))
+    if names[:1] == ["anchor_score"] and signed[0].mechanism:
+        axes.vlines(
+            [DIRECT_RETRIEVAL_UP_TO, BIND_THEN_READ_FROM],
+            -0.5,
+            0.5,
+            label="verdict thresholds",
+            **FLOOR_LINE,
+        )
+    if not all(each.solved for each in signed):
+        axes.plot([], [], label="unsolved", **{**marks(0), "color": "grey", "fillstyle": "none"})
+    axes.update_datalim([(0, 0), (1, 0)])
+    axes.set_yticks(range(len(names)), names)
+    axes.set(ylim=(max(len(names), 1) - 0.5, -0.5), xlabel="value")
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+@styled
+def similarity(results: Results) -> Figure:
+    """Cosines between signatures, the reference circuits' among them, under a dendrogram."""
+    signed = results.comparable()
+    present = {each.trial.identity for each in signed}
+    signed += [each for each in results.references().values() if each.trial.identity not in present]
+    size = min(len(signed), _MOST_LABELS)
+    figure = Figure(figsize=(4.6 + 0.2 * size, 2.4 + 0.17 * size))
+    top, axes = figure.subplots(2, height_ratios=(1, 1.6 + 0.17 * size))
+    tree = hierarchy.dendrogram(
+        stats.linkage(signed), ax=top, no_labels=True, link_color_func=lambda _: "#333333"
+    )
+    top.set_ylabel("distance")
+    ordered = [signed[leaf] for leaf in tree["leaves"]]
+    cosines = inference.cosines(stats.vectors(ordered), stats.vectors(ordered))
+    image = axes.imshow(cosines, cmap="cividis", vmax=1, aspect="auto")
+    labels = [
+        each.trial.name + " (circuit)"
+        if each.trial.is_circuit
+        else f"{each.variant[:48]}, seed {each.trial.seed}" + " (unsolved)" * (not each.solved)
+        for each in ordered
+    ] * (len(signed) <= _MOST_LABELS)
+    axes.set_yticks(range(len(labels)), labels, fontsize=8)
+    axes.set(xticks=[], xlabel="the same trials, in the same order")
+    figure.colorbar(image, ax=axes, label="cosine similarity of Sig")
+    return figure

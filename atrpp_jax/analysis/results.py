@@ -1,0 +1,203 @@
+"""Stored results, as tables and labelled arrays."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from atrpp_jax import storage, workdir
+from atrpp_jax.analysis import tables
+from atrpp_jax.analysis.loading import StoredTrial, load_trials
+from atrpp_jax.errors import InputError, bad_value, choose_from
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def load(*workdirs: str | os.PathLike[str]) -> Results:
+    """Reads workdirs, finished or not."""
+    if not workdirs:
+        raise InputError("workdirs=(): name at least one")
+    references = [storage.absolute(each) / workdir.REFERENCES_FOLDER for each in workdirs]
+    stored = [each for each in references if workdir.trial_folders(each)]
+    return Results(load_trials(workdirs), load_trials(stored))
+
+
+class Results:
+    """Some trials. A `variant` is a set of trials that differ in nothing but the seed."""
+
+    def __init__(
+        self, trials: Sequence[StoredTrial], references: Sequence[StoredTrial] = ()
+    ) -> None:
+        self._trials = list(trials)
+        self._references = [*references, *(each for each in trials if each.trial.is_circuit)]
+
+    def __len__(self) -> int:
+        return len(self._trials)
+
+    def __iter__(self) -> Iterator[StoredTrial]:
+        return iter(self._trials)
+
+    def __repr__(self) -> str:
+        return tables.summary_text(self._trials)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row for each trial and split, with a column for each field that varies."""
+        return tables.results_table(self._trials)
+
+    @property
+    def breakdown(self) -> pd.DataFrame:
+        """Accuracy by hop count, distance and so on, each beside its own floor."""
+        return tables.breakdown_table(self._trials)
+
+    @property
+    def curves(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            [{**tables.identity(each), **row} for each in self for row in each.metrics]
+        )
+
+    @property
+    def folders(self) -> dict[str, str]:
+        """Each trial's folder, for `load_model`."""
+        return {each.name: str(each.folder) for each in self}
+
+    @property
+    def signatures(self) -> xr.DataArray:
+        """By `trial` and `component`. An undefined component is NaN."""
+        signed = self.comparable()
+        names = list(signed[0].components)
+        values = [[each.components[name] for name in names] for each in signed]
+        return _labelled(values, signed, {"component": names})
+
+    def attributions(
+        self, corruption: str | None = None, hops: int | None = None, site: str = "block_input"
+    ) -> xr.DataArray:
+        """Mean restoration by `trial`, `layer` and `role`: by default, for Sig's corruption."""
+        signed = self.comparable()
+        found = measurements(signed, corruption, hops, site)
+        roles = list(dict.fromkeys(role for _, each in found for role in each["roles"]))
+        layers = max(len(each["by_role"]) for _, each in found)
+        values = np.full((len(found), layers, len(roles)), np.nan)
+        for grid, (_, each) in zip(values, found, strict=True):
+            grid[: len(each["by_role"]), [*map(roles.index, each["roles"])]] = np.array(
+                each["by_role"], float
+            )
+        return _labelled(
+            values, [trial for trial, _ in found], {"layer": range(layers), "role": roles}
+        )
+
+    def select(self, fields: Mapping[str, Any] | None = None, **columns: Any) -> Results:
+        """The trials with these values: `select({"model.layers": 2}, model="lstm")`.
+
+        Keywords are trial, model, variant, seed, status, mechanism, solved and protocol. A list
+        stands for any of its items.
+        """
+        kept = self._trials
+        described = {each: _describe(each) for each in kept}
+        for name, wanted in {**(fields or {}), **columns}.items():
+            if not any(name in values for values in described.values()):
+                raise bad_value(
+                    name,
+                    wanted,
+                    f"unknown; {choose_from(name, next(iter(described.values()), ()))}",
+                )
+            options = wanted if isinstance(wanted, list) else [wanted]
+            if not (left := [each for each in kept if described[each].get(name) in options]):
+                seen = dict.fromkeys(str(described[each].get(name)) for each in kept)
+                raise bad_value(name, wanted, f"no trial has this; {choose_from(wanted, seen)}")
+            kept = left
+        return Results(kept, self._references)
+
+    def by_protocol(self) -> list[Results]:
+        """The trials that have a signature, in sets that can be compared."""
+        keys = dict.fromkeys(each.protocol for each in self if each.components)
+        return [
+            Results(
+                [each for each in self if each.components and each.protocol == key],
+                self._references,
+            )
+            for key in keys
+        ]
+
+    def comparable(self) -> list[StoredTrial]:
+        """The trials that have a signature. It refuses to pool different tasks or protocols."""
+        signed = [each for each in self if each.components]
+        if not signed:
+            raise InputError(
+                "no trial has a signature yet; finish a run with signature.pairs above 0"
+            )
+        if other := next((each for each in signed if each.protocol != signed[0].protocol), None):
+            ours, theirs = signed[0].fields, other.fields
+            differing = [
+                name
+                for name in ours
+                if name.startswith(("task.", "signature.")) and ours[name] != theirs.get(name)
+            ]
+            raise InputError(
+                f"these signatures come from different tasks or protocols ({', '.join(differing) or 'the version'}); "
+                "narrow them with select(), or use by_protocol()"
+            )
+        return signed
+
+    def references(self) -> dict[str, StoredTrial]:
+        """The intact reference circuits that were measured as these trials were."""
+        protocol = self.comparable()[0].protocol
+        return {
+            name: each
+            for name in workdir.REFERENCES
+            for each in self._references
+            if each.trial.model == type(each.trial.model)(name=name)
+            and each.components
+            and each.protocol == protocol
+        }
+
+
+def measurements(
+    trials: Sequence[StoredTrial], corruption: str | None, hops: int | None, site: str
+) -> list[tuple[StoredTrial, dict[str, Any]]]:
+    """Those on `test`. By default, of the first corruption and the most hops."""
+    stored = [
+        each
+        for trial in trials
+        for each in trial.signature.get("measurements", ())
+        if "by_role" in each
+    ]
+    wanted: dict[str, Any] = {"corruption": corruption, "hops": hops, "site": site}
+    for field, value in wanted.items():
+        options = list(dict.fromkeys(each[field] for each in stored))
+        if value is None and options:
+            wanted[field] = max(options) if field == "hops" else options[0]
+        elif value not in options:
+            raise bad_value(
+                field, value, f"it was not measured; {choose_from(value, map(str, options))}"
+            )
+    return [(trial, found) for trial in trials if (found := trial.measurement(**wanted))]
+
+
+def _describe(each: StoredTrial) -> dict[str, Any]:
+    own = {name: getattr(each, name) for name in ("status", "mechanism", "solved", "protocol")}
+    return {**tables.identity(each), **own, **each.fields}
+
+
+def _labelled(values: Any, trials: Sequence[StoredTrial], axes: dict[str, Any]) -> xr.DataArray:
+    import xarray as xr  # Slow to import, and a report does without it.
+
+    labels = pd.DataFrame(
+        [
+            {**tables.identity(each), "accuracy": each.score("test"), "mechanism": each.mechanism}
+            for each in trials
+        ]
+    )
+    coordinates: dict[str, Any] = {name: ("trial", labels[name].tolist()) for name in labels}
+    coordinates |= {name: list(ticks) for name, ticks in axes.items()}
+    return xr.DataArray(
+        np.array(values, float),
+        coordinates,
+        ["trial", *axes],
+        attrs={"protocol": trials[0].protocol},
+    )

@@ -1,0 +1,166 @@
+"""Statistics of results. Every interval here is over seeds; `Results.table` has those over examples."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.cluster import hierarchy
+
+from atrpp_jax.analysis import inference
+from atrpp_jax.analysis.loading import StoredTrial, by_variant
+from atrpp_jax.analysis.results import Results
+from atrpp_jax.errors import InputError, bad_value, choose_from
+
+__all__ = [
+    "clusters", "divergence", "permutation_test", "predict_ood", "reference_similarity",
+    "signature_summary", "similarity", "summary",
+]  # fmt: skip
+
+_MEASURES = ("accuracy", "log_loss", "calibrated_log_loss")
+_TOO_FEW = f"too few seeds for an interval; run {inference.FEWEST_SEEDS} or more"
+
+
+def summary(results: Results, split: str = "test", measure: str = "accuracy") -> pd.DataFrame:
+    """One row for each variant. A seed that failed counts as unsolved, and is in no mean."""
+    if measure not in _MEASURES:
+        raise bad_value("measure", measure, choose_from(measure, _MEASURES))
+    check_split(results, split)
+    rows = []
+    for variant, group in by_variant(results).items():
+        statuses = collections.Counter(each.status for each in group)
+        ended, solved = len(group) - statuses["running"], sum(each.solved for each in group)
+        low, high = inference.binomial_interval(solved, ended) if ended else (np.nan, np.nan)
+        scores = [each.score(split, measure) for each in group]
+        rows.append(
+            {
+                "variant": variant,
+                "seeds": ended,
+                "failed": statuses["failed"],
+                "running": statuses["running"],
+                **_over_seeds(group, scores, (0, 1 if measure == "accuracy" else np.inf)),
+                "floor": group[0].floors.get(split, np.nan),
+                "solved": solved,
+                "solved_share": solved / ended if ended else np.nan,
+                "solved_low": float(low),
+                "solved_high": float(high),
+            }
+        )
+    return pd.DataFrame(rows).set_index("variant")
+
+
+def signature_summary(results: Results, solved_only: bool = True) -> pd.DataFrame:
+    """One row for each variant and component. An unsolved model's Sig says little about the task."""
+    signed = [each for each in results.comparable() if each.solved or not solved_only]
+    rows = [
+        {
+            "variant": variant,
+            "component": name,
+            "seeds": len(group),
+            **_over_seeds(group, [each.components[name] for each in group]),
+        }
+        for variant, group in by_variant(signed).items()
+        for name in group[0].components
+    ]
+    columns = ["variant", "component", "seeds", *inference.Estimate._fields, "note"]
+    return pd.DataFrame(rows, columns=columns).set_index(["variant", "component"])
+
+
+def divergence(results: Results, solved_only: bool = True) -> pd.DataFrame:
+    """How far attribution moves from `test` on each shifted split, from 0 to 1."""
+    table = signature_summary(results, solved_only).reset_index()
+    table = (
+        table[[name.startswith("shift_") for name in table["component"]]] if len(table) else table
+    )
+    splits = [name.removeprefix("shift_") for name in table["component"]]
+    return table.drop(columns="component").assign(split=splits).set_index(["variant", "split"])
+
+
+def similarity(results: Results) -> pd.DataFrame:
+    """The cosine between each two trials' signatures."""
+    signed = results.comparable()
+    names = [each.name for each in signed]
+    return pd.DataFrame(inference.cosines(vectors(signed), vectors(signed)), names, names)
+
+
+def reference_similarity(results: Results) -> pd.DataFrame:
+    """The cosine between each trial's signature and each reference circuit's."""
+    signed, references = results.comparable(), results.references()
+    if not references:
+        raise InputError(
+            "no reference circuit was measured on this task; add pointer_jumping and streaming_table to the sweep"
+        )
+    values = inference.cosines(vectors(signed), vectors(list(references.values())))
+    return pd.DataFrame(values, [each.name for each in signed], list(references))
+
+
+def clusters(results: Results, count: int = 2) -> pd.Series:
+    """Each trial's cluster, by average linkage on cosine distance."""
+    signed = results.comparable()
+    labels = hierarchy.fcluster(linkage(signed), count, "maxclust")
+    return pd.Series(labels, [each.name for each in signed], name="cluster")
+
+
+def permutation_test(first: Results, second: Results) -> dict[str, Any]:
+    """Do two groups of trials have different mean signatures?"""
+    Results([*first, *second]).comparable()
+    if {each.folder for each in first} & {each.folder for each in second}:
+        raise InputError("a trial is in both groups; select groups that share none")
+    distance, p_value, least = inference.permutation_p_value(
+        vectors(first.comparable()), vectors(second.comparable())
+    )
+    note = f"too few seeds: p cannot fall below {least:.2g}" if least > 0.05 else ""
+    return {"distance": distance, "p_value": p_value, "note": note}
+
+
+def predict_ood(results: Results, split: str = "length") -> dict[str, Any]:
+    """Does Sig predict accuracy on a shifted split better than `test` accuracy does?
+
+    Each architecture is predicted from the others. Components measured on shifted splits are left
+    out, because they would give the answer away, and so are hand-set circuits.
+    """
+    check_split(results, split)
+    trained = [each for each in results.comparable() if not each.trial.is_circuit]
+    names = [name for name in results.comparable()[0].components if not name.startswith("shift_")]
+    signatures = np.array([[each.components[name] for name in names] for each in trained])
+    accuracy, targets = (
+        np.array([each.score(name) for each in trained]) for name in ("test", split)
+    )
+    groups = np.array([each.trial.model.name for each in trained])
+    return {
+        "trials": len(trained),
+        **inference.compare_predictors(signatures, accuracy, targets, groups),
+    }
+
+
+def vectors(trials: Sequence[StoredTrial]) -> np.ndarray:
+    return np.array([list(each.components.values()) for each in trials], float)
+
+
+def linkage(trials: Sequence[StoredTrial]) -> np.ndarray:
+    if len(trials) < 2:
+        raise InputError("clustering needs two signatures or more; run more seeds")
+    distances = 1 - np.nan_to_num(inference.cosines(vectors(trials), vectors(trials)))
+    return hierarchy.linkage(np.maximum(distances[np.triu_indices(len(trials), 1)], 0), "average")
+
+
+def check_split(results: Results, split: str) -> None:
+    if split not in (splits := dict.fromkeys(name for each in results for name in each.floors)):
+        raise bad_value("split", split, choose_from(split, splits))
+
+
+def _over_seeds(
+    group: Sequence[StoredTrial],
+    values: list[float],
+    bounds: tuple[float, float] = (-np.inf, np.inf),
+) -> dict[str, Any]:
+    found = inference.estimate(values)
+    found = found._replace(low=np.clip(found.low, *bounds), high=np.clip(found.high, *bounds))
+    lacking = np.isnan(found.low) and not np.isnan(found.mean)
+    return {
+        **found._asdict(),
+        "note": "hand-set" if group[0].trial.is_circuit else _TOO_FEW * bool(lacking),
+    }

@@ -1,0 +1,21 @@
+"""The leaderboard's protocol, for one model: `leaderboard:mamba2`, or a circuit's name.
+
+    python -m experiments.run --config=leaderboard:deltanet
+
+Three seeds, in a few minutes on 2 CPU cores. Change any `model` or `train` field, and nothing else.
+"""
+
+from ml_collections import ConfigDict
+
+from atrpp_jax import default_config
+from atrpp_jax.interventions.protocol import LEADERBOARD
+
+
+def get_config(model: str = "transformer") -> ConfigDict:
+    config = default_config()
+    for section in ("task", "eval", "signature"):
+        config[section].update(LEADERBOARD[section])
+    config.seeds = (0, 1, 2)
+    config.model.update(name=model, mlp_ratio=0, heads=4 if model == "transformer" else 2)
+    config.train.stop_accuracy = 0.985
+    return config

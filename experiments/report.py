@@ -1,0 +1,49 @@
+"""Writes one report for any number of workdirs. It needs no checkpoint and no accelerator."""
+
+from __future__ import annotations
+
+import argparse
+
+from atrpp_jax import storage, workdir
+from atrpp_jax.errors import bad_value
+from atrpp_jax.running.progress import say
+from experiments.command_line import Parser, run_command
+
+
+def main(flags: argparse.Namespace) -> int:
+    from atrpp_jax.analysis.report import write_report  # pandas and matplotlib are slow to import.
+    from atrpp_jax.analysis.results import load
+
+    sources = [storage.absolute(each) for each in flags.workdirs]
+    output = storage.absolute(flags.output) if flags.output else sources[0]
+    if not flags.output and (len(sources) > 1 or flags.copy):
+        raise bad_value("output", None, "name a folder for it, as in --output=report")
+    if flags.copy and output in sources:
+        raise bad_value("output", str(output), "a copy needs another folder; name one")
+    if not len(results := load(*sources)):
+        raise bad_value("workdirs", flags.workdirs, "no trial there can be read; restore them")
+    if flags.copy:
+        for source in sources:
+            workdir.copy_results(source, output)
+        say(f"Copied the results to {output}")
+    else:
+        write_report(results, output)
+        say(f"Wrote {output / workdir.REPORT_FILE}")
+    print(results)
+    return 0
+
+
+def parser() -> Parser:
+    parser = Parser(prog="python -m experiments.report", description=__doc__)
+    parser.add_argument("workdirs", nargs="+", metavar="DIR")
+    parser.add_argument("--output", help="where it goes (default: the workdir, if there is one)")
+    parser.add_argument(
+        "--copy",
+        action="store_true",
+        help="copy the results without checkpoints, and write no page",
+    )
+    return parser
+
+
+if __name__ == "__main__":
+    run_command(parser(), main)
