@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -39,14 +39,24 @@ def use_cpu_cores(batch_sizes: Iterable[int], trials: int = 1) -> None:
         jax.config.update("jax_num_cpu_devices", count)
 
 
-def split_rows(tree: Tree, devices: Sequence[Any] | None = None) -> Tree:
-    """Shares each array's first axis among the devices: by default, those of this process."""
-    return jax.device_put(tree, _sharding(tuple(devices or jax.local_devices()), AXIS))
+def split_rows(tree: Tree) -> Tree:
+    """Shares each array's first axis among the devices of this process."""
+    return jax.device_put(tree, _sharding(tuple(jax.local_devices()), AXIS))
 
 
 def replicate(tree: Tree) -> Tree:
     """Gives each device of this process a whole copy."""
     return jax.device_put(tree, _sharding(tuple(jax.local_devices()), None))
+
+
+def over_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
+    """`function(shared, rows)` with each device on its own rows. Call it inside `jit`.
+
+    Left to itself, XLA would add collectives, and several of those in flight can deadlock a CPU.
+    """
+    split = _sharding(tuple(jax.local_devices()), AXIS)
+    specs: Any = {"in_specs": (PartitionSpec(), split.spec), "out_specs": split.spec}
+    return jax.shard_map(function, mesh=split.mesh, check_vma=False, **specs)(shared, rows)
 
 
 def shareable(rows: int) -> int:

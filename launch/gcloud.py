@@ -8,7 +8,6 @@ import shlex
 import subprocess
 from collections.abc import Sequence
 
-WAITING = ("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING", "STATE_UNSPECIFIED")
 ACTIVE = "ACTIVE"
 PREEMPTED = ("SUSPENDING", "SUSPENDED")
 FAILED = "FAILED"

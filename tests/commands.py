@@ -17,6 +17,14 @@ TINY = [
     "--config.signature.pairs=0",
 ]
 
+# The quickest to compile, for tests of what surrounds a trial.
+FLIPFLOP = [
+    "--config=flipflop",
+    *("--config.task.length=16", "--config.model.width=32", "--config.signature.pairs=0"),
+    *("--config.eval.examples=64", "--config.eval.sparse_examples=64"),
+    *("--config.train.checkpoint_every=20", "--config.train.validation_examples=64"),
+]
+
 
 def start(module, *arguments, devices=None, **options):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}

@@ -143,7 +143,7 @@ class _Cone:
         self, layer: int, bucket: int, traces: list[Trace], in_query: Array, rows: Rows
     ) -> Array:
         blocks, heads = self.model.detached_blocks, head_mask(self.port, self.model.config.heads)
-        x = steps.suffixes(traces[layer].inputs, rows)
+        x = steps.first_inputs(traces[layer].inputs, rows)
         for above in range(layer, len(blocks)):
             trace = traces[above]
             carry = trace.carries[bucket]
@@ -151,5 +151,5 @@ class _Cone:
                 carry = carry._replace(mixer=trace.clean_carries[bucket].mixer)
             inputs = steps.Inputs(carry, trace.sources, in_query, heads, np.bool_(above == layer))
             last, params = above == len(blocks) - 1, self.params[f"blocks_{above}"]
-            x = steps.run_block(blocks[above], last, params, x, inputs, rows)
-        return steps.log_probability(self.model, self.params, x, rows.answer)
+            x = steps.run_block(blocks[above], last, params, inputs, x, rows)
+        return steps.score_rows(self.model, self.params, x, rows.answer)

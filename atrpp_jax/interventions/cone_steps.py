@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from atrpp_jax import devices
 from atrpp_jax.interventions.interception import record, swap
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.block import Block
@@ -81,13 +82,32 @@ def trace_block(
 
 
 @jax.jit
-def suffixes(activation: Array, rows: Rows) -> Array:
-    return activation[:, -rows.mask.shape[1] :][rows.pair]
+def first_inputs(activation: Array, rows: Rows) -> Array:
+    return devices.over_rows(_suffixes, activation, rows)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def run_block(
-    block: Block, last: bool, params: Params, x: Array, inputs: Inputs, rows: Rows
+    block: Block, last: bool, params: Params, inputs: Inputs, x: Array, rows: Rows
+) -> Array:
+    return devices.over_rows(
+        lambda shared, own: _run_block(block, last, *shared, *own), (params, inputs), (x, rows)
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def score_rows(model: Backbone, params: Params, x: Array, answer: Array) -> Array:
+    return devices.over_rows(
+        lambda params, own: log_probability(model, params, *own), params, (x, answer)
+    )
+
+
+def _suffixes(activation: Array, rows: Rows) -> Array:
+    return activation[rows.pair, -rows.mask.shape[1] :]
+
+
+def _run_block(
+    block: Block, last: bool, params: Params, inputs: Inputs, x: Array, rows: Rows
 ) -> Array:
     """The last block still reads every position, but gives its output at the answer alone."""
     carry = jax.tree.map(lambda leaf: leaf[rows.pair], inputs.carry)
@@ -96,8 +116,8 @@ def run_block(
         inside = path.startswith("mixer/") and not block.mixer.selects_outputs
         seen = None if inside or path in _BEFORE_SELECTION else positions
         mask = rows.mask & inputs.is_patched
-        replacements[path] = at_positions(mask, seen), at_positions(suffixes(source, rows), seen)
-    arguments = (x, carry, positions, suffixes(inputs.in_query, rows))
+        replacements[path] = at_positions(mask, seen), at_positions(_suffixes(source, rows), seen)
+    arguments = (x, carry, positions, _suffixes(inputs.in_query, rows))
     run: Any = partial(block.apply, {"params": params}, *arguments)
     y, _ = swap(run, replacements, inputs.heads)
     return y[:, 0] if last else y

@@ -135,7 +135,11 @@ def _patched(
     masks: Array,
     heads: Any,
 ) -> Array:
-    run = _forward(static, variables, pair.corrupted, pair)
-    return jax.vmap(
-        lambda mask: swap(run, {path: (mask[None], x) for path, x in sources.items()}, heads)
-    )(masks)
+    def patch(shared: Any, masks: Array) -> Array:
+        variables, pair, sources, heads = shared
+        run = _forward(static, variables, pair.corrupted, pair)
+        return jax.vmap(
+            lambda mask: swap(run, {path: (mask[None], x) for path, x in sources.items()}, heads)
+        )(masks)
+
+    return devices.over_rows(patch, (variables, pair, sources, heads), masks)

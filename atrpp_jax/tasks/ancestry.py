@@ -131,7 +131,7 @@ class AncestryTask(Task):
             self.conditions("train"),
             hop_chances,
             self.null_rate,
-            aids.hint_rate,
+            aids,
             self.capacity("train"),
             self.config.queries,
         )
@@ -214,7 +214,7 @@ class AncestryTask(Task):
         conditions: Conditions,
         hop_chances: Any,
         null_rate: Any,
-        hint_rate: Any,
+        aids: Aids,
         capacity: int,
         queries: int,
     ) -> Example:
@@ -229,12 +229,15 @@ class AncestryTask(Task):
 
         slots = documents.deal_slots(for_slots, graph, self.scored_hops, active)
         types = documents.draw_active_types(for_types, active, conditions.one_row)[slots]
-        keys = documents.draw_keys(for_keys.reshape(2, -1), types, graph.size, active, hint_rate)
+        keys = documents.draw_keys(
+            for_keys.reshape(2, -1), types, graph.size, active, aids.hint_rate
+        )
         distractors = (
             (noise * config.num_keys).astype(jnp.int32).reshape(capacity, config.distractors)
         )
         document = Document(graph.size, graph.parent, keys, types, distractors, graph.held_out_rule)
         chances = documents.referent_chances(graph, slots, active, null_rate)
+        chances = documents.favour_referent_first(chances, graph, aids.referent_first)
         asked = documents.draw_queries(for_queries.reshape(2, -1), chances, hop_chances)
         return self.encoding.encode(Instance(document, asked), valid)
 
@@ -249,5 +252,7 @@ class AncestryTask(Task):
         queries: int,
     ) -> Example:
         return jax.vmap(
-            lambda key: self._example(key, conditions, hop_chances, null_rate, 0, capacity, queries)
+            lambda key: self._example(
+                key, conditions, hop_chances, null_rate, Aids(), capacity, queries
+            )
         )(keys)

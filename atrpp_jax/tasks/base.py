@@ -39,6 +39,7 @@ class Aids(NamedTuple):
 
     hint_rate: ArrayLike = 0.0
     zero_hop_share: ArrayLike = 0.0
+    referent_first: ArrayLike = 0.0
 
 
 class Subset(NamedTuple):

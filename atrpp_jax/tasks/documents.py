@@ -135,6 +135,17 @@ def referent_chances(
     return jax.vmap(at_hop_count)(graph.lineage, graph.askable)
 
 
+def favour_referent_first(
+    chances: Float[Array, "hops+1 nodes"], graph: Graph, strength: ArrayLike
+) -> Float[Array, "hops+1 nodes"]:
+    """Makes referents that follow their ancestor rarer, by a factor of `1 - strength`.
+
+    A Transformer can answer those by a lookup within the document, and often learns nothing else.
+    """
+    follows = (graph.lineage >= 0) & (graph.lineage < jnp.arange(chances.shape[-1]))
+    return chances * (1 - strength * follows)
+
+
 def draw_queries(
     draws: Float[Array, "2 queries"],
     chances: Float[Array, "hops+1 nodes"],

@@ -40,7 +40,8 @@ def predict(task: Task, model: Backbone, params: Params, examples: Example) -> L
     for start in range(0, count, size):
         rows = np.minimum(np.arange(start, start + size), count - 1)
         inputs = devices.split_rows((examples.tokens[rows], examples.positions[rows]))
-        batches.append(_logits(model, task.feeds_back, params, *inputs))
+        jax.block_until_ready(batches[-2:-1])  # Each call that waits holds memory.
+        batches.append(_logits(model, task.feeds_back, params, inputs))
     return np.concatenate(batches)[:count].astype(np.float64)
 
 
@@ -173,12 +174,14 @@ def _figures(totals: Float[np.ndarray, " 5"]) -> dict[str, Any]:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _logits(
-    model: Backbone, feeds_back: bool, params: Params, tokens: Array, positions: Array
-) -> Any:
-    with jax.default_matmul_precision("highest"):
+def _logits(model: Backbone, feeds_back: bool, params: Params, rows: tuple[Array, Array]) -> Any:
+    def run(params: Params, rows: tuple[Array, Array]) -> Any:
+        tokens, positions = rows
         if not feeds_back:
             dense = positions.shape == tokens.shape
             return model.apply({"params": params}, tokens, None if dense else positions)
         generated = (jnp.arange(tokens.shape[1])[:, None] == positions[:, None] + 1).any(-1)
         return at_positions(decode(model, params, tokens, generated), positions)
+
+    with jax.default_matmul_precision("highest"):
+        return devices.over_rows(run, params, rows)

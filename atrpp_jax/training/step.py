@@ -58,7 +58,12 @@ def training_batch(
     indices: Int[Array, " batch"],
 ) -> Example:
     """Depends on its arguments alone, so devices and restarts cannot change the data."""
-    aids = Aids(hint_rate(config, level), config.curriculum.zero_hop_share)
+    hints = hint_rate(config, level)
+    aids = Aids(
+        hints,
+        config.curriculum.zero_hop_share,
+        jnp.where(hints > 0, config.curriculum.referent_first, 0),
+    )
     keys = _keys(config, "training", step, indices)
     return jax.vmap(lambda key: task.training_example(key, aids))(keys)
 

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -52,3 +54,22 @@ def test_the_figures_equal_a_plain_count_that_leaves_out_zero_hops():
         if (row["split"], row["group"]) == ("test", "hops")
     }
     assert by_hops == pytest.approx({hops: np.mean(each) for hops, each in hits.items()})
+
+
+def test_a_scratchpad_is_scored_on_the_models_own_states():
+    fields = {"name": "automata", "length": 6, "scratchpad": True}
+    task, model, _ = builders.assembled(
+        fields, **dataclasses.asdict(builders.small_config("transformer"))
+    )
+    _, params = builders.random_model(model.config, model.vocabulary)
+    examples = task.examples("test", 0, 16)
+    lied = examples._replace(
+        tokens=np.where(np.arange(11) % 2, 1 - examples.tokens, examples.tokens)
+    )
+    logits = evaluation.predict(task, model, params, examples)
+    np.testing.assert_array_equal(logits, evaluation.predict(task, model, params, lied))
+    fed = examples.tokens.copy()
+    fed[:, 1::2] = logits.argmax(-1)[:, :-1]
+    np.testing.assert_allclose(
+        jax.jit(model.apply)({"params": params}, fed)[:, ::2], logits, atol=1e-4
+    )

@@ -1,0 +1,66 @@
+import copy
+import json
+import zlib
+
+import pytest
+
+from atrpp_jax import InputError, load
+from atrpp_jax.analysis import leaderboard
+from atrpp_jax.interventions.protocol import LEADERBOARD, PROTOCOL_VERSION
+from atrpp_jax.tasks.pairs import draw_pairs
+from experiments import EXAMPLE_RESULTS
+from tests import builders
+from tests.commands import ROOT, run
+
+
+@pytest.fixture(scope="module")
+def entry():
+    return leaderboard.make_entry(list(load(EXAMPLE_RESULTS).select(model="mamba2")))
+
+
+def test_the_protocol_and_its_examples_never_change():
+    task = builders.task(**LEADERBOARD["task"])
+    pairs = draw_pairs(task, "test", "referent_document", 1, 0, 128)
+    drawn = task.examples("length", 0, 128).tokens.tolist(), pairs.corrupted.tokens.tolist()
+    assert (leaderboard.FINGERPRINT, zlib.crc32(json.dumps(drawn).encode())) == ("", 0)
+    assert (task.splits, tuple(task.corruptions)) == (
+        LEADERBOARD["splits"],
+        LEADERBOARD["corruptions"],
+    )
+    assert LEADERBOARD["version"] == PROTOCOL_VERSION
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda each: each["protocol"].update(fingerprint="0"), "protocol.fingerprint"),
+        (lambda each: each["config"]["task"].update(max_nodes=9), "task.max_nodes=9"),
+        (lambda each: each["config"]["signature"].update(pairs=4), "signature.pairs=4"),
+        (lambda each: each["seeds"].pop(), "every seed"),
+        (lambda each: (each["seeds"].pop(), each["config"]["seeds"].pop()), "too few"),
+        (lambda each: each.update(curriculum="none"), "declare"),
+        (lambda each: each["splits"]["length"]["accuracy"].update(mean=1), "does not follow"),
+        (lambda each: each["seeds"][0].update(mechanism="bind_then_read"), "do not fit"),
+        (lambda each: each.pop("seeds"), "not a whole entry"),
+    ],
+)
+def test_the_validator_refuses(entry, change, message):
+    changed = copy.deepcopy(entry)
+    change(changed)
+    with pytest.raises(InputError, match=message):
+        leaderboard.validate(changed, "entry")
+
+
+def test_the_page_ranks_the_shipped_entries_and_keeps_a_name_as_text(entry, tmp_path):
+    (tmp_path / "own.json").write_text(json.dumps({**entry, "name": "<b>own"}))
+    shipped = sorted((ROOT / "leaderboard").glob("*.json"))
+    run(
+        "experiments.leaderboard",
+        "page",
+        *shipped,
+        tmp_path / "own.json",
+        f"--output={tmp_path}/page.html",
+    )
+    mechanism = (tmp_path / "page.html").read_text().partition("<h2>Mechanism")[2]
+    assert "<b>own" not in mechanism and "&lt;b&gt;own" in mechanism
+    assert mechanism.index("pointer_jumping") < mechanism.index("streaming_table")

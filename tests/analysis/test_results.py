@@ -1,0 +1,134 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from atrpp_jax import InputError, attribution, load, load_model, plots, stats
+from tests.analysis.conftest import edit, trial_files
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def test_tables_and_arrays_hold_what_is_stored(workdir):
+    results, stored = load(workdir), trial_files(workdir, "signature-*.json")[0]
+    signature, name = json.loads(stored.read_text()), stored.parent.name
+    assert len(results.table) == 6 * 6 and results.signatures.sizes["trial"] == 6
+    assert (
+        results.signatures.sel(trial=name, component="anchor_score")
+        == signature["components"]["anchor_score"]
+    )
+    first = signature["measurements"][0]
+    np.testing.assert_array_equal(
+        results.attributions().sel(trial=name, role=first["roles"]),
+        np.array(first["by_role"], float),
+    )
+    scores = results.table.query("split == 'test' and model == 'mamba2'")["accuracy"]
+    summary = stats.summary(results).loc["mamba2"]
+    assert (summary["mean"], summary["standard_error"]) == pytest.approx(
+        (scores.mean(), scores.sem())
+    )
+
+
+def test_similarity_and_clusters_follow_the_verdicts(workdir):
+    results = load(workdir).select(mechanism=["bind_then_read", "direct_retrieval"])
+    nearest = stats.reference_similarity(results).idxmax(axis=1)
+    verdicts = {each.name: each.mechanism for each in results}
+    assert {(verdicts[name], circuit) for name, circuit in nearest.items()} == {
+        ("bind_then_read", "pointer_jumping"),
+        ("direct_retrieval", "streaming_table"),
+    }
+    assert (
+        len({(verdicts[name], cluster) for name, cluster in stats.clusters(results).items()}) == 2
+    )
+    assert np.diag(stats.similarity(results)) == pytest.approx(1)
+    assert set(stats.divergence(results).index.get_level_values("split")) == {
+        "heldout_bindings",
+        "heldout_structures",
+        "length",
+    }
+
+
+def test_too_few_seeds_are_said_to_be_so(workdir):
+    results = load(workdir)
+    assert stats.summary(results.select(seed=[0, 1]))["note"].str.startswith("too few seeds").all()
+    assert (
+        "too few seeds"
+        in stats.permutation_test(
+            results.select(model="mamba2"), results.select(model="transformer")
+        )["note"]
+    )
+    assert stats.predict_ood(results)["conclusion"].startswith("too few")
+
+
+def test_a_copy_of_a_trial_is_no_new_seed(workdir):
+    assert len(load(workdir, workdir)) == 6
+
+
+def test_signatures_of_different_tasks_are_never_pooled(workdir):
+    edit(trial_files(workdir)[0], lambda record: record["config"]["task"].update(num_keys=13))
+    results = load(workdir)
+    for pooling in (
+        lambda each: each.signatures,
+        stats.similarity,
+        stats.signature_summary,
+        plots.signatures,
+    ):
+        with pytest.raises(InputError, match=r"task\.num_keys"):
+            pooling(results)
+    assert sorted(map(len, results.by_protocol())) == [1, 5]
+
+
+def test_unfinished_and_failed_trials_stay_in_the_table(workdir):
+    for path, status in zip(trial_files(workdir), ("running", "failed"), strict=False):
+        edit(
+            path, lambda record, status=status: record.update(status=status, files={}, mechanism="")
+        )
+    summary = stats.summary(load(workdir)).loc["mamba2"]
+    assert (summary["seeds"], summary["failed"], summary["running"]) == (2, 1, 1)
+
+
+@pytest.mark.parametrize("pattern", ["trial.json", "evaluation-*.json", "signature-*.json"])
+@pytest.mark.parametrize("damage", ['{"form', "{}", "[]"])
+def test_a_damaged_trial_is_named_and_skipped(workdir, pattern, damage):
+    path = trial_files(workdir, pattern)[0]
+    path.write_text(damage)
+    with pytest.warns(UserWarning, match=path.parent.name):
+        assert len(load(workdir)) == 5
+
+
+def test_a_newer_format_is_refused(workdir):
+    edit(trial_files(workdir)[0], lambda record: record.update(format_version=99))
+    with pytest.raises(InputError, match="upgrade atrpp-jax"):
+        load(workdir)
+
+
+def test_plots_save_as_pdf_and_refuse_what_they_cannot_show(workdir, tmp_path):
+    results = load(workdir)
+    plots.accuracy_grid(results, "model.name", "model.heads").savefig(tmp_path / "grid.pdf")
+    assert b"/Type3" not in (tmp_path / "grid.pdf").read_bytes()
+    points = plots.accuracy_against(results.select(model="mamba2"), "model.layers").axes[0].lines[0]
+    assert list(points.get_ydata()) == [
+        each.score("test") for each in results.select(model="mamba2")
+    ]
+    with pytest.raises(InputError, match="flipflop"):
+        plots.flipflop_errors(results)
+
+
+@pytest.mark.parametrize("workdir", sorted(STORED.glob("format-*")), ids=lambda path: path.name)
+def test_a_workdir_of_every_format_opens_and_its_model_gives_its_stored_figures(workdir):
+    """Never remake these folders. If this fails, the change needs a migration."""
+    results = load(workdir)
+    assert len(results) == 2 and results.signatures.sizes["trial"] == 2
+    for folder in results.folders.values():
+        model, (arrays,) = load_model(folder), Path(folder).glob("signature-*.npz")
+        stored, pairs = np.load(arrays), model.pairs(count=4)
+        prefix, patched = "test/referent_document/1/block_input", model.patch(pairs)
+        np.testing.assert_array_equal(pairs.corrupted, stored[f"{prefix}/corrupted_tokens"])
+        np.testing.assert_allclose(
+            patched.patched, stored[f"{prefix}/patched_positions"], atol=1e-4
+        )
+        assert attribution(patched).shape == patched.patched.shape
+    maps = model.attention_maps(pairs.clean[0])
+    assert maps.sum("key").values == pytest.approx(1, abs=1e-5)
+    assert len(plots.attention(maps.sel(head=0)).axes) == maps.sizes["layer"] + 1
