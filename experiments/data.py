@@ -10,7 +10,7 @@ from atrpp_jax.config import Trial, with_overrides
 from atrpp_jax.datasets.catalogue import TRAIN_EXAMPLES, Recipe
 from atrpp_jax.errors import bad_value
 from atrpp_jax.resolution import resolve
-from atrpp_jax.running.progress import say
+from atrpp_jax.running.progress import progress_bar, say
 from atrpp_jax.schema import LARGEST_SEED
 from atrpp_jax.tasks import audit as shortcuts
 from atrpp_jax.tasks import base
@@ -56,7 +56,9 @@ def build(flags: argparse.Namespace) -> int:
         recipe = Recipe(
             trial.task, trial.eval.seed if flags.seed is None else flags.seed, tuple(counts.items())
         )
-        print(files.build(recipe, task, data_dir))
+        with progress_bar("build", sum(counts.values()), "example") as advance:
+            folder = files.build(recipe, task, data_dir, advance)
+        print(folder)
     return 0
 
 

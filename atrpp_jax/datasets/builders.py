@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -41,6 +41,7 @@ class _Sampled(tfds.core.GeneratorBasedBuilder, skip_registration=True):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**{"file_format": "array_record", **options})
+        self.on_progress: Callable[[int], object] = lambda count: None
 
     def _info(self) -> tfds.core.DatasetInfo:
         recipe = self.builder_config.recipe
@@ -66,6 +67,7 @@ class _Sampled(tfds.core.GeneratorBasedBuilder, skip_registration=True):
             for row in range(len(batch.tokens)):
                 yield index, {name: values[row] for name, values in features.items()}
                 index += 1
+            self.on_progress(len(batch.tokens))
 
 
 def _feature(like: Any) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -24,7 +26,12 @@ from atrpp_jax.tasks.memory import WithMemory
 MAX_SPLIT_BYTES = 900 * 2**20
 
 
-def build(recipe: Recipe, task: Task, data_dir: epath.Path) -> epath.Path:
+def build(
+    recipe: Recipe,
+    task: Task,
+    data_dir: epath.Path,
+    on_progress: Callable[[int], object] = lambda count: None,
+) -> epath.Path:
     """Does nothing if the data set is there. It appears whole, or not at all."""
     folder = data_dir / recipe.path
     if (folder / RECIPE_FILE).exists():
@@ -34,9 +41,11 @@ def build(recipe: Recipe, task: Task, data_dir: epath.Path) -> epath.Path:
         builder = BUILDERS[recipe.family](
             data_dir=scratch, config=Config(name=recipe.name, recipe=recipe)
         )
-        builder.download_and_prepare(
-            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-        )
+        builder.on_progress = on_progress
+        tfds.disable_progress_bar()  # Its bars have no total.
+        with contextlib.redirect_stdout(io.StringIO()):  # It would announce the scratch folder.
+            options = tfds.download.DownloadConfig(try_download_gcs=False)
+            builder.download_and_prepare(download_config=options)
         for split, count in recipe.counts:
             if len(builder.as_data_source(split)) != count:
                 raise OSError(f"TFDS wrote the wrong number of {split} examples")

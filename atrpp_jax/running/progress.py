@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import sys
 from collections.abc import Callable, Iterator
 
@@ -14,14 +15,25 @@ def say(message: str) -> None:
     tqdm.write(" ".join(message.splitlines()), file=sys.stderr)
 
 
+class _Lines(io.TextIOBase):
+    """A log file cannot redraw a bar, so each update becomes a line."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+        return len(text)
+
+
 @contextlib.contextmanager
 def progress_bar(
     title: str, total: float, unit: str, on_update: Callable[[], None] = lambda: None
 ) -> Iterator[Callable[..., None]]:
-    """Gives `advance(amount, note="")`. The bar shows only if the work takes a while."""
-    # In a log file every update stays, so there they come seldom.
+    """Gives `advance(amount, note="")`. It shows only if the work takes a while."""
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
     with tqdm(
+        file=sys.stderr if live else _Lines(),
+        position=None if live else 0,
+        ncols=None if live else 120,
         desc=title,
         total=total,
         unit=unit,
@@ -30,7 +42,7 @@ def progress_bar(
         mininterval=0.2 if live else 15,
         maxinterval=60,
         miniters=0,
-        dynamic_ncols=True,
+        dynamic_ncols=live,
         bar_format="{l_bar}{bar}| {n:.0f}/{total:.0f} {unit}s [{elapsed}<{remaining}{postfix}]",
     ) as bar:
 

@@ -1,4 +1,3 @@
-
 import flax.linen as nn
 import fsspec
 import jax
@@ -18,19 +17,18 @@ from tests.running.object_store import ObjectStore
 
 SMALL = {
     "task.length": 16,
-    "model.name": "lstm", "model.layers": 1, "model.width": 8, "model.mlp_ratio": 0,
-
-        "train.steps": 20,
-        "train.batch_size": 8,
-        "train.optimizer": "adamw",
-        "train.checkpoint_every": 5
-    ,
-
-        "eval.examples": 32,
-        "train.validation_examples": 32,
-        "signature.pairs": 0,
-        "plan.layout": "spread"
-    ,
+    "model.name": "lstm",
+    "model.layers": 1,
+    "model.width": 8,
+    "model.mlp_ratio": 0,
+    "train.steps": 20,
+    "train.batch_size": 8,
+    "train.optimizer": "adamw",
+    "train.checkpoint_every": 5,
+    "eval.examples": 32,
+    "train.validation_examples": 32,
+    "signature.pairs": 0,
+    "plan.layout": "spread",
 }
 
 

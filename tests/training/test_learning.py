@@ -23,20 +23,18 @@ HYBRIDS = {
 def test_every_architecture_learns_to_recall_the_last_write(tmp_path, name):
     """No model without a mixer can pass 75% here."""
     fields = {
-
-            "task.automaton": "flipflop",
-            "task.length": 8,
-            "model.layers": 1,
-            "model.width": 16,
-            "model.heads": 2
-        ,
-
-            "train.steps": 600,
-            "train.optimizer": "adamw",
-            "train.stop_accuracy": 0.98,
-            "train.validate_every": 50
-        ,
-        "eval.examples": 256, "signature.pairs": 0, "plan.layout": "spread",
+        "task.automaton": "flipflop",
+        "task.length": 8,
+        "model.layers": 1,
+        "model.width": 16,
+        "model.heads": 2,
+        "train.steps": 600,
+        "train.optimizer": "adamw",
+        "train.stop_accuracy": 0.98,
+        "train.validate_every": 50,
+        "eval.examples": 256,
+        "signature.pairs": 0,
+        "plan.layout": "spread",
         **HYBRIDS.get(name, {"model.name": name}),
     }
     run_trials(

@@ -1,0 +1,30 @@
+import pytest
+
+from atrpp_jax.resolution import resolve
+from atrpp_jax.tasks.registry import make_task
+from experiments.config_files import find_config, load_config, shipped_configs
+from tests.commands import results, run
+
+
+@pytest.mark.parametrize(
+    "name", [*shipped_configs(), "automata:C2xC2", "recall:treecall", "leaderboard:lstm"]
+)
+def test_a_shipped_config_resolves_and_has_every_split(name):
+    trials = resolve(load_config(find_config(name)))
+    assert trials and not any(make_task(trial.task).missing_splits for trial in trials)
+
+
+@pytest.mark.slow
+def test_the_certificates_come_out_as_documented(tmp_path):
+    run(
+        "experiments.run",
+        "--config=certificates",
+        "--config.signature.pairs=8",
+        f"--workdir={tmp_path}",
+        env={"XLA_FLAGS": ""},
+    )
+    assert {(row["model"], row["errors"], row["mechanism"]) for row in results(tmp_path)} == {
+        ("pointer_jumping", "0", "bind_then_read"),
+        ("streaming_table", "0", "direct_retrieval"),
+        ("position_lookup", "0", "direct_retrieval"),
+    }
