@@ -60,8 +60,8 @@ def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
     """Checks a trial, fills in what is derived, and resets what cannot affect it."""
     _check_length(trial.task)
     if trial.is_circuit:
-        model = ModelConfig(name=trial.model.name, circuit=trial.model.circuit)
-        trial = dataclasses.replace(trial, model=model, train=_UNTRAINED)
+        circuit = ModelConfig(name=trial.model.name, circuit=trial.model.circuit)
+        trial = dataclasses.replace(trial, model=circuit, train=_UNTRAINED)
     else:
         trial = dataclasses.replace(trial, model=_sized(trial, base))
     task, model, _ = assemble(trial.task, trial.model)
@@ -78,8 +78,8 @@ def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
             raise bad_value("signature.sites", site, remedy)
     if trial.eval.file:
         _check_file(trial.task, trial.model, trial.eval.file)
-    filled = {"data": _data_set(trial, train), "origin": _origin(trial)}
-    return dataclasses.replace(trial, train=dataclasses.replace(train, **filled))
+    train = dataclasses.replace(train, data=_data_set(trial, train), origin=_origin(trial))
+    return dataclasses.replace(trial, train=train)
 
 
 @lru_cache(maxsize=256)

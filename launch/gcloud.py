@@ -61,7 +61,8 @@ class Resource:
 
     def launch(self, arguments: Sequence[str]) -> list[str]:
         """Detached, so that it outlives the connection. ATRPP_HOSTS can replace JAX's detection."""
-        run = f'venv/bin/python {shlex.join(arguments)} --hosts="${{ATRPP_HOSTS:-auto}}"; echo $? > code'
+        hosts = '--hosts="${ATRPP_HOSTS:-auto}"'
+        run = f"venv/bin/python {shlex.join(arguments)} {hosts}; echo $? > code"
         detached = f"setsid nohup sh -c {shlex.quote(run)} >> log 2>&1 < /dev/null & echo $! > pid"
         return self._ssh(f"rm -f code && {{ {detached}; }}")
 

@@ -58,7 +58,7 @@ def start(job: Job, flags: argparse.Namespace) -> int:
         _wait(job, processes)
     finally:
         _stop(processes)
-    codes = [each.wait() for each in processes]
+    codes: list[Any] = [each.wait() for each in processes]
     for index, code in enumerate(codes):
         lines = _log(job.workdir, index).read_text().splitlines()
         for line in [line for line in lines if line.startswith("error")] * bool(code):

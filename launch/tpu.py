@@ -1,4 +1,4 @@
-"""Cloud TPU: queues for a pod, runs on every worker, comes back after preemption, then deletes it."""
+"""Cloud TPU: queues for a pod, runs on it, comes back after preemption, and then deletes it."""
 
 from __future__ import annotations
 
@@ -160,9 +160,7 @@ class _Watch:
         """Takes the next step, and gives the exit code once there is one."""
         state = self._show(self.resource.state())
         if state == gcloud.FAILED:
-            say(
-                "error: Google Cloud could not provide the TPU; check the quota, zone and accelerator"
-            )
+            say("error: the request for a TPU failed; check the quota, zone and accelerator")
             return 1
         if state in (*gcloud.PREEMPTED, gcloud.ABSENT):
             self.delete()

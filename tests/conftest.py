@@ -8,6 +8,7 @@ os.environ["NO_GCE_CHECK"] = "true"  # TFDS must not look for a cloud around it.
 # Commands under test share a cache of compiled programs, and leave the user's own alone.
 _CACHE = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import jax
 from absl import logging

@@ -104,9 +104,8 @@ def field_tables():
                 for word, key in (("from", "minimum"), ("to", "maximum"))
                 if rules[key] is not None
             ]
-            lines.append(
-                f"| `{name}` | `{value!r}` | {', '.join(rules['choices'] or ()) or ' '.join(limits)} | {rules['meaning']} |"
-            )
+            allowed = ", ".join(rules["choices"] or ()) or " ".join(limits)
+            lines.append(f"| `{name}` | `{value!r}` | {allowed} | {rules['meaning']} |")
     return "\n".join(lines) + "\n"
 
 

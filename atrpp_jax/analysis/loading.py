@@ -101,7 +101,7 @@ class StoredTrial:
 
 
 def load_trials(workdirs: Iterable[str | os.PathLike[str]]) -> list[StoredTrial]:
-    """Finished or not. A damaged trial is named in a warning and skipped, and a copy counts once."""
+    """Finished or not. A damaged trial is named in a warning and skipped. A copy counts once."""
     found: dict[Any, StoredTrial] = {}
     for path in map(storage.absolute, workdirs):
         folders = workdir.trial_folders(path)

@@ -156,7 +156,7 @@ def _figures(results: Results) -> list[dict[str, str]]:
 
 
 def _sweep_figures(results: Results) -> list[dict[str, str]]:
-    """For the fields that vary among trials of one name. A field that follows another is left out."""
+    """For the fields that vary among trials of one name. One that follows another is left out."""
     trials = [each for each in results if each.evaluation]
     named = series(trials, [field for each in trials[:1] for field in each.fields])
     fields: dict[tuple[int, ...], str] = {}

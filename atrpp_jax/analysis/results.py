@@ -139,7 +139,8 @@ class Results:
                 if name.startswith(("task.", "signature.")) and ours[name] != theirs.get(name)
             ]
             raise InputError(
-                f"these signatures come from different tasks or protocols ({', '.join(differing) or 'the version'}); "
+                "these signatures come from different tasks or protocols "
+                f"({', '.join(differing) or 'the version'}); "
                 "narrow them with select(), or use by_protocol()"
             )
         return signed
@@ -193,7 +194,7 @@ def _labelled(values: Any, trials: Sequence[StoredTrial], axes: dict[str, Any]) 
             for each in trials
         ]
     )
-    coordinates: dict[str, Any] = {name: ("trial", labels[name].tolist()) for name in labels}
+    coordinates: dict[str, Any] = {str(name): ("trial", labels[name].tolist()) for name in labels}
     coordinates |= {name: list(ticks) for name, ticks in axes.items()}
     return xr.DataArray(
         np.array(values, float),

@@ -1,4 +1,4 @@
-"""Statistics of results. Every interval here is over seeds; `Results.table` has those over examples."""
+"""Statistics of results. Intervals here are over seeds; `Results.table` has those over examples."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def summary(results: Results, split: str = "test", measure: str = "accuracy") ->
 
 
 def signature_summary(results: Results, solved_only: bool = True) -> pd.DataFrame:
-    """One row for each variant and component. An unsolved model's Sig says little about the task."""
+    """One row for each variant and component. An unsolved model's Sig says little."""
     signed = [each for each in results.comparable() if each.solved or not solved_only]
     rows = [
         {
@@ -91,7 +91,7 @@ def reference_similarity(results: Results) -> pd.DataFrame:
     signed, references = results.comparable(), results.references()
     if not references:
         raise InputError(
-            "no reference circuit was measured on this task; add pointer_jumping and streaming_table to the sweep"
+            "no reference circuit was measured on this task; add pointer_jumping to the sweep"
         )
     values = inference.cosines(vectors(signed), vectors(list(references.values())))
     return pd.DataFrame(values, [each.name for each in signed], list(references))

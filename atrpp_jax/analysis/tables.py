@@ -82,7 +82,8 @@ def curriculum(each: StoredTrial, with_end: bool = True) -> str:
         aids.append(
             f"key hints from {config.hint_rate:.2f}" + ("" if left is None else f" to {left:.2f}")
         )
-    return " and ".join(aids) or "none"
+        aids += ["referent-first queries"] * bool(config.referent_first)
+    return ", ".join(aids) or "none"
 
 
 def summary_text(trials: Sequence[StoredTrial]) -> str:

@@ -35,7 +35,7 @@ def _named(name: str, task: str, **fields: Any) -> Config:
     return Config(name=name, recipe=Recipe(config, 0, tuple(counts)))
 
 
-class _Sampled(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class _Sampled(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     VERSION = tfds.core.Version(VERSION)
     RELEASE_NOTES: ClassVar[dict[str, str]] = {"1.0.0": "The first version."}
 

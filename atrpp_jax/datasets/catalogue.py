@@ -61,7 +61,10 @@ def find_data_set(data_dir: str, task: TaskConfig, seed: int, least: Mapping[str
         remedy = f"{' and '.join(fitting)} both fit; keep one in this folder"
         raise bad_value("train.data_dir", data_dir, remedy)
     if not fitting:
-        remedy = "no data set there has this task, eval.seed and eval.examples; run experiments.data build with this config"
+        remedy = (
+            "no data set there has this task, eval.seed and eval.examples; "
+            "run experiments.data build with this config"
+        )
         raise bad_value("train.data_dir", data_dir, remedy)
     return fitting[0]
 

@@ -91,7 +91,7 @@ class StoredData:
             yield self.take(split, range(start, min(start + DRAW_SIZE, count)))
 
     def training_batch(self, size: int, seed: int, step: int) -> Example:
-        """Each epoch is shuffled anew. The step alone fixes the place, so resuming needs no state."""
+        """Each epoch is shuffled anew. The step fixes the place, so resuming needs no state."""
         count = self.counts["train"]
         places = (divmod(at, count) for at in range(step * size, (step + 1) * size))
         return self.take("train", [_order(count, seed, epoch)[place] for epoch, place in places])

@@ -50,7 +50,7 @@ def patch_layers(
       on_progress: Told how many more pairs are done, in fractions.
 
     Returns:
-      Log-probabilities. `patched` is `[pairs, layers, patches]`, and NaN in layers without the site.
+      Log-probabilities. `patched` is `[pairs, layers, patches]`, and NaN where there is no site.
     """
     pairs, masks = checked(pairs, masks)
     port = find_port(model, site, masks)

@@ -116,7 +116,8 @@ def _forward(static: _Static, variables: Any, tokens: Array, pair: Pairs) -> Cal
 def _baselines(
     static: _Static, swaps: tuple[Swap, ...], variables: Any, pair: Pairs
 ) -> tuple[Array, Array, dict[str, Array]]:
-    scores, sources = [], {}
+    scores = []
+    sources: dict[str, Array] = {}
     for is_clean, tokens in ((True, pair.clean), (False, pair.corrupted)):
         paths = [each.path for each in swaps if each.from_clean == is_clean]
         score, seen = record(_forward(static, variables, tokens, pair), paths)

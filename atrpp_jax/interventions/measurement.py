@@ -142,7 +142,8 @@ def measure(
     is_other = np.array([name.startswith("other/") for name in names] + [False])
     # The edited token's raw embedding restores everything in any model.
     raw_input = condition.site == "block_input" and not model.config.local.applies_to("embeddings")
-    per_pair, examples, share = [], {}, 0.0
+    per_pair, share = [], 0.0
+    examples: dict[str, np.ndarray] = {}
     sums, counts = np.zeros((2, model.config.layers, len(names)))
     for page, share in pair_pages(task, *condition[:3], config.seed, config.pairs):  # noqa: B007
         step = max(1, _MASK_CELLS // page.roles.shape[1] ** 2)
@@ -204,7 +205,7 @@ def _reduce(
 
 
 def _examples(batch: PairBatch, singles: np.ndarray) -> dict[str, np.ndarray]:
-    arrays = {
+    arrays: dict[str, Any] = {
         "clean_tokens": batch.clean.tokens,
         "corrupted_tokens": batch.corrupted.tokens,
         "answer": batch.clean.targets[:, 0],

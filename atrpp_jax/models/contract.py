@@ -22,14 +22,14 @@ def check_contracts(config: ModelConfig, length: int) -> None:
     """Checks each of the user's own mixers at this length. Tests hold the shipped ones to it."""
     for name in config.pattern:
         if name not in SHIPPED:
-            _check(name, MIXERS[name], config, max(length, 8))
+            _check(name, MIXERS[name](config, parent=None), max(length, 8))
 
 
 @cache
-def _check(name: str, kind: type[Mixer], config: ModelConfig, length: int) -> None:
+def _check(name: str, mixer: Mixer, length: int) -> None:
     try:
         with jax.default_matmul_precision("highest"):
-            problem = find_breach(kind(config, parent=None), length)
+            problem = find_breach(mixer, length)
     except InputError:
         raise
     except Exception as error:  # The code is the user's, so a fault in it is bad input.

@@ -62,7 +62,7 @@ def activations_per_token(model: Backbone, length: int, training: bool = False) 
 
 
 def count_flops(program: core.Jaxpr) -> int:
-    """XLA's own analysis counts a loop's body once, which misses nearly all of a recurrent model."""
+    """XLA's own analysis counts a loop's body once, which misses most of a recurrent model."""
     total = 0
     for equation in program.eqns:
         name, settings = equation.primitive.name, equation.params

@@ -9,7 +9,6 @@ import hashlib
 import inspect
 import textwrap
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import flax.linen as nn
@@ -17,8 +16,7 @@ import flax.linen as nn
 _PLAIN = (bool, int, float, str, type(None))
 
 
-@cache
-def source_hash(mixer: type) -> str:
+def source_hash(mixer: Any) -> str:
     """Covers its methods, and the functions, classes and constants of its file that they name.
 
     Comments and layout do not count.

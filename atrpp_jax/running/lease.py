@@ -59,7 +59,8 @@ def lease(workdir: epath.Path, plan: str, worker: int) -> Iterator[threading.Eve
             if not theirs or (theirs["plan"] == plan and theirs["worker"] != worker):
                 continue
             if _is_alive(other, theirs):
-                remedy = f"process {theirs['pid']} on {theirs['host']} is working in it; wait, or stop that"
+                holder = f"process {theirs['pid']} on {theirs['host']}"
+                remedy = f"{holder} is working in it; wait, or stop that"
                 raise bad_value("workdir", str(workdir), remedy)
             other.unlink(missing_ok=True)
         yield lost

@@ -139,12 +139,13 @@ def describe(groups: Sequence[Group], machine: Machine) -> str:
             f"{costs.parameter_count(group.program.model):,} parameters, {where}, "
             f"{group.flops:.2g} FLOPs, {group.memory / 2**20:,.0f} MB a device"
         )
+    flops = sum(group.flops for group in groups)
     total = sum(len(group.trials) for group in groups)
     return "\n".join(
         [
             *lines,
             f"{total} trials in {len(groups)} groups, on {machine.workers} worker(s) of "
-            f"{machine.devices} device(s): about {sum(each.flops for each in groups):.2g} FLOPs to train",
+            f"{machine.devices} device(s): about {flops:.2g} FLOPs to train",
         ]
     )
 

@@ -47,7 +47,7 @@ class Subset(NamedTuple):
 
     group: str
     value: str
-    members: Bool[np.ndarray, "batch answers"]
+    members: Bool[Any, "batch answers"]
     floor: float
 
 

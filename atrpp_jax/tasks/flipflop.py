@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value
 from atrpp_jax.schema import setting
@@ -42,9 +42,9 @@ class FlipFlopConfig(TaskConfig):
 
 
 class Tape(NamedTuple):
-    instructions: Int[Array, "*batch pairs"]
-    values: Int[Array, "*batch pairs"]
-    last_write: Int[Array, "*batch pairs"]
+    instructions: Int[Any, "*batch pairs"]
+    values: Int[Any, "*batch pairs"]
+    last_write: Int[Any, "*batch pairs"]
 
 
 class FlipFlop(Task):

@@ -38,7 +38,8 @@ def read_rows(
 
 
 def _parse(text: str, values: int) -> list[tuple[int, int]]:
-    pairs, at, stored = [], 0, None
+    pairs: list[tuple[int, int]] = []
+    at, stored = 0, None
     while at < len(text):
         where, match = f"pair {len(pairs) + 1}", _PAIR.match(text, at)
         if not match:

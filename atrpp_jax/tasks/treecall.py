@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Bool, Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value
 from atrpp_jax.schema import LARGEST_SEED, setting
@@ -43,9 +43,9 @@ class TreecallConfig(TaskConfig):
 class Parse(NamedTuple):
     """By place in the document. Padding has the terminal -1."""
 
-    terminal: Int[Array, "*batch nodes"]
-    parent: Int[Array, "*batch nodes"]
-    asked: Int[Array, "*batch queries"]  # Terminals.
+    terminal: Int[Any, "*batch nodes"]
+    parent: Int[Any, "*batch nodes"]
+    asked: Int[Any, "*batch queries"]  # Terminals.
 
 
 class Treecall(Task):
@@ -110,7 +110,9 @@ class Treecall(Task):
             self._edited(parse, corruption, referent, answer, each)
             for each in self._choices(corruption)
         ]
-        works = np.stack([ok & (_answers(edit) != clean.targets)[:, 0] for edit, ok in edits], 1)
+        works: Any = np.stack(
+            [ok & (_answers(edit) != clean.targets)[:, 0] for edit, ok in edits], 1
+        )
         choice = weighted_index(works, random.rand(len(keys)))
         edited = jax.tree.map(
             lambda *all_: np.stack(all_, 1)[np.arange(len(keys)), choice], *(e for e, _ in edits)

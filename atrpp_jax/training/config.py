@@ -19,11 +19,11 @@ class CurriculumConfig:
     """Aids in the training data of ancestor queries. They may change the mechanism."""
 
     zero_hop_share: float = _share(0.5, "Training queries that ask for a node's own type.", 0.95)
-    hint_rate: float = _share(0.6, "The first share of records whose key hints at their type.")
+    hint_rate: float = _share(0.45, "The first share of records whose key hints at their type.")
     referent_first: float = _share(
-        0.9, "How much rarer queries with the ancestor first start out.", 0.99
+        0.9, "While hints last, how much rarer a query is if its ancestor comes first.", 0.99
     )
-    gate: float = _share(0.72, "Hints fade only in steps whose accuracy is above this.")
+    gate: float = _share(0.7, "Hints fade only in steps whose accuracy is above this.")
     fade_steps: int = setting(
         250, "How many such steps remove the hints.", minimum=1, maximum=_MAX_STEPS, traced=True
     )

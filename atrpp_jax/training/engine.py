@@ -76,7 +76,7 @@ class Engine:
         return [jax.tree.map(lambda x, i=i: x[i], states) for i in range(len(works))], stopped
 
     def follow(self) -> None:
-        """What every other process does while process 0 calls `advance`, until it calls `dismiss`."""
+        """What the others do while process 0 calls `advance`, until it calls `dismiss`."""
         while (pack := self._announce(self._empty())).until.any():
             if self._run(pack, lambda steps: None)[1]:
                 raise InterruptionError
@@ -99,7 +99,7 @@ class Engine:
             self.program.config.steps_per_dispatch,
         )
         states, settings = self._to_devices((pack.state, pack.numbers))
-        steps, until, stopped = pack.state.step, pack.until, False
+        steps, until, stopped = np.asarray(pack.state.step), pack.until, False
         while (steps < until).any() and not stopped:
             goal = np.minimum(steps + stride, until)
             batches = self._batches(pack.numbers["data_seed"], steps, goal)

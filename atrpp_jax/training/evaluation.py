@@ -36,7 +36,8 @@ def predict(task: Task, model: Backbone, params: Params, examples: Example) -> L
     """With a scratchpad, the model decodes its own states, and never sees the true ones."""
     count, time = examples.tokens.shape
     size = _ROWS_DECODED if task.feeds_back else max(1, _TOKENS_PER_CALL // time)
-    size, params, batches = size * jax.local_device_count(), devices.replicate(params), []
+    size, params = size * jax.local_device_count(), devices.replicate(params)
+    batches: list[Array] = []
     for start in range(0, count, size):
         rows = np.minimum(np.arange(start, start + size), count - 1)
         inputs = devices.split_rows((examples.tokens[rows], examples.positions[rows]))

@@ -21,7 +21,8 @@ import json, sys
 import tensorflow_datasets as tfds
 source = tfds.builder_from_directory(sys.argv[1]).as_data_source("length")
 assert not {"atrpp_jax", "tensorflow"} & {name for name, module in sys.modules.items() if module}
-print(json.dumps([len(source), {name: x.tolist() for name, x in source[3].items() if hasattr(x, "tolist")}]))
+row = {name: x.tolist() for name, x in source[3].items() if hasattr(x, "tolist")}
+print(json.dumps([len(source), row]))
 """
 
 

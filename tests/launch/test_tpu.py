@@ -10,7 +10,9 @@ from tests.launch import stand_in_gcloud
 
 LABEL = """it's "$(touch hacked)" `x`; y"""
 PYTHON = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n'
-SETUP = f"mkdir -p venv/bin && printf %s {shlex.quote(PYTHON)} > venv/bin/python && chmod +x venv/bin/python"
+SETUP = (
+    f"mkdir -p venv/bin && cd venv/bin && printf %s {shlex.quote(PYTHON)} > python && chmod +x *"
+)
 
 
 @pytest.fixture

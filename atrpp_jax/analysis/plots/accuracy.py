@@ -145,7 +145,8 @@ def flipflop_errors(results: Results) -> Figure:
         low, high = (np.maximum(end, none) for end in binomial_interval(errors, reads))
         bars = np.maximum(np.stack([rates - low, high - rates], 1), 0)
         axes.errorbar(
-            *rates,
+            rates[0],
+            rates[1],
             xerr=bars[0],
             yerr=bars[1],
             elinewidth=0.6,

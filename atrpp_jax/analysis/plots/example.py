@@ -26,7 +26,7 @@ _MOST_NAMED = 64
 def example(
     results: Results, index: int = 0, corruption: str | None = None, hops: int | None = None
 ) -> Figure:
-    """One stored pair of the first trial: its tree and queried path, and each token's restoration."""
+    """A stored pair of the first trial: its tree, its path, and each token's restoration."""
     trial, found = measurements(results.comparable()[:1], corruption, hops, "block_input")[0]
     clean, corrupted, grid = _stored_pair(trial, found, index)
     is_tree = trial.trial.task.name in ("atrpp", "pointer_chasing")
@@ -45,7 +45,7 @@ def example(
     for label in axes.get_xticklabels():
         label.set_fontweight("bold" if "(" in label.get_text() else "normal")
     axes.set_title(
-        f"{trial.variant[:60]}, seed {trial.trial.seed}: {found['corruption']}, with corrupted tokens in brackets",
+        f"{trial.variant[:60]}, seed {trial.trial.seed}: the corruption is in brackets",
         loc="left",
     )
     figure.colorbar(image, ax=axes, label="restoration", aspect=8, pad=0.015)
@@ -55,8 +55,7 @@ def example(
 @styled
 def attention(maps: Any) -> Figure:
     """What `TrainedModel.attention_maps` gives, or a selection of its layers and heads."""
-    for axis in ("head", "layer"):
-        maps = maps if axis in maps.dims else maps.expand_dims(axis)
+    maps = maps.expand_dims([name for name in ("head", "layer") if name not in maps.dims])
     maps = maps.transpose("layer", "head", ...)
     figure, grid = panels(
         maps.sizes["layer"] * maps.sizes["head"], min(max(maps.sizes["head"], 2), 4), height=3.4
@@ -144,7 +143,7 @@ def _draw_tree(axes: Axes, tokens: list[str]) -> None:
     axes.margins(0.08, 0.15)
     axes.set_axis_off()
     axes.set_title(
-        f"{query['HOP']} hop(s) up from ID:{path[0]} is ID:{path[-1]}, so the answer is T:{types[path[-1]]}",
+        f"{query['HOP']} hop(s) up from ID:{path[0]} is ID:{path[-1]}, of T:{types[path[-1]]}",
         loc="left",
     )
 

@@ -18,7 +18,7 @@ _MOST_LABELS = 60
 
 @styled
 def signatures(results: Results) -> Figure:
-    """Each defined component of Sig, with one point for each seed. Points are hollow if unsolved."""
+    """Each defined component of Sig, with a point for each seed, which is hollow if unsolved."""
     signed = results.comparable()
     groups = by_variant(signed)
     names = [

@@ -21,7 +21,7 @@ _MOST_LINES = 12
 
 @styled
 def accuracy_against(results: Results, field: str, split: str = "test") -> Figure:
-    """A point for each seed, and a line through their means for each setting of the other fields."""
+    """A point for each seed, and a line of means for each setting of the other fields."""
     trials = _with_fields(results, split, field)
     values = _sorted_values(trials, field)
     on_scale = len(values) > _MOST_TICKS and all(isinstance(value, int | float) for value in values)
@@ -81,7 +81,7 @@ def accuracy_grid(results: Results, rows: str, columns: str, split: str = "test"
 
 def series(trials: Sequence[StoredTrial], axes: Sequence[str]) -> dict[str, list[StoredTrial]]:
     """Trials by name, and by any field that varies even where those on the axes are fixed."""
-    cells = collections.defaultdict(list)
+    cells: dict[Any, list[Any]] = collections.defaultdict(list)
     for each in trials:
         cells[each.trial.name, *(each.fields.get(field) for field in axes)].append(each.fields)
     free: dict[str, dict[str, None]] = collections.defaultdict(dict)

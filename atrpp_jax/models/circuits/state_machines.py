@@ -42,7 +42,7 @@ def mod_counter(language: Language, config: CircuitConfig) -> Circuit:
     task, length = language.settings, language.length
     cyclic = task.name == "automata" and re.fullmatch(r"C\d+|parity", task.automaton)
     if not cyclic or task.table or task.scratchpad or task.labels != "state":
-        remedy = "this circuit needs the states of a cyclic group, such as automata:C5, and no scratchpad"
+        remedy = "this circuit needs the states of a group such as automata:C5, and no scratchpad"
         raise bad_value("model.name", "mod_counter", remedy)
     plan, modulus = Blueprint(language), language.answers
     step, is_first, spare, first_step, later_step, total = (plan.take(1) for _ in range(6))

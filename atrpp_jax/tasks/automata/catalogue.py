@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ def _tabulate(
     states: Sequence[Any],
     inputs: Sequence[Any],
     move: Callable[[Any, Any], Any],
-    labels: dict[str, Callable[[Any], int]] | None = None,
+    labels: Mapping[str, Callable[[Any], int]] | None = None,
     **settings: Any,
 ) -> Automaton:
     number = {state: index for index, state in enumerate(states)}
@@ -140,7 +140,7 @@ def abab() -> Automaton:
 
 
 def addition() -> Automaton:
-    """Two binary numbers, least significant column first. A last column of zeros shows the carry."""
+    """Two binary numbers, lowest column first. A last column of zeros shows the carry."""
     return _tabulate(
         range(4),
         range(4),

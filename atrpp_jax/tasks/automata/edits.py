@@ -34,7 +34,7 @@ def edit_one_input(
     choice = weighted_index(candidates.reshape(count, -1), random.rand(count))
     at, symbol = np.divmod(choice, table.shape[1])
     inputs = np.where(np.arange(steps) == at[:, None], symbol[:, None], run.inputs)
-    return inputs.astype(np.int32), at, candidates.any((1, 2))
+    return inputs.astype(np.int32), at, np.asarray(candidates.any((1, 2)))
 
 
 def role_names(width: int) -> tuple[str, ...]:

@@ -175,7 +175,7 @@ class Automata(Task):
         distribution = (draws[1, 1] * len(chances)).astype(jnp.int32)
         table, chances = jnp.asarray(automaton.table), jnp.asarray(chances)[distribution]
 
-        def step(state: Array, given: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        def step(state: Array, given: Any) -> tuple[Array, Any]:
             scripted, draw = given
             symbol = jnp.where(scripted == FREE, weighted_index(chances[state], draw), scripted)
             return table[state, symbol], (symbol, table[state, symbol])
