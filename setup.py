@@ -46,6 +46,7 @@ setup(
     extras_require={
         "cuda": ["jax[cuda12]"],
         "tpu": ["jax[tpu]"],
+        "peers": ["torch>=2.4", "transformer-lens>=4.5", "mambapy>=1.2"],
         "dev": [
             "chex",
             "hypothesis",

@@ -55,7 +55,9 @@ def run_command(parser: Parser, main: Callable[[argparse.Namespace], int]) -> No
             rest, argparse.Namespace(overrides=overrides, override_flags=flags)
         )
 
-    logging.set_verbosity(logging.ERROR)  # Orbax logs dozens of lines for each checkpoint.
+    # Orbax logs dozens of lines for each checkpoint, and on a full disk tracebacks from its threads.
+    logging.set_verbosity(logging.FATAL)
+    sys.unraisablehook = lambda _: None
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     try:
         app.run(main, flags_parser=parse)  # type: ignore[arg-type]

@@ -26,12 +26,12 @@ FLIPFLOP = [
 ]
 
 
-def start(module, *arguments, devices=None, **options):
+def start(module, *arguments, devices=None, within=(), **options):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}
     if devices:
         environment["JAX_NUM_CPU_DEVICES"] = str(devices)
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-    command = [sys.executable, "-m", module, *map(str, arguments)]
+    command = [*within, sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, text=True, **streams)
 
 

@@ -29,6 +29,9 @@ from atrpp_jax.training.engine import Engine, Layout
 from atrpp_jax.training.metrics import Row
 from atrpp_jax.training.trainer import DivergedError, Job, Outcome, train
 
+# Slurm sends SIGUSR2 to every process of a job before its time limit.
+_STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGINT", "SIGUSR2")]
+
 
 def prepare_jax(trials: Sequence[Trial]) -> None:
     """Call it before JAX starts. Whatever the user has chosen stays."""
@@ -114,7 +117,7 @@ class _Worker:
         except Exception as error:
             return self._fail(run, error)
         self.ended.add(run)
-        return say(f"[{len(self.ended)}/{self.total}] {run.title} is done")
+        return say(f"[{len(self.ended)}/{self.total}] {run.folder.name} is done")
 
     def _train(self, group: Group, runs: list[TrialRun]) -> None:
         if not runs:
@@ -211,7 +214,7 @@ def _stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    before = {number: signal.signal(number, request) for number in (signal.SIGTERM, signal.SIGINT)}
+    before = {number: signal.signal(number, request) for number in _STOP_SIGNALS}
     try:
         yield stop
     finally:

@@ -125,7 +125,9 @@ class Treecall(Task):
         roles = np.select(
             [*parts, position < end, position < end + 2], [0, 1, 2, 3, 4, 5 + position - end], -1
         )
-        records = np.select([parts[1], parts[3], position < end], [referent, rival, position], -1)
+        records = np.select(
+            [parts[0] | parts[1], parts[3], position < end], [referent, rival, position], -1
+        )
         corrupted = self._encode(edited)._replace(valid=works.any(1))
         return PairBatch(clean, corrupted, records, roles, 0 * choice)
 

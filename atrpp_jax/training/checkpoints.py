@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import sys
 import warnings
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -48,10 +49,11 @@ class Checkpoints:
             try:
                 checkpointer.save(path, jax.tree.map(np.asarray, _stored(state)))
             except ValueError as error:  # How TensorStore reports a full disk.
-                reason = str(error).partition(" [")[0]
                 raise OSError(
-                    errno.EIO, f"cannot write a checkpoint ({reason})", str(path)
+                    errno.EIO, "cannot write a checkpoint; is the disk full?", str(path)
                 ) from error
+        if jax.process_index() and not self._steps:  # See `_orbax`. This proves that it works.
+            self._read(step, _stored(state))
         storage.write_text(self._folder / str(step) / _WHOLE, "")
         self._steps.append(step)
         while len(self._steps) > _KEPT:
@@ -107,20 +109,21 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def _orbax(path: epath.Path, reading: bool = False) -> Iterator[tuple[Any, epath.Path]]:
-    """Orbax works on a local folder, so an object store needs nothing but reads and writes."""
-    with storage.staged(path, reading) as local:
-        yield _checkpointer(), local
+    """Orbax works on a local folder, so an object store needs nothing but reads and writes.
 
-
-@cache
-def _checkpointer() -> Any:
+    It writes NumPy arrays only in process 0, and elsewhere saves an empty checkpoint in silence.
+    Here each process has trials of its own, so each is shown to Orbax as a process 0 on its own.
+    """
     import orbax.checkpoint as ocp  # Slow to import, and config errors must come at once.
 
-    # Each process saves its own trials, and must not wait for the others.
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(me, {me}, barrier_sync_key_prefix=f"process{me}")
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    hosts = sys.modules[ocp.multihost.process_index.__module__]
+    with (
+        mock.patch.object(hosts, "process_index", lambda: 0),
+        storage.staged(path, reading) as local,
+    ):
+        alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+        yield ocp.Checkpointer(handler, multiprocessing_options=alone), local
 
 
 def _stored(state: TrainState) -> dict[str, Any]:

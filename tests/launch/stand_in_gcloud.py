@@ -75,9 +75,8 @@ def main(cloud, arguments):
         elif verb == "ssh":
             hosts = f"127.0.0.1:{(cloud / 'port').read_text()},2,{index}"
             environment = {**os.environ, "HOME": str(home), "ATRPP_HOSTS": hosts, "PYTHONPATH": ""}
-            subprocess.run(
-                ["bash", "-c", flags["--command"]], cwd=home, env=environment, check=True
-            )
+            if subprocess.call(["bash", "-c", flags["--command"]], cwd=home, env=environment):
+                sys.exit(f"ERROR: the command failed on worker {index}")
 
 
 if __name__ == "__main__":

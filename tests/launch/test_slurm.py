@@ -44,8 +44,6 @@ def test_a_sweep_runs_as_an_array_through_a_requeue(tmp_path):
     wait_until(lambda: list(workdir.glob("trials/*seed0/checkpoints/*/complete")))
     slurm("scancel", "--signal=USR2", jobs[0])  # What Slurm sends before a timeout.
     wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", jobs[0]))
-    wait_until(lambda: "PENDING" in slurm("squeue", "--format=%T"))
-    slurm("scontrol", "update", f"jobid={jobs[0]}", "StartTime=now")
     wait_until(lambda: not slurm("squeue", "--noheader"), 600)
     assert [row["status"] for row in results(workdir)] == ["complete"] * 4 * 5
     assert "4 complete" in run("launch.submit", "status", f"--workdir={workdir}").stdout

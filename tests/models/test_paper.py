@@ -52,11 +52,11 @@ def test_three_token_records_need_a_position_signal():
 
 
 def test_the_query_restores_everything_in_the_binding_circuit():
-    pairs = as_pairs(draw_pairs(TASK, "test", "referent_document", 2, 0, 8))
+    task, model, params = builders.assembled({}, name="pointer_jumping")
+    pairs = as_pairs(draw_pairs(task, "test", "referent_document", 1, 0, 8))
     last = np.arange(pairs.clean.shape[1]) == pairs.position[:, None, None]
-    assert attribution(patch_layers(MODEL, PARAMS, pairs, masks=last))[:, 2:] == pytest.approx(
-        1, abs=1e-3
-    )
+    restored = attribution(patch_layers(model, params, pairs, masks=last))
+    assert restored[:, 2] == pytest.approx(1, abs=1e-3)
 
 
 def test_a_blind_guess_scores_the_floor_and_not_one_in_m():

@@ -34,7 +34,10 @@ SMALL = {
 
 def run(workdir, **overrides):
     fields = SMALL | {name.replace("__", "."): value for name, value in overrides.items()}
-    trials = resolve(with_overrides(atrpp_jax.default_config("flipflop"), fields))
+    sweep = fields.pop("sweep", [])
+    trials = resolve(
+        {**with_overrides(atrpp_jax.default_config("flipflop"), fields), "sweep": sweep}
+    )
     return run_trials(trials, storage.absolute(workdir))
 
 

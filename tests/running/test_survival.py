@@ -2,7 +2,6 @@
 
 import json
 import random
-import resource
 import signal
 import subprocess
 import time
@@ -85,11 +84,9 @@ def test_a_second_launch_is_refused_and_a_full_disk_loses_nothing(tmp_path):
         path: data for path, data in contents(tmp_path).items() if "checkpoints" in path.parts
     }
 
-    def fill_the_disk():
-        """Writes past this size fail. The trial's record fits, and a checkpoint does not."""
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
-
+    # Writes past this size fail, as on a full disk. The trial's record fits, and a checkpoint not.
+    full_disk = ["bash", "-c", 'ulimit -f 8 && exec "$@"', "bash"]
     flags += ["--config.train.checkpoint_every=1"]
-    failed = run("experiments.run", *flags, code=1, preexec_fn=fill_the_disk)
+    failed = run("experiments.run", *flags, code=1, within=full_disk)
     assert "run the same command again" in failed.stderr
     assert stored and stored.items() <= contents(tmp_path).items()

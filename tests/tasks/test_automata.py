@@ -77,7 +77,7 @@ ORACLES = {
         x[: at + 1] == [0, 1, 0, 1] * (at // 4 + 1) for at in range(len(x))
     ],
     ("Dyck", "top"): running(brackets, [], lambda stack: stack[-1] + 1 if stack else 0),
-    ("permutation_reset4", "state"): running(reset, None, rank),
+    ("permutation_reset4", "state"): running(reset, (0, 1, 2, 3), rank),
 }
 
 

@@ -76,4 +76,5 @@ def test_corruptions_are_well_formed_and_change_the_answer(fields, solve, corrup
         assert np.not_equal(clean, edited).sum() == edits
         key, value = list(roles).index(0), list(roles).index(1)
         assert [clean[key], clean[value]] == [clean[-1], *answer.values()]
-        assert records[key] == records[value] and (records == records[key]).sum() == 2
+        assert records[key] == records[value]
+        assert (records == records[key]).sum() == 2 or corruption == "referent_query"

@@ -1,0 +1,84 @@
+"""Times this project's real code paths beside its peers, in float32 on the same cores."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import importlib.util
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from atrpp_jax import devices, storage
+from atrpp_jax.errors import bad_value, choose_from
+from atrpp_jax.running.progress import say
+from experiments.benchmarks import timing, workloads
+from experiments.benchmarks.cases import CASES, Setting
+from experiments.command_line import Parser, run_command, whole_number
+
+_PEERS = ("torch", "transformer_lens", "mambapy")
+
+
+def main(flags: argparse.Namespace) -> int:
+    names = flags.only.split(",") if flags.only else list(CASES)
+    for name in set(names) - CASES.keys():
+        raise bad_value("only", name, choose_from(name, CASES))
+    if (output := storage.absolute(flags.output)).is_dir():
+        raise bad_value("output", flags.output, "this is a folder; name a file")
+    jax.config.update("jax_enable_compilation_cache", False)
+    devices.use_cpu_cores([workloads.BATCH])
+    setting = Setting(_peers(), flags.repeats, timing.matmul_peak())
+    libraries = ("jax", "flax", *(_PEERS if setting.peers else ()))
+    report: dict[str, Any] = {
+        "hardware": _hardware(setting.peak),
+        "versions": {name: importlib.metadata.version(name) for name in libraries},
+        "ratios": {},
+        "cases": {},
+    }
+    for number, name in enumerate(names, 1):
+        say(f"[{number}/{len(names)}] {name}")
+        report["cases"][name] = figures = CASES[name](setting)
+        report["ratios"] |= figures.pop("ratios", {})
+        storage.write_json(output, report)
+    for name, ratio in report["ratios"].items():
+        print(f"{name:20}" + ("needs the peers" if ratio is None else f"{ratio:.2f}"))
+    return 0
+
+
+def _peers() -> Any:
+    if jax.default_backend() != "cpu":
+        say("note: the peers run on a CPU, so they are left out; set JAX_PLATFORMS=cpu to compare")
+        return None
+    if not all(map(importlib.util.find_spec, _PEERS)):
+        say("note: the peers are not installed, so their ratios are null; install '.[peers]'")
+        return None
+    from experiments.benchmarks import peers
+
+    peers.torch.set_num_threads(devices.cpu_cores())
+    return peers
+
+
+def _hardware(peak: float) -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    named = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return {
+        "processor": named[0] if named else platform.processor(),
+        "cores": devices.cpu_cores(),
+        "devices": f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}",
+        "matmul_gflops": peak / 1e9,
+    }
+
+
+def parser() -> Parser:
+    parser = Parser(prog="python -m experiments.benchmark", description=__doc__)
+    parser.add_argument("--output", required=True, metavar="FILE.json")
+    parser.add_argument("--only", help=f"some of {','.join(CASES)}")
+    parser.add_argument("--repeats", type=whole_number(1, 100), default=3, help="default: 3")
+    return parser
+
+
+if __name__ == "__main__":
+    run_command(parser(), main)

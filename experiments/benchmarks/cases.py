@@ -1,0 +1,231 @@
+"""Each case gives its timings, and the ratios that follow from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from atrpp_jax.interventions import cone, general
+from atrpp_jax.models import costs
+from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.training.config import TrainConfig
+from atrpp_jax.training.engine import Engine, Layout
+from atrpp_jax.training.engine import Work as Training
+from atrpp_jax.training.program import Program, numbers
+from atrpp_jax.training.step import initial_state, training_batch
+from experiments.benchmarks import workloads
+from experiments.benchmarks.timing import Figures, Work, race, speed_up
+from experiments.benchmarks.workloads import BATCH, MAMBA, TRANSFORMER
+
+_GRID_TOLERANCE = 1e-4
+_COLD_PAIRS = 256
+_SWEPT = 16
+_LENGTHS = (512, 1024, 2048, 4096, 8192)
+_LINEAR_MIXERS = ("window", "mamba", "mamba2", "based", "deltanet", "lstm", "table")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    peers: Any  # The module, or None if its libraries are not installed.
+    repeats: int
+    peak: float
+
+
+def patch_cold(setting: Setting) -> Figures:
+    """Once, from nothing compiled."""
+    task, model, params = workloads.build(TRANSFORMER)
+    pairs = workloads.even_pairs(task, _COLD_PAIRS)
+    jax.clear_caches()
+    works = {"ours": Work(lambda: cone.patch_layers(model, params, pairs), warm_up=False)}
+    if setting.peers:
+        bridge = setting.peers.bridge_with(model, params)
+        # In batches, which it runs faster than all the pairs at once.
+        batches = [
+            type(pairs)(*(x[at : at + BATCH] for x in pairs)) for at in range(0, _COLD_PAIRS, BATCH)
+        ]
+        works["transformer_lens"] = Work(
+            lambda: [setting.peers.stock_grid(bridge, each) for each in batches], warm_up=False
+        )
+    times = race(works, 1)
+    return {"times": times, "ratios": {"patch_cold": speed_up(times, "ours", "transformer_lens")}}
+
+
+def patch_warm(setting: Setting) -> Figures:
+    task, model, params = workloads.build(TRANSFORMER)
+    pairs, grids = workloads.even_pairs(task, BATCH), {}
+    time = pairs.clean.shape[1]
+    one_run = costs.flops_per_token(model, time, training=False) * time * BATCH
+
+    def keeping(name: str, grid: Any) -> Any:
+        return lambda: grids.update({name: grid()})
+
+    works = {
+        "ours": Work(
+            keeping("ours", lambda: cone.patch_layers(model, params, pairs).patched.mean(0))
+        )
+    }
+    if peers := setting.peers:
+        bridge, layers = peers.bridge_with(model, params), model.config.layers
+        for name, grid, runs in (
+            ("transformer_lens", peers.stock_grid, layers),
+            ("tuned", peers.tuned_grid, (layers + 1) / 2),
+        ):
+            works[name] = Work(
+                keeping(name, partial(grid, bridge, pairs)), one_run * time * runs, warm_up=False
+            )
+    times = race(works, setting.repeats, setting.peak)
+    ratios = {
+        "patch_warm": speed_up(times, "ours", "transformer_lens"),
+        "patch_tuned_peer": speed_up(times, "ours", "tuned"),
+    }
+    return {"times": times, "ratios": ratios, "largest_difference": _largest_difference(grids)}
+
+
+def patch_ssm(setting: Setting) -> Figures:
+    task, model, params = workloads.build(MAMBA)
+    pairs, grids = workloads.even_pairs(task, BATCH), {}
+
+    def run(name: str, patcher: Any) -> None:
+        grids[name] = patcher.patch_layers(model, params, pairs, "block_input").patched
+
+    # One pair is enough to compile the general path.
+    general.patch_layers(model, params, workloads.even_pairs(task, 1), "block_input")
+    works = {
+        "ours": Work(partial(run, "ours", cone)),
+        "general": Work(partial(run, "general", general), warm_up=False),
+    }
+    times = race(works, setting.repeats)
+    return {
+        "times": times,
+        "ratios": {"patch_ssm": speed_up(times, "ours", "general")},
+        "largest_difference": _largest_difference(grids),
+    }
+
+
+def train_transformer(setting: Setting) -> Figures:
+    return _train(setting, TRANSFORMER, "pytorch", steps=20)
+
+
+def train_mamba(setting: Setting) -> Figures:
+    return _train(setting, MAMBA, "mambapy", steps=4)
+
+
+def sweep(setting: Setting) -> Figures:
+    """Each side starts with an empty cache of compiled programs. The separate runs then share theirs."""
+    seeds = list(map(str, range(_SWEPT)))
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def run(side: str, groups: list[str]) -> None:
+            environment = {**os.environ, "JAX_COMPILATION_CACHE_DIR": f"{scratch}/{side}"}
+            for group in groups:
+                flags = [
+                    "--config=smoke",
+                    f"--config.seeds={group}",
+                    f"--workdir={tempfile.mkdtemp(dir=scratch)}",
+                ]
+                subprocess.run(
+                    [sys.executable, "-m", "experiments.run", *flags],
+                    env=environment,
+                    check=True,
+                    capture_output=True,
+                )
+
+        sides = {"packed": [",".join(seeds)], "separate": seeds}
+        times = race(
+            {
+                side: Work(partial(run, side, groups), warm_up=False)
+                for side, groups in sides.items()
+            },
+            1,
+        )
+    return {"times": times, "ratios": {"sweep": speed_up(times, "packed", "separate")}}
+
+
+def scaling(setting: Setting) -> Figures:
+    """The power of the length that a forward pass's time grows with."""
+    exponents, all_times = {}, {}
+    for name in _LINEAR_MIXERS:
+        _, model, params = workloads.build(
+            dataclasses.replace(TRANSFORMER, name=name, layers=1, mlp_ratio=0.0)
+        )
+        forward = partial(jax.jit(model.apply), jax.device_put({"params": params}))
+
+        def run(length: int, forward: Any = forward) -> None:
+            for _ in range(5):
+                forward(np.zeros((1, length), np.int32)).block_until_ready()
+
+        all_times[name] = times = race(
+            {f"{name} {n}": Work(partial(run, n)) for n in _LENGTHS}, setting.repeats
+        )
+        seconds = [each["median_seconds"] for each in times.values()]
+        exponents[name] = float(np.polyfit(np.log(_LENGTHS), np.log(seconds), 1)[0])
+    return {"times": all_times, "exponents": exponents}
+
+
+def start_up(setting: Setting) -> Figures:
+    def run(flag: str) -> None:
+        subprocess.run(
+            [sys.executable, "-m", "experiments.run", "--config=atrpp", flag], capture_output=True
+        )
+
+    flags = {"help": "--help", "config error": "--config.model.name=none"}
+    return {
+        "times": race(
+            {name: Work(partial(run, flag)) for name, flag in flags.items()}, setting.repeats
+        )
+    }
+
+
+CASES = {
+    case.__name__: case
+    for case in (
+        patch_cold,
+        patch_warm,
+        patch_ssm,
+        train_transformer,
+        train_mamba,
+        sweep,
+        scaling,
+        start_up,
+    )
+}
+
+
+def _train(setting: Setting, config: ModelConfig, peer: str, steps: int) -> Figures:
+    task, model, _ = workloads.build(config)
+    train = TrainConfig(batch_size=BATCH, optimizer="adamw", learning_rate=1e-3, data_seed=0)
+    program, length = Program.of(task, model, train), task.sequence_length("train")
+    engine, state = Engine(program, Layout("devices")), jax.device_get(initial_state(program, 0))
+    sample = jax.jit(partial(training_batch, task, train, level=0, indices=np.arange(BATCH)))
+    flops = costs.flops_per_token(model, length) * length * BATCH * steps
+    works = {
+        "ours": Work(lambda: engine.advance([Training(state, numbers(train, 0), steps)]), flops),
+        "sampling": Work(lambda: jax.block_until_ready([sample(step) for step in range(steps)])),
+    }
+    if setting.peers:
+        works[peer] = Work(setting.peers.trainer(model, sample(0), steps), flops)
+    times = race(works, max(setting.repeats, 3), setting.peak)
+    seconds = {name: each["median_seconds"] for name, each in times.items()}
+    return {
+        "times": times,
+        "ratios": {f"train_{config.name}": speed_up(times, "ours", peer)},
+        "tokens_per_second": {
+            name: length * BATCH * steps / seconds[name] for name in seconds.keys() - {"sampling"}
+        },
+        "sampling_share": seconds["sampling"] / seconds["ours"],
+    }
+
+
+def _largest_difference(grids: dict[str, np.ndarray]) -> float:
+    difference = max(float(abs(grid - grids["ours"]).max()) for grid in grids.values())
+    if not difference <= _GRID_TOLERANCE:
+        raise RuntimeError(f"the grids differ by {difference:.2g}, so their times mean nothing")
+    return difference

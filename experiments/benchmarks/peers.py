@@ -1,0 +1,189 @@
+"""The same work in PyTorch, TransformerLens and mambapy. They come with the `peers` extra."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from mambapy.mamba import Mamba, MambaConfig
+from torch import nn
+from torch.nn import functional
+from transformer_lens import patching
+from transformer_lens.model_bridge import TransformerBridge
+
+from atrpp_jax.interventions.pairs import Pairs
+from atrpp_jax.models.backbone import Backbone, Params
+from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.tasks.base import Example
+
+_EPSILON = 1e-6
+_ROWS_PER_CALL = 33  # The quickest of 11, 33 and 99 for the tuned patcher.
+
+
+def bridge_with(model: Backbone, params: Params) -> Any:
+    """A TransformerLens model that computes the same function."""
+    config, size = model.config, model.config.width // model.config.heads
+    bridge = TransformerBridge.boot_native(
+        {
+            **{
+                "d_model": config.width,
+                "d_head": size,
+                "n_heads": config.heads,
+                "n_layers": config.layers,
+            },
+            **{
+                "d_mlp": round(config.mlp_ratio * config.width),
+                "act_fn": "gelu_new",
+                "n_ctx": model.vocabulary.length,
+            },
+            **{"d_vocab": len(model.vocabulary.parts), "d_vocab_out": model.vocabulary.answers},
+            **{"normalization_type": "RMS", "eps": _EPSILON},
+            **{
+                "positional_embedding_type": "rotary",
+                "rotary_dim": size,
+                "rotary_base": int(config.rope_base),
+            },
+        },
+        device="cpu",
+    ).eval()
+    # It rotates neighbouring channels together, where we pair the two halves of a head.
+    order = np.arange(config.width).reshape(config.heads, 2, -1).swapaxes(1, 2).ravel()
+    weights = {
+        "tok_embed": params["embedding"]["table"],
+        "ln_out": params["final_norm"]["scale"],
+        "head": params["readout"]["kernel"].T,
+    }
+    biases = {}
+    for layer in range(config.layers):
+        block = params[f"blocks_{layer}"]
+        kernels = {name: each["kernel"].T for name, each in block["mixer"].items()}
+        named = {
+            **{"ln1": block["mixer_norm"]["scale"], "ln2": block["mlp_norm"]["scale"]},
+            **{
+                "attn.q": kernels["query"][order],
+                "attn.k": kernels["key"][order],
+                "attn.v": kernels["value"],
+                "attn.o": kernels["output"],
+            },
+            **{
+                "mlp.fc_in": block["mlp"]["input"]["kernel"].T,
+                "mlp.fc_out": block["mlp"]["output"]["kernel"].T,
+            },
+        }
+        weights |= {f"layers.{layer}.{name}": each for name, each in named.items()}
+        biases[f"layers.{layer}.mlp.fc_in"] = block["mlp"]["input"]["bias"]
+    for path, parameter in bridge.original_model.named_parameters():
+        name, _, kind = path.replace("._original_component", "").rpartition(".")
+        value = weights[name] if kind == "weight" else biases.get(name, np.zeros(parameter.shape))
+        parameter.data = torch.tensor(np.ascontiguousarray(value), dtype=torch.float32)
+    return bridge
+
+
+def _scores(logits: Any, answers: Any) -> Any:
+    return logits[:, -1].log_softmax(-1)[torch.arange(len(logits)), answers]
+
+
+@torch.no_grad()
+def stock_grid(bridge: Any, pairs: Pairs) -> np.ndarray:
+    """`[layers, positions]`: the mean over pairs, from the library's own function."""
+    clean, corrupted, _, answers = (torch.tensor(np.asarray(field)).long() for field in pairs)
+    _, cache = bridge.run_with_cache(clean)
+    return patching.get_act_patch_resid_pre(
+        bridge, corrupted, cache, lambda logits: _scores(logits, answers).mean()
+    ).numpy()
+
+
+@torch.no_grad()
+def tuned_grid(bridge: Any, pairs: Pairs) -> np.ndarray:
+    """The same, with positions along the batch and the layers below each patch skipped."""
+    clean, corrupted, _, answers = (torch.tensor(np.asarray(field)).long() for field in pairs)
+    sources, bases = (bridge.run_with_cache(tokens)[1] for tokens in (clean, corrupted))
+    count, time = clean.shape
+    grid, masks = (
+        torch.zeros(len(bridge.blocks), time),
+        torch.eye(time, dtype=torch.bool)[..., None],
+    )
+    for layer, pair in np.ndindex(len(grid), count):
+        for rows in torch.arange(time).split(_ROWS_PER_CALL):
+            x = torch.where(
+                masks[rows], sources["resid_pre", layer][pair], bases["resid_pre", layer][pair]
+            )
+            for block in list(bridge.blocks)[layer:]:
+                output = block(x)
+                x = output[0] if isinstance(output, tuple) else output
+            grid[layer, rows] += (
+                _scores(bridge.unembed(bridge.ln_final(x[:, -1:])), answers[pair]) / count
+            )
+    return grid.numpy()
+
+
+class _Block(nn.Module):
+    def __init__(self, config: ModelConfig, length: int) -> None:
+        super().__init__()
+        width, half, hidden = (
+            config.width,
+            config.width // config.heads // 2,
+            round(config.mlp_ratio * config.width),
+        )
+        angles = torch.arange(length)[:, None] * config.rope_base ** -(torch.arange(half) / half)
+        self.heads, self.cos, self.sin = config.heads, angles.cos(), angles.sin()
+        self.inputs = nn.Sequential(nn.RMSNorm(width, _EPSILON), nn.Linear(width, 3 * width, False))
+        self.output = nn.Linear(width, width, False)
+        self.mlp = nn.Sequential(
+            nn.RMSNorm(width, _EPSILON),
+            nn.Linear(width, hidden),
+            nn.GELU("tanh"),
+            nn.Linear(hidden, width, False),
+        )
+
+    def forward(self, x: Any) -> Any:
+        query, key, value = self.inputs(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        y = functional.scaled_dot_product_attention(
+            self._rotate(query), self._rotate(key), value, is_causal=True
+        )
+        x = x + self.output(y.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+    def _rotate(self, x: Any) -> Any:
+        first, second = x.chunk(2, -1)
+        return torch.cat(
+            [first * self.cos - second * self.sin, first * self.sin + second * self.cos], -1
+        )
+
+
+def trainer(model: Backbone, batch: Example, steps: int) -> Callable[[], object]:
+    """Steps of eager PyTorch with fused AdamW. It reuses one batch, and so pays for no sampling."""
+    config = model.config
+    tokens, positions, targets = (
+        torch.tensor(np.asarray(x)).long() for x in (batch.tokens, batch.positions, batch.targets)
+    )
+    if config.name == "mamba":
+        body = Mamba(
+            MambaConfig(
+                config.width,
+                config.layers,
+                d_state=config.state_size,
+                expand_factor=config.expand,
+                pscan=True,
+            )
+        )
+    else:
+        body = nn.Sequential(*(_Block(config, tokens.shape[1]) for _ in range(config.layers)))
+    trunk = nn.Sequential(nn.Embedding(len(model.vocabulary.parts), config.width), body)
+    head = nn.Sequential(
+        nn.RMSNorm(config.width, _EPSILON), nn.Linear(config.width, model.vocabulary.answers, False)
+    )
+    parameters = [*trunk.parameters(), *head.parameters()]
+    optimizer = torch.optim.AdamW(parameters, 1e-3, fused=True)
+
+    def run() -> None:
+        for _ in range(steps):
+            logits = head(trunk(tokens)[torch.arange(len(tokens))[:, None], positions])
+            optimizer.zero_grad()
+            functional.cross_entropy(logits.flatten(0, 1), targets.flatten()).backward()
+            nn.utils.clip_grad_norm_(parameters, 1.0)
+            optimizer.step()
+
+    return run

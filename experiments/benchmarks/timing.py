@@ -1,0 +1,98 @@
+"""Times rivals in turn, so that a busy moment on the machine hits them alike."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from atrpp_jax.running.progress import say
+
+Figures = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    run: Callable[[], object]  # Must not return before its work is done.
+    flops: float | None = None
+    warm_up: bool = True
+
+
+def race(works: Mapping[str, Work], repeats: int, peak: float | None = None) -> dict[str, Figures]:
+    """A first call is timed apart. What it takes beyond the median is compilation."""
+    first = {name: _timed(work.run) for name, work in works.items() if work.warm_up}
+    times: dict[str, list[float]] = {name: [] for name in works}
+    memory = dict.fromkeys(works, 0.0)
+    for _ in range(repeats):
+        for name, work in works.items():
+            with peak_memory() as used:
+                times[name].append(_timed(work.run))
+            memory[name] = max(memory[name], used[0])
+    figures = {}
+    for name, work in works.items():
+        median = statistics.median(times[name])
+        figures[name] = {
+            "median_seconds": median,
+            "seconds": times[name],
+            "spread": (max(times[name]) - min(times[name])) / median,
+            "compile_seconds": max(first[name] - median, 0) if name in first else None,
+            "peak_memory_mb": memory[name],
+            "share_of_peak": work.flops / median / peak if work.flops and peak else None,
+        }
+        say(f"  {name}: {median:.3g} s")
+    return figures
+
+
+def speed_up(figures: Mapping[str, Figures], ours: str, theirs: str) -> float | None:
+    """None if the peer is not installed."""
+    return (
+        figures[theirs]["median_seconds"] / figures[ours]["median_seconds"]
+        if theirs in figures
+        else None
+    )
+
+
+def matmul_peak() -> float:
+    """The best FLOPs a second of large float32 products, in NumPy on a CPU and otherwise in JAX."""
+    on_cpu = jax.default_backend() == "cpu"
+    size = 2048 if on_cpu else 8192
+    x: Any = np.ones((size, size), np.float32) if on_cpu else jax.numpy.ones((size, size))
+    with jax.default_matmul_precision("highest"):
+        best = min(_timed(lambda: jax.block_until_ready(x @ x)) for _ in range(8))
+    return 2 * size**3 / best * (1 if on_cpu else jax.local_device_count())
+
+
+@contextlib.contextmanager
+def peak_memory() -> Iterator[list[float]]:
+    """Gives a list whose one item ends as the most resident MB of this process, or its children."""
+    used, done, me = [0.0], threading.Event(), psutil.Process()
+
+    def watch() -> None:
+        while True:
+            with contextlib.suppress(psutil.Error):
+                processes = me.children() or [me]
+                used[0] = max(used[0], sum(each.memory_info().rss for each in processes) / 2**20)
+            if done.wait(0.2):
+                return
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield used
+    finally:
+        done.set()
+        thread.join()
+
+
+def _timed(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start

@@ -1,0 +1,38 @@
+"""The shapes that every part of the benchmark uses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from atrpp_jax.assembly import assemble
+from atrpp_jax.interventions.pairs import Pairs
+from atrpp_jax.models.backbone import Backbone, Params
+from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.tasks.atrpp import AtrppConfig
+from atrpp_jax.tasks.base import Task
+
+BATCH = 32
+# 32 records and one query are 99 tokens.
+TASK = AtrppConfig(max_nodes=32, min_nodes=32, num_keys=64, queries=1)
+_SIZES: dict[str, Any] = {"layers": 4, "width": 128, "heads": 4, "shared_embeddings": False}
+TRANSFORMER = ModelConfig(name="transformer", mlp_ratio=4.0, rope_base=10_000.0, **_SIZES)
+MAMBA = ModelConfig(name="mamba", mlp_ratio=0.0, expand=2, state_size=16, **_SIZES)
+
+
+def build(config: ModelConfig) -> tuple[Task, Backbone, Params]:
+    task, model, _ = assemble(TASK, config)
+    params = jax.jit(model.init)(jax.random.key(0), np.zeros((1, 2), np.int32))["params"]
+    return task, model, jax.device_get(params)
+
+
+def even_pairs(task: Task, count: int) -> Pairs:
+    """One token of each document changes, at positions spread evenly over it."""
+    examples = task.examples("test", 0, count)
+    clean, rows = np.asarray(examples.tokens), np.arange(count)
+    edits = ((rows + 0.5) * 3 * TASK.max_nodes / count).astype(int)
+    corrupted = clean.copy()
+    corrupted[rows, edits] = (clean[rows, edits] + 1) % len(task.token_parts)
+    return Pairs(clean, corrupted, examples.positions[:, 0], examples.targets[:, 0])
