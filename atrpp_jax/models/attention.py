@@ -30,6 +30,14 @@ MAPS = "attention_maps"
 _SMALLEST_BLOCK = 32
 
 
+def fused_kernel(dtype: Any, head_size: int) -> str | None:
+    """cuDNN's attention needs bfloat16, a GPU from Ampere on, and certain head sizes."""
+    if jax.default_backend() != "gpu" or dtype != jnp.bfloat16 or head_size % 8 or head_size > 128:
+        return None
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+    return "cudnn" if capability[:-2].isdigit() and int(capability[:-2]) >= 8 else None
+
+
 class Cache(NamedTuple):
     """The last slot holds the latest token. Slots before the first token are ignored."""
 
@@ -80,6 +88,9 @@ class Attention(Mixer):
         in_blocks = self.windowed and positions is None and time > 2 * block
         if in_blocks and not self._keeps_maps:
             y = self._attend_in_blocks(queries, cache, block)
+        elif queries.shape == keys.shape and positions is None and (kernel := self._kernel(queries)):
+            parts = (each.swapaxes(1, 2) for each in (queries, keys, values))
+            y = jax.nn.dot_product_attention(*parts, is_causal=True, implementation=kernel).swapaxes(1, 2)
         else:
             key_at = start + time + jnp.arange(-keys.shape[2], 0)
             y = self._attend(queries, keys, values, query_at[:, None], key_at)
@@ -90,6 +101,14 @@ class Attention(Mixer):
     @property
     def _keeps_maps(self) -> bool:
         return self.is_mutable_collection(MAPS) and not self.is_initializing()
+
+    def _kernel(self, queries: Array) -> Any:
+        """The fused kernel to use, if there is one and the attention is of the plain kind."""
+        config = self.config
+        biased = config.positions == "alibi" or config.recency_bias or config.log_length_scaling
+        changed = config.dropout.attention or config.hard_attention != "never"
+        special = self.windowed or self._keeps_maps or biased or changed
+        return None if special else fused_kernel(queries.dtype, queries.shape[-1])
 
     def _attend(
         self,

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -35,7 +38,10 @@ class Mamba(Mixer):
         skip = self.param("skip", nn.initializers.ones, (inner,))
         step = nn.softplus(Linear(inner, scale=0.5, name="step")(low_rank) + step_bias)
 
-        y, state = selective_scan(query, key, value, step, jnp.exp(log_rate), state)
+        # An accelerator is slow at many small steps, and a CPU at the extra work of a parallel scan.
+        on_cpu = jax.default_backend() == "cpu"
+        scan = selective_scan if on_cpu else partial(parallel_scan, chunk_size=config.chunk_size)
+        y, state = scan(query, key, value, step, jnp.exp(log_rate), state)
         y = (y.astype(x.dtype) + skip * value) * nn.silu(Linear(inner, name="gate")(x))
         return output_projection(width)(y), (tail, state)
 
@@ -59,3 +65,29 @@ def selective_scan(
     inputs = tuple(x.swapaxes(0, 1).astype(jnp.float32) for x in (query, key, value, step))
     state, outputs = jax.lax.scan(advance, state, inputs)
     return outputs.swapaxes(0, 1), state
+
+
+def parallel_scan(
+    query: Array, key: Array, value: Array, step: Array, rate: Array, state: State, chunk_size: int
+) -> tuple[Float[Array, "batch time channels"], State]:
+    """As `selective_scan`, in log depth within each chunk. No matrix product gives these decays."""
+    batch, time, channels = value.shape
+    size = min(chunk_size, time)
+
+    def in_chunks(x: Array) -> Array:  # A step of zero leaves the state as it is.
+        x = jnp.pad(x.astype(jnp.float32), [(0, 0), (0, -time % size), (0, 0)])
+        return x.reshape(batch, -1, size, x.shape[-1]).swapaxes(0, 1)
+
+    def compose(first: Any, second: Any) -> tuple[Array, Array]:
+        return first[0] * second[0], first[1] * second[0] + second[1]
+
+    @jax.checkpoint
+    def advance(state: State, inputs: tuple[Array, ...]) -> tuple[State, Array]:
+        query, key, value, step = inputs
+        steps = jnp.exp(-step[:, :, None] * rate), key[..., None] * (step * value)[:, :, None]
+        decay, written = jax.lax.associative_scan(compose, steps, axis=1)
+        states = decay * state[:, None] + written
+        return states[:, -1], (query[..., None] * states).sum(2)
+
+    state, outputs = jax.lax.scan(advance, state, tuple(map(in_chunks, (query, key, value, step))))
+    return outputs.swapaxes(0, 1).reshape(batch, -1, channels)[:, :time], state

@@ -7,6 +7,7 @@ import dataclasses
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -36,6 +37,8 @@ _STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SI
 def prepare_jax(trials: Sequence[Trial]) -> None:
     """Call it before JAX starts. Whatever the user has chosen stays."""
     devices.use_cpu_cores({trial.train.batch_size for trial in trials}, len(trials))
+    # A kill or a full disk can leave a torn entry. Its program is simply compiled again.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         with contextlib.suppress(OSError):

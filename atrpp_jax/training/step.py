@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,12 +11,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from atrpp_jax.models.backbone import Params
+from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.tasks.base import Aids, Example, Task, example_keys, stream_key
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.loss import Sums, batch_sums, sharpening_weight
 from atrpp_jax.training.optimizer import make_optimizer
 from atrpp_jax.training.program import Numbers, Program
+
+_CPU_RESIDUAL_FLOATS = 2**16
 
 
 class Totals(NamedTuple):
@@ -88,12 +91,14 @@ def train_step(
     supervised, scored, tokens, invalid = total(jnp.stack([x.sum() for x in counted]))
     supervised, keys = jnp.maximum(supervised, 1), _keys(config, "dropout", state.step, indices)
 
-    def objective(params: Params) -> tuple[Array, Sums]:
-        sums = batch_sums(program.model, config, params, batch._replace(hidden=None), keys)
+    def objective(params: Params, part: Example, keys: Array) -> tuple[Array, Sums]:
+        sums = batch_sums(program.model, config, params, part, keys)
         penalty = sharpening_weight(config, state.step) * sums.diffuseness / tokens
         return sums.cross_entropy / supervised + penalty, sums
 
-    gradients, sums = total(jax.grad(objective, has_aux=True)(state.params))
+    gradient = partial(jax.grad(objective, has_aux=True), state.params)
+    parts = _parts(program.model, *batch.tokens.shape)
+    gradients, sums = total(_summed_over_parts(gradient, (batch._replace(hidden=None), keys), parts))
     loss, norm = sums.cross_entropy / supervised, optax.tree.norm(gradients)
     accuracy = sums.correct / jnp.maximum(scored, 1)
     updates, optimizer = make_optimizer(config).update(gradients, state.optimizer, state.params)
@@ -107,6 +112,27 @@ def train_step(
         finite=state.finite & jnp.isfinite(loss) & jnp.isfinite(norm),
         valid_data=state.valid_data & (invalid == 0),
     )
+
+
+def _parts(model: Backbone, rows: int, time: int) -> int:
+    """On a CPU, a few rows at a time are faster, because their activations stay in its cache."""
+    if jax.default_backend() != "cpu":
+        return 1
+    fitting = max(1, int(__import__("os").environ.get("MB", _CPU_RESIDUAL_FLOATS)) // (time * model.config.width))
+    return rows // max(size for size in range(1, min(fitting, rows) + 1) if rows % size == 0)
+
+
+def _summed_over_parts(function: Callable[..., Any], arguments: Any, parts: int) -> Any:
+    if parts == 1:
+        return function(*arguments)
+    split = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), arguments)
+    function = jax.jit(function)  # So that it is traced once, and not again for its shapes.
+    shapes = jax.eval_shape(function, *jax.tree.map(lambda x: x[0], split))
+
+    def add(total: Any, part: Any) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, function(*part)), None
+
+    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), split)[0]
 
 
 def _keys(config: TrainConfig, purpose: str, step: ArrayLike, indices: Array) -> Array:

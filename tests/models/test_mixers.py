@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from atrpp_jax.models import costs
+from atrpp_jax.models import attention, costs
 from atrpp_jax.models.attention import MAPS
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.based import taylor_features
 from atrpp_jax.models.decoding import decode
 from atrpp_jax.models.layers import TRAINING
-from atrpp_jax.models.mamba import selective_scan
+from atrpp_jax.models.mamba import parallel_scan, selective_scan
 from atrpp_jax.models.registry import MIXERS
 from tests.builders import VOCABULARY, random_model, random_tokens, small_config
 from tests.models.suite import ALL, GROWING, PLAIN, every
@@ -72,7 +72,8 @@ def test_the_chunked_form_equals_the_scan_with_its_gradients(config):
     chex.assert_trees_all_close(run(16), run(1), rtol=2e-3, atol=2e-5)
 
 
-def test_the_selective_scan_and_its_gradients_equal_a_plain_loop():
+@pytest.mark.parametrize("scan", [selective_scan, partial(parallel_scan, chunk_size=3)])
+def test_the_selective_scan_and_its_gradients_equal_a_plain_loop(scan):
     random = np.random.RandomState(0)
     shapes = [(2, 7, 3), (2, 7, 3), (2, 7, 5), (2, 7, 5), (3, 5), (2, 3, 5)]
     inputs = [random.rand(*shape).astype(np.float32) for shape in shapes]
@@ -89,7 +90,7 @@ def test_the_selective_scan_and_its_gradients_equal_a_plain_loop():
         loss = jax.value_and_grad(lambda x: sum(jnp.sin(y).sum() for y in scan(*x)))
         return jax.jit(loss)(inputs)
 
-    chex.assert_trees_all_close(both(selective_scan), both(loop), rtol=1e-4, atol=1e-5)
+    chex.assert_trees_all_close(both(scan), both(loop), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["window", "alibi"])
@@ -104,6 +105,16 @@ def test_windowed_attention_in_blocks_equals_the_dense_form(name):
     for weights in jax.tree.leaves(sown):
         close(weights.sum(-1), 1)
         assert not np.asarray(weights)[..., (distance < 0) | (distance > ALL[name].radius)].any()
+
+
+@pytest.mark.parametrize("name", ["transformer", "sinusoidal"])
+def test_a_fused_kernel_changes_nothing(name, monkeypatch):
+    """XLA's stands in for cuDNN's. It must not be used where attention has a bias."""
+    model, params = random_model(ALL[name])
+    expected, asked = forward(ALL[name])(TOKENS)[0], []
+    monkeypatch.setattr(attention, "fused_kernel", lambda *_: asked.append(1) or "xla")
+    close(jax.jit(lambda tokens: model.apply({"params": params}, tokens))(TOKENS), expected)
+    assert bool(asked) == (name == "transformer")
 
 
 def test_attention_equals_the_one_in_jax():

@@ -1,5 +1,6 @@
 """Lowering catches operations that a platform lacks. It does not run them."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -22,7 +23,9 @@ def lowers(function, *arguments):
 
 
 @every(ALL, quick=("transformer", "mamba"))
-def test_the_training_step_and_both_patchers_lower_for_tpu_and_cuda(config):
+def test_the_training_step_and_both_patchers_lower_for_tpu_and_cuda(config, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")  # Takes the accelerators' paths.
+    config = dataclasses.replace(config, width=16)  # Shares no trace with other tests.
     task, built, _ = builders.assembled({"queries": 2})
     model, train = (
         Backbone(config, built.vocabulary),

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+from atrpp_jax.training import step
 from atrpp_jax.training.config import CurriculumConfig, SharpeningConfig, TrainConfig
 from atrpp_jax.training.engine import Engine, Layout, Work
 from atrpp_jax.training.loss import batch_sums, diffuseness, sharpening_weight
@@ -42,6 +43,14 @@ def test_one_step_on_one_device_equals_one_step_on_four():
     chex.assert_trees_all_close(one, four, rtol=1e-4, atol=2e-5)
     start = initial_state(PROGRAM, 0).params
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), one.params, start)))
+
+
+def test_taking_a_batch_in_parts_changes_nothing(monkeypatch):
+    (whole,) = advance(ALONE, [1])
+    monkeypatch.setattr(step, "_CPU_RESIDUAL_FLOATS", 1000)
+    config = dataclasses.replace(CONFIG, steps_per_dispatch=3)  # So that it compiles anew.
+    (in_parts,) = advance(ALONE, [1], program=Program.of(TASK, MODEL, config))
+    chex.assert_trees_all_close(whole, in_parts, rtol=1e-4, atol=2e-5)
 
 
 def test_a_packed_trial_equals_one_alone_even_beside_one_that_diverges():
@@ -102,9 +111,9 @@ def test_the_curriculum_advances_only_while_the_gate_is_passed():
 def test_the_rate_and_the_sharpening_follow_their_schedules():
     sharpening = SharpeningConfig("l2", 2.0, start_share=0.5, ramp_share=0.2)
     config = TrainConfig(steps=100, warmup_steps=10, learning_rate=1.0, sharpening=sharpening)
-    rates = [float(learning_rate(config, step)) for step in (0, 9, 80, 90, 99)]
+    rates = [float(learning_rate(config, at)) for at in (0, 9, 80, 90, 99)]
     assert rates == pytest.approx([0.1, 1, 1, 0.5, 0.05])
-    weights = [float(sharpening_weight(config, step)) for step in (0, 49, 59, 69, 99)]
+    weights = [float(sharpening_weight(config, at)) for at in (0, 49, 59, 69, 99)]
     assert weights == pytest.approx([0, 0, 1, 2, 2])
 
 
