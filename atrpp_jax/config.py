@@ -90,6 +90,7 @@ def with_overrides(
     config: Mapping[str, Any] | ConfigDict, overrides: Mapping[str, Any], sweep: bool = True
 ) -> dict[str, Any]:
     """The config as plain dictionaries. An override also wins over every entry of the sweep."""
+    overrides = _dotted(overrides)
     values = _overridden(config.to_dict() if isinstance(config, ConfigDict) else config, overrides)
     entries = values.pop("sweep", [])
     if not isinstance(entries, list | tuple) or not all(
@@ -97,7 +98,7 @@ def with_overrides(
     ):
         remedy = "give a list such as [{'model.layers': 2}, {'model.layers': 4}]"
         raise bad_value("sweep", entries, remedy)
-    kept = [{path: x for path, x in entry.items() if path not in overrides} for entry in entries]
+    kept = [_yielding(_dotted(entry), overrides) for entry in entries]
     return {**values, "sweep": kept} if sweep else values
 
 
@@ -128,9 +129,28 @@ def _task_kind(name: Any) -> Any:
     return TASKS[name][0]
 
 
+def _dotted(overrides: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"model": {"width": 8}}` sets one field, as `{"model.width": 8}` does."""
+    flat = {}
+    for name, value in overrides.items():
+        is_group = isinstance(value, Mapping | ConfigDict) and name != "sweep"
+        flat |= _dotted(value, f"{prefix}{name}.") if is_group else {f"{prefix}{name}": value}
+    return flat
+
+
+def _yielding(entry: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """An entry that switches the task takes the overrides along, since its fields start afresh."""
+    kept = {path: value for path, value in entry.items() if path not in overrides}
+    fields = schema.field_types(_task_kind(kept["task.name"])) if "task.name" in kept else ()
+    return kept | {
+        f"task.{name}": overrides[f"task.{name}"] for name in fields if f"task.{name}" in overrides
+    }
+
+
 def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(values)
-    task = result.get("task", {})
+    if not isinstance(task := overrides.get("task", result.get("task", {})), Mapping):
+        raise bad_value("task", task, "this is a group of fields; set task.name")
     if overrides.get("task.name", task.get("name")) != task.get("name"):
         # Another task has other fields and defaults. It keeps what was set and fits it too.
         fields = schema.field_types(_task_kind(overrides["task.name"]))

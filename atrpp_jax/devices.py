@@ -46,7 +46,14 @@ def split_rows(tree: Tree) -> Tree:
 
 def replicate(tree: Tree) -> Tree:
     """Gives each device of this process a whole copy."""
-    return jax.device_put(tree, _sharding(tuple(jax.local_devices()), None))
+    whole = _sharding(tuple(jax.local_devices()), None)
+
+    def place(x: Any) -> Any:
+        # Through the host: a direct copy would compile a collective for each shape.
+        is_split = isinstance(x, jax.Array) and not x.is_fully_replicated
+        return np.asarray(x) if is_split else x
+
+    return jax.device_put(jax.tree.map(place, tree), whole)
 
 
 def over_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import warnings
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -13,7 +15,7 @@ from ml_collections import ConfigDict
 from atrpp_jax import schema, storage, workdir
 from atrpp_jax.assembly import assemble
 from atrpp_jax.config import Trial, parse_trials, with_overrides
-from atrpp_jax.datasets.catalogue import find_data_set
+from atrpp_jax.datasets.catalogue import Recipe, find_data_set
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.sites import has_site
 from atrpp_jax.models import costs
@@ -21,7 +23,7 @@ from atrpp_jax.models.attention import Attention
 from atrpp_jax.models.circuits.registry import CIRCUITS
 from atrpp_jax.models.config import CircuitConfig, ModelConfig
 from atrpp_jax.models.matching import matched
-from atrpp_jax.models.registry import checked_model
+from atrpp_jax.models.registry import MIXERS, checked_model
 from atrpp_jax.tasks.base import TaskConfig
 from atrpp_jax.tasks.registry import make_task
 from atrpp_jax.training.config import NO_CURRICULUM, TrainConfig
@@ -30,6 +32,14 @@ MAX_SEQUENCE_LENGTH = 16384
 MAX_BLOCK_WEIGHTS = 2**28  # Of layers * width**2: about three billion parameters.
 MAX_TRIALS = 100_000
 
+_ATTENTION_FIELDS = (
+    "rope_base",
+    "recency_bias",
+    "alibi_slope",
+    "log_length_scaling",
+    "hard_attention",
+    "dropout.attention",
+)
 _UNTRAINED = TrainConfig(steps=0, curriculum=NO_CURRICULUM)
 
 
@@ -38,6 +48,7 @@ def resolve(config: Mapping[str, Any] | ConfigDict) -> list[Trial]:
     values = with_overrides(config, {})
     entries = values.pop("sweep") or [{}]
     trials: dict[tuple[str, int], Trial] = {}
+    distinct = {}
     for entry in entries:
         variant = parse_trials(with_overrides(values, entry, sweep=False))
         if len(entries) * len(variant) > MAX_TRIALS:
@@ -53,6 +64,15 @@ def resolve(config: Mapping[str, Any] | ConfigDict) -> list[Trial]:
                     "eval and signature fields alone make no new trial; run again with them set"
                 )
                 raise bad_value("sweep", entry, remedy)
+        distinct[json.dumps(entry, sort_keys=True, default=str)] = settled.identity[0], tuple(seeds)
+    if len(distinct) > (count := len(set(distinct.values()))):
+        reason = (
+            "a label, a matched width, or a field that the model or task ignores makes no new one"
+        )
+        warnings.warn(
+            f"the sweep's {len(distinct)} entries give only {count} variant(s): {reason}",
+            stacklevel=2,
+        )
     return list(trials.values())
 
 
@@ -60,7 +80,10 @@ def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
     """Checks a trial, fills in what is derived, and resets what cannot affect it."""
     _check_length(trial.task)
     if trial.is_circuit:
-        circuit = ModelConfig(name=trial.model.name, circuit=trial.model.circuit)
+        changes = trial.model.circuit
+        if trial.model.name != "streaming_table":
+            changes = dataclasses.replace(changes, table_size=None)
+        circuit = ModelConfig(name=trial.model.name, circuit=changes)
         trial = dataclasses.replace(trial, model=circuit, train=_UNTRAINED)
     else:
         trial = dataclasses.replace(trial, model=_sized(trial, base))
@@ -117,7 +140,12 @@ def _checked(model: ModelConfig) -> ModelConfig:
             f"layers * width**2 is past the limit of {MAX_BLOCK_WEIGHTS:,}; use a smaller model"
         )
         raise bad_value("model.width", model.width, remedy)
-    return dataclasses.replace(checked_model(model), circuit=CircuitConfig())
+    model = dataclasses.replace(checked_model(model), circuit=CircuitConfig())
+    attends = any(issubclass(MIXERS[name], Attention) for name in model.pattern)
+    if attends or model.source or (model.local.radius and model.local.kind == "window"):
+        return model
+    defaults = {name: value for name, value, _ in schema.walk(ModelConfig())}
+    return schema.replaced(model, {name: defaults[name] for name in _ATTENTION_FIELDS})
 
 
 def _data_set(trial: Trial, train: TrainConfig) -> str:
@@ -128,9 +156,13 @@ def _data_set(trial: Trial, train: TrainConfig) -> str:
             "stored data has no curriculum; set train.curriculum.hint_rate and zero_hop_share to 0"
         )
         raise bad_value("train.data_dir", train.data_dir, remedy)
-    task = make_task(trial.task)
-    wanted = {split: trial.eval.count(split) for split in task.splits if split != "train"}
-    return find_data_set(train.data_dir, trial.task, trial.eval.seed, wanted)
+    return data_set_of(trial).training_name
+
+
+def data_set_of(trial: Trial) -> Recipe:
+    splits = make_task(trial.task).splits
+    wanted = {split: trial.eval.count(split) for split in splits if split != "train"}
+    return find_data_set(trial.train.data_dir, trial.task, trial.eval.seed, wanted)
 
 
 def _origin(trial: Trial) -> str:

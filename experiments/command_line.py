@@ -55,7 +55,7 @@ def run_command(parser: Parser, main: Callable[[argparse.Namespace], int]) -> No
             rest, argparse.Namespace(overrides=overrides, override_flags=flags)
         )
 
-    # Orbax logs dozens of lines for each checkpoint, and on a full disk tracebacks from its threads.
+    # Orbax logs dozens of lines for a checkpoint, and on a full disk tracebacks from its threads.
     logging.set_verbosity(logging.FATAL)
     sys.unraisablehook = lambda _: None
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")

@@ -29,7 +29,9 @@ def main(flags: argparse.Namespace) -> int:
     trials = resolve(config)
     if flags.print_config:
         sweep = config.pop("sweep")
-        base = parse_trials(config)
+        base = (
+            parse_trials(config) if sweep else trials
+        )  # With a sweep, --dry_run lists its trials.
         whole = {**trial_values(base[0]), "seeds": [trial.seed for trial in base], "sweep": sweep}
         print(json.dumps(json.loads(storage.to_json(whole)), indent=2))
         return 0

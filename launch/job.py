@@ -24,6 +24,7 @@ class Job:
     overrides: list[str]  # As flags.
     workdir: epath.Path
     trials: int
+    identity: str  # Of the trials and all the flags.
 
     def arguments(self, config: str | None = None) -> list[str]:
         """What follows `python`."""

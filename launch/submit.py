@@ -6,7 +6,7 @@ import argparse
 import collections
 import signal
 
-from atrpp_jax import storage
+from atrpp_jax import schema, storage
 from atrpp_jax import workdir as layout
 from atrpp_jax.errors import bad_value
 from atrpp_jax.resolution import resolve
@@ -25,14 +25,22 @@ def main(flags: argparse.Namespace) -> int:
 def _start(flags: argparse.Namespace) -> int:
     file, config = chosen_config(flags)
     trials, workdir, backend = resolve(config), chosen_workdir(flags, file), BACKENDS[flags.backend]
-    job = Job(file, flags.override_flags, workdir, len(trials))
+    identity = schema.fingerprint(
+        [[trial.identity for trial in trials], repr(sorted(vars(flags).items()))]
+    )
+    job = Job(file, flags.override_flags, workdir, len(trials), identity)
     if flags.dry_run:
         print(backend.commands(job, flags))
         return 0
     trial_folders(
         trials, workdir
     )  # Another experiment's workdir is refused here, not on the cluster.
-    if (record := find_record(workdir)) and BACKENDS[record["backend"]].is_live(record):
+    # A pod outlives a launcher that was killed, and the very same command may take it over.
+    if (
+        (record := find_record(workdir))
+        and record.get("job") != identity
+        and BACKENDS[record["backend"]].is_live(record)
+    ):
         raise bad_value("workdir", str(workdir), "a launch is running in it; wait, or cancel that")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the back end cleans up.
     return backend.start(job, flags)

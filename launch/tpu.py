@@ -79,7 +79,10 @@ def start(job: Job, flags: argparse.Namespace) -> int:
     if not shutil.which("gcloud"):
         raise bad_value("backend", "tpu", "gcloud is not on the PATH; install the Google Cloud CLI")
     resource = _resource(job, flags)
-    write_record(job.workdir, {"backend": "tpu", "resource": dataclasses.asdict(resource)})
+    write_record(
+        job.workdir,
+        {"backend": "tpu", "resource": dataclasses.asdict(resource), "job": job.identity},
+    )
     with tempfile.TemporaryDirectory() as scratch:
         watch = _Watch(job, flags, resource, _pack(job, Path(scratch) / gcloud.ARCHIVE))
         try:
@@ -89,8 +92,7 @@ def start(job: Job, flags: argparse.Namespace) -> int:
 
 
 def is_live(record: Record) -> bool:
-    """Starting again takes over the same pod, as is needed after the launcher itself was killed."""
-    return False
+    return Resource(**record["resource"]).state() != gcloud.ABSENT
 
 
 def status(record: Record) -> str:

@@ -20,6 +20,7 @@ def trials(overrides):
         ({"train.stepz": 5}, r"train.stepz=5: unknown field.*did you mean 'steps'"),
         ({"trian.steps": 5}, r"trian=.*did you mean 'train'"),
         ({"train.steps.x": 5}, "steps has no fields"),
+        ({"task": "flipflop"}, "set task.name"),
         ({"train": 5}, "group of fields"),
         ({"train.steps": -1}, "train.steps=-1: use at least 0"),
         ({"train.steps": 1.5}, "whole number"),
@@ -45,7 +46,7 @@ def test_bad_input_is_one_line_with_a_remedy(overrides, message):
 
 
 def test_a_sweep_runs_each_entry_once_for_each_seed():
-    grid = sweep.product(sweep.values("model.layers", (1, 2, 2)), sweep.values("label", ["a"]))
+    grid = sweep.product(sweep.values("model.layers", (1, 2)), sweep.values("label", ["a"]))
     found = trials({"seeds": (3, 4), "sweep": grid})
     assert [(each.model.layers, each.seed) for each in found] == [(1, 3), (1, 4), (2, 3), (2, 4)]
 
@@ -55,6 +56,27 @@ def test_a_flag_wins_over_the_sweep():
     config.sweep = sweep.values("model.layers", (1, 2))
     (trial,) = resolve(with_overrides(config, {"model.layers": 5}))
     assert trial.model.layers == 5
+
+
+def test_an_entry_keeps_what_it_does_not_name():
+    entry = {"model": {"name": "lstm"}, "task.name": "recall"}
+    (trial,) = trials({"sweep": [entry], "model.width": 32, "task.num_keys": 16})
+    assert (trial.model.name, trial.model.width, trial.task.num_keys) == ("lstm", 32, 16)
+
+
+def test_a_sweep_over_a_field_with_no_effect_says_so():
+    with pytest.warns(UserWarning, match="2 entries give only 1"):
+        assert (
+            len(
+                trials(
+                    {
+                        "model.name": "lstm",
+                        "sweep": sweep.values("model.recency_bias", (False, True)),
+                    }
+                )
+            )
+            == 1
+        )
 
 
 def changes(settings):

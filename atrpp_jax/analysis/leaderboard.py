@@ -113,6 +113,10 @@ def _validate(entry: Entry) -> None:
         raise bad_value("seeds", seeds, "give every seed of the config, once")
     if len(seeds) < inference.FEWEST_SEEDS and not trials[0].is_circuit:
         raise bad_value("seeds", seeds, f"too few; run {inference.FEWEST_SEEDS} or more")
+    if origin := trials[0].train.origin:
+        raise bad_value(
+            "train.origin", origin, "that trial's recipe is not in the entry; train from scratch"
+        )
     aids = trials[0].train.curriculum
     if bool(aids.hint_rate or aids.zero_hop_share) == (entry["curriculum"] == "none"):
         raise bad_value(

@@ -115,8 +115,19 @@ def load_trials(workdirs: Iterable[str | os.PathLike[str]]) -> list[StoredTrial]
             except _DAMAGE as error:
                 warnings.warn(f"skipping the damaged trial {folder}: {error}", stacklevel=2)
                 continue
-            key = (each.trial.seed, *each.fields.items())
-            if key not in found or (each.evaluation and not found[key].evaluation):
+            key = (each.trial.label, each.trial.seed, *each.fields.items())
+            first = found.setdefault(key, each)
+            if (
+                first.evaluation
+                and each.evaluation
+                and first.evaluation["splits"] != each.evaluation["splits"]
+            ):
+                remedy = "Give one a label to load both"
+                warnings.warn(
+                    f"skipping {folder}: it repeats {first.folder}, with other results. {remedy}",
+                    stacklevel=2,
+                )
+            elif _completeness(each) > _completeness(first):
                 found[key] = each
     trials = list(found.values())
     _name(trials)
@@ -135,6 +146,10 @@ def variant_name(each: StoredTrial, fields: Iterable[str]) -> str:
         f"{name.partition('.')[2]}={each.fields[name]}" for name in fields if name in each.fields
     ]
     return " ".join([each.trial.name, *settings])
+
+
+def _completeness(each: StoredTrial) -> tuple[bool, int]:
+    return bool(each.evaluation), len(each.signature.get("measurements", ()))
 
 
 def _load(folder: epath.Path) -> StoredTrial:

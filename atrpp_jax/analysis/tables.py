@@ -51,7 +51,7 @@ def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
             }
             for split, floor in each.floors.items()
         ]
-    return _frame(rows, [*_RESULTS, *varied])
+    return _frame(rows, [*_RESULTS, *varied], trials)
 
 
 def breakdown_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
@@ -61,6 +61,7 @@ def breakdown_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
     return _frame(
         rows,
         [*_IDENTITY, "split", "group", "value", *_SCORES, "error_low", "error_high", "variant"],
+        trials,
     )
 
 
@@ -83,6 +84,7 @@ def curriculum(each: StoredTrial, with_end: bool = True) -> str:
             f"key hints from {config.hint_rate:.2f}" + ("" if left is None else f" to {left:.2f}")
         )
         aids += ["referent-first queries"] * bool(config.referent_first)
+    aids += [f"the weights of trial {each.trial.train.origin}"] * bool(each.trial.train.origin)
     return ", ".join(aids) or "none"
 
 
@@ -136,7 +138,9 @@ def identity(each: StoredTrial) -> dict[str, Any]:
     }
 
 
-def _frame(rows: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
+def _frame(
+    rows: list[dict[str, Any]], columns: list[str], trials: Sequence[StoredTrial]
+) -> pd.DataFrame:
     whole = {"count", "errors", "steps", "parameters", "state_size"}
     measured = {*_SCORES, "non_null_accuracy"}
     kinds = {
@@ -146,4 +150,7 @@ def _frame(rows: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
     }
     table = pd.DataFrame(rows, columns=columns)
     table["error_low"], table["error_high"] = binomial_interval(table["errors"], table["count"])
+    # An automaton's wrong state spoils the rest of its row, so its errors are not independent.
+    dependent = [each.name for each in trials if each.trial.task.name == "automata"]
+    table.loc[table["trial"].isin(dependent), ["error_low", "error_high"]] = math.nan
     return table.astype(kinds)

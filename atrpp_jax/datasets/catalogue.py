@@ -23,6 +23,7 @@ class Recipe:
     task: TaskConfig
     seed: int
     counts: tuple[tuple[str, int], ...]  # Examples in each split.
+    stored_as: str = ""  # The name that it was found under.
 
     @property
     def values(self) -> dict[str, Any]:
@@ -38,7 +39,12 @@ class Recipe:
 
     @property
     def name(self) -> str:
-        return f"{self.task.name}_{schema.fingerprint(self.values)}"
+        return self.stored_as or f"{self.task.name}_{schema.fingerprint(self.values)}"
+
+    @property
+    def training_name(self) -> str:
+        """Covers the training rows alone, so that more evaluation rows make no new trial."""
+        return f"{VERSION}/seed{self.seed}/{dict(self.counts)['train']}"
 
     @property
     def path(self) -> str:
@@ -46,8 +52,8 @@ class Recipe:
         return f"{self.family}/{self.name}/{VERSION}"
 
 
-def find_data_set(data_dir: str, task: TaskConfig, seed: int, least: Mapping[str, int]) -> str:
-    """The path, within `data_dir`, of the one data set that fits."""
+def find_data_set(data_dir: str, task: TaskConfig, seed: int, least: Mapping[str, int]) -> Recipe:
+    """A data set with at least that many rows in each split."""
     family = storage.absolute(data_dir) / Recipe(task, seed, ()).family
     fitting = []
     for folder in sorted(family.iterdir()) if family.is_dir() else ():
@@ -56,9 +62,9 @@ def find_data_set(data_dir: str, task: TaskConfig, seed: int, least: Mapping[str
             same = stored["task"]["name"] == task.name and stored["seed"] == seed
             enough = all(stored["counts"].get(split, 0) >= count for split, count in least.items())
             if same and enough and schema.parse(type(task), stored["task"], "task") == task:
-                fitting.append(f"{family.name}/{folder.name}/{VERSION}")
-    if len(fitting) > 1:
-        remedy = f"{' and '.join(fitting)} both fit; keep one in this folder"
+                fitting.append(Recipe(task, seed, tuple(stored["counts"].items()), folder.name))
+    if len({each.training_name for each in fitting}) > 1:
+        remedy = "its data sets for this task differ in their training rows; keep one there"
         raise bad_value("train.data_dir", data_dir, remedy)
     if not fitting:
         remedy = (

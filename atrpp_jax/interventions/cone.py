@@ -26,7 +26,7 @@ from atrpp_jax.interventions.sites import Port, find_port, head_mask
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.contract import check_contracts
 
-_CALLS_IN_FLIGHT = 2  # Dispatch runs ahead of the devices, and each waiting call holds memory.
+_CALLS_IN_FLIGHT = 6  # Dispatch runs ahead of the devices, and each waiting call holds memory.
 
 
 def patch_layers(
@@ -60,7 +60,7 @@ def patch_layers(
     sizes = choose_sizes(model, masks.shape[-1], memory_gb)
     cone, groups = _Cone(model, devices.replicate(params), port, sizes), []
     with jax.default_matmul_precision("highest"):
-        for rows in padded_chunks(len(masks), sizes.pairs):
+        for rows in padded_chunks(len(masks), devices.shareable(sizes.pairs)):
             real = slice(rows[0], rows[-1] + 1)
             groups.append(cone.patch(Pairs(*(x[rows] for x in pairs)), masks[real], on_progress))
     return Patched(*map(np.concatenate, zip(*groups, strict=True)))
@@ -80,6 +80,7 @@ class _Cone:
         corrupted, traces, in_query = self._trace(pairs.corrupted, pairs, True)
         traces = [self._merged(*both) for both in zip(clean_traces, traces, strict=True)]
         del clean_traces
+        in_query = devices.replicate(in_query)
 
         edited = np.cumsum(pairs.clean != pairs.corrupted, -1) > 0
         reaches_answer = (edited & (np.arange(masks.shape[-1]) <= pairs.position[:, None]))[:count]
@@ -103,7 +104,7 @@ class _Cone:
     def _trace(
         self, tokens: Any, pairs: Pairs, with_carries: bool
     ) -> tuple[Float[np.ndarray, " pairs"], list[Trace], Bool[Array, "pairs time"]]:
-        x, in_query = steps.embed(self.model, self.params, devices.replicate(tokens))
+        x, in_query = steps.embed(self.model, self.params, devices.split_rows(tokens))
         traces = []
         for layer, block in enumerate(self.model.detached_blocks):
             paths = tuple(each.path for each in self.port.swaps if self.port.exists_in(block.mixer))
@@ -111,7 +112,9 @@ class _Cone:
             x, trace = steps.trace_block(block, paths, self.sizes.starts, params, x, in_query)
             traces.append(trace if with_carries else trace._replace(carries=()))
         at_answer = np.asarray(x)[np.arange(len(x)), pairs.position]
-        scores = steps.log_probability(self.model, self.params, at_answer, pairs.answer)
+        scores = steps.score_rows(
+            self.model, self.params, *devices.split_rows((at_answer, pairs.answer))
+        )
         return np.asarray(scores), traces, in_query
 
     def _merged(self, clean: Trace, corrupted: Trace) -> Trace:
@@ -122,10 +125,11 @@ class _Cone:
         for path in taken:
             unequal = np.asarray(clean.sources[path]) != np.asarray(corrupted.sources[path])
             differs |= unequal.reshape(*differs.shape, -1).any(-1)
-        return corrupted._replace(
-            sources={**corrupted.sources, **{path: clean.sources[path] for path in taken}},
-            clean_carries=clean.carries,
-            differs=np.cumsum(differs, -1) > 0 if self.port.is_state else differs,
+        sources = {**corrupted.sources, **{path: clean.sources[path] for path in taken}}
+        # Any device may take any pair's patches.
+        merged = devices.replicate(corrupted._replace(sources=sources, clean_carries=clean.carries))
+        return merged._replace(
+            differs=np.cumsum(differs, -1) > 0 if self.port.is_state else differs
         )
 
     def _chunks(self, pairs: Pairs, live: Masks) -> Iterator[tuple[int, np.ndarray, Rows]]:

@@ -52,17 +52,27 @@ class Inputs(NamedTuple):
 
 @partial(jax.jit, static_argnums=0)
 def embed(model: Backbone, params: Params, tokens: Array) -> Any:
-    return model.apply({"params": params}, tokens, method="embed")[:2]
+    def run(params: Params, tokens: Array) -> Any:
+        return model.apply({"params": params}, tokens, method="embed")[:2]
 
-
-@partial(jax.jit, static_argnums=0)
-def log_probability(model: Backbone, params: Params, x: Any, answer: Array) -> Array:
-    logits: Any = model.apply({"params": params}, x, method="logits")
-    return jnp.take_along_axis(jax.nn.log_softmax(logits), answer[:, None], 1)[:, 0]
+    return devices.over_rows(run, params, tokens)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def trace_block(
+    block: Block,
+    paths: tuple[str, ...],
+    starts: tuple[int, ...],
+    params: Params,
+    x: Array,
+    in_query: Array,
+) -> tuple[Array, Trace]:
+    return devices.over_rows(
+        lambda params, own: _trace_block(block, paths, starts, params, *own), params, (x, in_query)
+    )
+
+
+def _trace_block(
     block: Block,
     paths: tuple[str, ...],
     starts: tuple[int, ...],
@@ -96,10 +106,14 @@ def run_block(
 
 
 @partial(jax.jit, static_argnums=0)
-def score_rows(model: Backbone, params: Params, x: Array, answer: Array) -> Array:
-    return devices.over_rows(
-        lambda params, own: log_probability(model, params, *own), params, (x, answer)
-    )
+def score_rows(model: Backbone, params: Params, x: Any, answer: Array) -> Array:
+    """The log-probability of each answer."""
+
+    def run(params: Params, rows: Any) -> Array:
+        logits: Any = model.apply({"params": params}, rows[0], method="logits")
+        return jnp.take_along_axis(jax.nn.log_softmax(logits), rows[1][:, None], 1)[:, 0]
+
+    return devices.over_rows(run, params, (x, answer))
 
 
 def _suffixes(activation: Array, rows: Rows) -> Array:

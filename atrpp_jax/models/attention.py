@@ -88,9 +88,13 @@ class Attention(Mixer):
         in_blocks = self.windowed and positions is None and time > 2 * block
         if in_blocks and not self._keeps_maps:
             y = self._attend_in_blocks(queries, cache, block)
-        elif queries.shape == keys.shape and positions is None and (kernel := self._kernel(queries)):
+        elif (
+            queries.shape == keys.shape and positions is None and (kernel := self._kernel(queries))
+        ):
             parts = (each.swapaxes(1, 2) for each in (queries, keys, values))
-            y = jax.nn.dot_product_attention(*parts, is_causal=True, implementation=kernel).swapaxes(1, 2)
+            y = jax.nn.dot_product_attention(
+                *parts, is_causal=True, implementation=kernel
+            ).swapaxes(1, 2)
         else:
             key_at = start + time + jnp.arange(-keys.shape[2], 0)
             y = self._attend(queries, keys, values, query_at[:, None], key_at)

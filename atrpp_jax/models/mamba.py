@@ -38,7 +38,7 @@ class Mamba(Mixer):
         skip = self.param("skip", nn.initializers.ones, (inner,))
         step = nn.softplus(Linear(inner, scale=0.5, name="step")(low_rank) + step_bias)
 
-        # An accelerator is slow at many small steps, and a CPU at the extra work of a parallel scan.
+        # An accelerator is slow at many small steps, and a CPU at a parallel scan's extra work.
         on_cpu = jax.default_backend() == "cpu"
         scan = selective_scan if on_cpu else partial(parallel_scan, chunk_size=config.chunk_size)
         y, state = scan(query, key, value, step, jnp.exp(log_rate), state)

@@ -8,10 +8,13 @@ import dataclasses
 import hashlib
 import inspect
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
+import jax
+import numpy as np
 
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -27,22 +30,41 @@ def source_hash(mixer: Any) -> str:
 def _texts(value: Any, module: str, seen: list[Any]) -> Iterator[str]:
     if isinstance(value, _PLAIN):
         yield repr(value)
-    elif any(value is other for other in seen):
-        return
-    elif isinstance(value, tuple | list | dict):
+    elif isinstance(value, np.ndarray | np.generic | jax.Array):
+        yield np.asarray(value).tobytes().hex()
+    elif not any(value is other for other in seen):
         seen.append(value)
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _texts(item, module, seen)
-    elif getattr(value, "__module__", None) != module:
-        yield str(getattr(value, "__name__", ""))
-    elif inspect.isclass(value):
-        seen.append(value)
-        inherited = dir(nn.Module)
-        for part in (*value.__bases__, *_members(value, inherited)):
+        function = (
+            inspect.unwrap(value)
+            if inspect.isroutine(value) or hasattr(value, "__wrapped__")
+            else None
+        )
+        if inspect.isfunction(function) and function.__module__ == module:
+            yield from _function_texts(function, module, seen)
+            return
+        if getattr(value, "__module__", None) != module:
+            yield str(getattr(value, "__name__", ""))
+        for part in _parts(value, module):
             yield from _texts(part, module, seen)
-    elif callable(value) and inspect.isfunction(function := inspect.unwrap(value)):
-        seen.append(value)
-        yield from _function_texts(function, module, seen)
+
+
+def _parts(value: Any, module: str) -> Iterable[Any]:
+    """Of a library's objects, only what the user can have put in."""
+    if isinstance(value, tuple | list | dict):
+        return list(value.items()) if isinstance(value, dict) else value
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if inspect.isclass(value):
+        own = [base for base in value.__mro__[1:] if base.__module__ == module]
+        return own + (_members(value, dir(nn.Module)) if value.__module__ == module else [])
+    if inspect.isfunction(value):  # Such as an initialiser, with the numbers that it was made from.
+        cells = inspect.getclosurevars(value).nonlocals.values()
+        return [
+            each
+            for each in cells
+            if isinstance(each, int | float) or getattr(each, "__module__", None) == module
+        ]
+    return (type(value), getattr(value, "__dict__", ())) if type(value).__module__ == module else ()
 
 
 def _members(kind: type, inherited: list[str]) -> list[Any]:
@@ -64,6 +86,7 @@ def _function_texts(function: Any, module: str, seen: list[Any]) -> Iterator[str
         yield from _texts(function.__code__.co_consts, module, seen)
         return
     yield ast.unparse(tree)
+    yield from _texts((function.__defaults__, function.__kwdefaults__), module, seen)
     scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
     for name in sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}):
         if name in scope:

@@ -7,12 +7,14 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 from etils import epath
 from ml_collections import ConfigDict
 
-from atrpp_jax import schema, storage
+from atrpp_jax import storage
 from atrpp_jax import workdir as layout
 from atrpp_jax.config import with_overrides
+from atrpp_jax.errors import InputError
 from atrpp_jax.resolution import resolve
 from atrpp_jax.running.progress import say
 from atrpp_jax.running.runner import prepare_jax, run_trials
@@ -79,7 +81,7 @@ def _measure_references(results: Results, workdir: epath.Path) -> bool:
         if not isinstance(task, AncestryConfig) or task.num_keys > _MOST_REFERENCE_KEYS:
             continue
         for name in [name for name in layout.REFERENCES if name not in comparable.references()]:
-            signature = {**schema.result_fields(solved[0].signature), "sites": ("block_input",)}
+            signature = {**dataclasses.asdict(solved[0].signature), "sites": ("block_input",)}
             values = {
                 "task": dataclasses.asdict(task),
                 "model": {"name": name},
@@ -88,8 +90,11 @@ def _measure_references(results: Results, workdir: epath.Path) -> bool:
             (trial,) = resolve({**values, "eval": {"examples": DRAW_SIZE}})
             folder = workdir / layout.REFERENCES_FOLDER / layout.TRIALS_FOLDER
             say(f"Measuring the reference circuit {name}")
-            TrialRun(trial, folder / f"{name}-{next(iter(comparable)).protocol}").analyse(
-                lambda: None
-            )
-            measured = True
+            try:
+                TrialRun(trial, folder / f"{name}-{next(iter(comparable)).protocol}").analyse(
+                    lambda: None
+                )
+                measured = True
+            except (InputError, MemoryError, jax.errors.JaxRuntimeError) as error:
+                say(f"warning: the report goes without {name}: {str(error)[:200]}")
     return measured

@@ -67,6 +67,8 @@ def run_trials(
         hardware = f"{jax.local_device_count()} {jax.default_backend()} device(s)"
         say(f"{len(runs)} of {len(trials)} trials to run here, on {hardware}")
         work.total = len(runs)
+        for run in runs.values():
+            run.check_weights()
         for group in groups:
             if group.worker == worker:
                 work.train(group, [runs[trial] for trial in group.trials if trial in runs])

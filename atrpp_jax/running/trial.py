@@ -17,9 +17,11 @@ import atrpp_jax
 from atrpp_jax import schema, storage, workdir
 from atrpp_jax.assembly import assemble
 from atrpp_jax.config import Trial, parse_trials, trial_values
+from atrpp_jax.errors import InputError
 from atrpp_jax.interventions import measurement, protocol, signature
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Params
+from atrpp_jax.resolution import data_set_of
 from atrpp_jax.running.progress import progress_bar
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.training.checkpoints import Checkpoints
@@ -55,7 +57,7 @@ class TrialRun:
             self.record.get("status") == "complete"
             and self.record["files"] == self._files
             and self.record["config"]["label"] == self.trial.label
-            and all((self.folder / name).exists() for name in self._files.values() if name)
+            and all(self._is_whole(name) for name in self._files.values() if name)
         )
 
     @property
@@ -68,12 +70,25 @@ class TrialRun:
 
     @property
     def data(self) -> Any:
-        train = self.trial.train
-        return (
-            _stored_data(storage.absolute(train.data_dir) / train.data, self.task)
-            if train.data
-            else None
-        )
+        if not self.trial.train.data:
+            return None
+        folder = storage.absolute(self.trial.train.data_dir) / data_set_of(self.trial).path
+        return _stored_data(folder, self.task)
+
+    def check_weights(self) -> None:
+        """If an unfinished trial's last checkpoint is damaged, it goes back to training."""
+        if "training" not in self.record or self.record["status"] == "complete":
+            return
+        try:
+            Checkpoints(self.folder).params(
+                self.record["training"]["steps"], costs.parameter_shapes(self.model)
+            )
+        except InputError:
+            for path in self.folder.iterdir():
+                if path.name.startswith(("evaluation-", "signature-")):
+                    path.unlink()
+            del self.record["training"]
+            self._update()
 
     def job(self) -> Job:
         source = self.trial.train.init_from
@@ -156,9 +171,18 @@ class TrialRun:
             "arrays": arrays_file,
         }
 
+    def _is_whole(self, name: str) -> bool:
+        try:
+            stored = storage.read_json(self.folder / name)
+        except (FileNotFoundError, InputError):
+            return False
+        if not isinstance(stored, dict) or "settings" not in stored:
+            return False
+        return "arrays" not in stored or (self.folder / stored["arrays"]).exists()
+
     def _stored(self, kind: str, compute: Callable[[], Any]) -> Any:
         path = self.folder / str(self._files[kind])
-        if not path.exists():
+        if not self._is_whole(path.name):
             storage.write_json(path, compute())
         return storage.read_json(path)
 

@@ -95,6 +95,8 @@ class Checkpoints:
             )
             if jax.tree.map(np.shape, stored) != jax.tree.map(lambda x: x.shape, like):
                 raise ValueError("its arrays have other shapes")
+        except (PermissionError, ConnectionError, TimeoutError):  # The checkpoint may be whole.
+            raise
         except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
             name = type(error).__name__
             raise InputError(

@@ -80,7 +80,7 @@ class TrainConfig:
     data_dir: str = setting(
         "", "Read built data from here, and do not sample.", affects_results=False
     )
-    data: str = setting("", "Filled in with data_dir: the name of the data set.")
+    data: str = setting("", "Filled in with data_dir: which training rows they are.")
     init_from: str = setting("", "Start from this trial folder's weights.", affects_results=False)
     origin: str = setting("", "Filled in with init_from: that trial's identity.")
     validate_every: int = setting(100, "Steps between lines of metrics.", minimum=1)
@@ -92,7 +92,11 @@ class TrainConfig:
         1000, "Steps between checkpoints.", minimum=1, affects_results=False
     )
     steps_per_dispatch: int = setting(
-        25, "The most steps in one call to the devices.", minimum=1, affects_results=False
+        25,
+        "The most steps in one call to the devices.",
+        minimum=1,
+        maximum=10_000,
+        affects_results=False,
     )
 
 

@@ -61,14 +61,13 @@ def training_batch(
     indices: Int[Array, " batch"],
 ) -> Example:
     """Depends on its arguments alone, so devices and restarts cannot change the data."""
-    hints = hint_rate(config, level)
-    aids = Aids(
-        hints,
-        config.curriculum.zero_hop_share,
-        jnp.where(hints > 0, config.curriculum.referent_first, 0),
+    aids = config.curriculum
+    hinting = (level < aids.fade_steps) & (aids.hint_rate > 0)  # Exact, as a quotient is not.
+    wanted = Aids(
+        hinting * hint_rate(config, level), aids.zero_hop_share, hinting * aids.referent_first
     )
     keys = _keys(config, "training", step, indices)
-    return jax.vmap(lambda key: task.training_example(key, aids))(keys)
+    return jax.vmap(lambda key: task.training_example(key, wanted))(keys)
 
 
 def train_step(
@@ -98,7 +97,9 @@ def train_step(
 
     gradient = partial(jax.grad(objective, has_aux=True), state.params)
     parts = _parts(program.model, *batch.tokens.shape)
-    gradients, sums = total(_summed_over_parts(gradient, (batch._replace(hidden=None), keys), parts))
+    gradients, sums = total(
+        _summed_over_parts(gradient, (batch._replace(hidden=None), keys), parts)
+    )
     loss, norm = sums.cross_entropy / supervised, optax.tree.norm(gradients)
     accuracy = sums.correct / jnp.maximum(scored, 1)
     updates, optimizer = make_optimizer(config).update(gradients, state.optimizer, state.params)
@@ -118,7 +119,7 @@ def _parts(model: Backbone, rows: int, time: int) -> int:
     """On a CPU, a few rows at a time are faster, because their activations stay in its cache."""
     if jax.default_backend() != "cpu":
         return 1
-    fitting = max(1, int(__import__("os").environ.get("MB", _CPU_RESIDUAL_FLOATS)) // (time * model.config.width))
+    fitting = max(1, _CPU_RESIDUAL_FLOATS // (time * model.config.width))
     return rows // max(size for size in range(1, min(fitting, rows) + 1) if rows % size == 0)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from atrpp_jax.errors import InputError, InterruptionError
+from atrpp_jax.errors import InterruptionError
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.tasks.base import Task, check_valid
 from atrpp_jax.training.checkpoints import Checkpoints
@@ -107,14 +108,11 @@ class _Running:
         self.outcome: Outcome | None = None
         job.on_start()
         self.checkpoints = Checkpoints(job.folder)
-        try:
+        with self._own_faults():
             restored = self.checkpoints.restore(initial_state.eval_shape(program, 0))
             self.state = restored or self._fresh()
-        except InputError as error:
-            self.outcome = error
-            return
-        self.log = MetricsLog(job.folder, self.step)
-        self._end_if_finished()
+            self.log = MetricsLog(job.folder, self.step)
+            self._end_if_finished()
 
     @property
     def step(self) -> int:
@@ -131,12 +129,22 @@ class _Running:
         return Work(self.state, numbers(self.config, self.job.seed), until)
 
     def accept(self, state: TrainState) -> None:
-        config, step, row = self.config, int(state.step), {}
+        with self._own_faults():
+            self._accept(state)
+
+    @contextlib.contextmanager
+    def _own_faults(self) -> Iterator[None]:
+        """They end this job alone. A fault of the storage would hit them all."""
         try:
-            check_valid(bool(state.valid_data))
-        except InputError as error:
+            yield
+        except OSError:
+            raise
+        except Exception as error:
             self.outcome = error
-            return
+
+    def _accept(self, state: TrainState) -> None:
+        config, step, row = self.config, int(state.step), {}
+        check_valid(bool(state.valid_data))
         if step % config.validate_every == 0 or step == config.steps:
             row = _metrics(self.program.task, self.program.model, config, state)
             state = state._replace(totals=jax.tree.map(np.zeros_like, state.totals))

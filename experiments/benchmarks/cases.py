@@ -119,7 +119,7 @@ def train_mamba(setting: Setting) -> Figures:
 
 
 def sweep(setting: Setting) -> Figures:
-    """Each side starts with an empty cache of compiled programs. The separate runs then share theirs."""
+    """Each side starts with an empty compilation cache. The separate runs then share theirs."""
     seeds = list(map(str, range(_SWEPT)))
     with tempfile.TemporaryDirectory() as scratch:
 

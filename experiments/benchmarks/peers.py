@@ -27,24 +27,20 @@ def bridge_with(model: Backbone, params: Params) -> Any:
     config, size = model.config, model.config.width // model.config.heads
     bridge = TransformerBridge.boot_native(
         {
-            **{
-                "d_model": config.width,
-                "d_head": size,
-                "n_heads": config.heads,
-                "n_layers": config.layers,
-            },
-            **{
-                "d_mlp": round(config.mlp_ratio * config.width),
-                "act_fn": "gelu_new",
-                "n_ctx": model.vocabulary.length,
-            },
-            **{"d_vocab": len(model.vocabulary.parts), "d_vocab_out": model.vocabulary.answers},
-            **{"normalization_type": "RMS", "eps": _EPSILON},
-            **{
-                "positional_embedding_type": "rotary",
-                "rotary_dim": size,
-                "rotary_base": int(config.rope_base),
-            },
+            "d_model": config.width,
+            "d_head": size,
+            "n_heads": config.heads,
+            "n_layers": config.layers,
+            "d_mlp": round(config.mlp_ratio * config.width),
+            "act_fn": "gelu_new",
+            "n_ctx": model.vocabulary.length,
+            "d_vocab": len(model.vocabulary.parts),
+            "d_vocab_out": model.vocabulary.answers,
+            "normalization_type": "RMS",
+            "eps": _EPSILON,
+            "positional_embedding_type": "rotary",
+            "rotary_dim": size,
+            "rotary_base": int(config.rope_base),
         },
         device="cpu",
     ).eval()
@@ -60,17 +56,14 @@ def bridge_with(model: Backbone, params: Params) -> Any:
         block = params[f"blocks_{layer}"]
         kernels = {name: each["kernel"].T for name, each in block["mixer"].items()}
         named = {
-            **{"ln1": block["mixer_norm"]["scale"], "ln2": block["mlp_norm"]["scale"]},
-            **{
-                "attn.q": kernels["query"][order],
-                "attn.k": kernels["key"][order],
-                "attn.v": kernels["value"],
-                "attn.o": kernels["output"],
-            },
-            **{
-                "mlp.fc_in": block["mlp"]["input"]["kernel"].T,
-                "mlp.fc_out": block["mlp"]["output"]["kernel"].T,
-            },
+            "ln1": block["mixer_norm"]["scale"],
+            "ln2": block["mlp_norm"]["scale"],
+            "attn.q": kernels["query"][order],
+            "attn.k": kernels["key"][order],
+            "attn.v": kernels["value"],
+            "attn.o": kernels["output"],
+            "mlp.fc_in": block["mlp"]["input"]["kernel"].T,
+            "mlp.fc_out": block["mlp"]["output"]["kernel"].T,
         }
         weights |= {f"layers.{layer}.{name}": each for name, each in named.items()}
         biases[f"layers.{layer}.mlp.fc_in"] = block["mlp"]["input"]["bias"]

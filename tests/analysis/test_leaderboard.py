@@ -22,7 +22,10 @@ def test_the_protocol_and_its_examples_never_change():
     task = builders.task(**LEADERBOARD["task"])
     pairs = draw_pairs(task, "test", "referent_document", 1, 0, 128)
     drawn = task.examples("length", 0, 128).tokens.tolist(), pairs.corrupted.tokens.tolist()
-    assert (leaderboard.FINGERPRINT, zlib.crc32(json.dumps(drawn).encode())) == ("", 0)
+    assert (leaderboard.FINGERPRINT, zlib.crc32(json.dumps(drawn).encode())) == (
+        "ad95e95e3d30",
+        2186157628,
+    )
     assert (task.splits, tuple(task.corruptions)) == (
         LEADERBOARD["splits"],
         LEADERBOARD["corruptions"],
@@ -41,6 +44,7 @@ def test_the_protocol_and_its_examples_never_change():
         (lambda each: each.update(curriculum="none"), "declare"),
         (lambda each: each["splits"]["length"]["accuracy"].update(mean=1), "does not follow"),
         (lambda each: each["seeds"][0].update(mechanism="bind_then_read"), "do not fit"),
+        (lambda each: each["config"]["train"].update(origin="x"), "from scratch"),
         (lambda each: each.pop("seeds"), "not a whole entry"),
     ],
 )

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from atrpp_jax import InputError, attribution, load, load_model, plots, stats
+from experiments import EXAMPLE_RESULTS
 from tests.analysis.conftest import edit, trial_files
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -61,8 +62,13 @@ def test_too_few_seeds_are_said_to_be_so(workdir):
     assert stats.predict_ood(results)["conclusion"].startswith("too few")
 
 
-def test_a_copy_of_a_trial_is_no_new_seed(workdir):
-    assert len(load(workdir, workdir)) == 6
+def test_a_copy_of_a_trial_is_no_new_seed_but_one_with_a_label_is_kept(workdir):
+    assert len(load(workdir, EXAMPLE_RESULTS)) == 6
+    edit(trial_files(workdir, "evaluation-*")[0], lambda each: each["splits"][0].update(accuracy=0))
+    with pytest.warns(UserWarning, match="with other results"):
+        assert len(load(workdir, EXAMPLE_RESULTS)) == 6
+    edit(trial_files(workdir)[0], lambda record: record["config"].update(label="new"))
+    assert len(load(workdir, EXAMPLE_RESULTS)) == 7
 
 
 def test_signatures_of_different_tasks_are_never_pooled(workdir):

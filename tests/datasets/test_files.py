@@ -11,7 +11,7 @@ from atrpp_jax.config import with_overrides
 from atrpp_jax.datasets import files
 from atrpp_jax.datasets.builders import BUILDERS
 from atrpp_jax.datasets.catalogue import Recipe
-from atrpp_jax.resolution import resolve
+from atrpp_jax.resolution import data_set_of, resolve
 from tests import builders
 from tests.commands import TINY, results, run
 
@@ -89,7 +89,7 @@ def test_an_epoch_has_each_example_once_and_depends_on_the_step_alone(trees):
 def test_changed_parameters_never_reuse_old_data(trees, change):
     reading = {"train.data_dir": str(trees.parents[2]), "eval.examples": 20, **NO_AIDS}
     (trial,) = resolve(with_overrides(default_config(), reading))
-    assert str(trees).endswith(trial.train.data)
+    assert str(trees).endswith(data_set_of(trial).path)
     with pytest.raises(InputError, match="no data set there"):
         resolve(with_overrides(default_config(), reading | change))
 

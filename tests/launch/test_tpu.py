@@ -104,6 +104,12 @@ def test_cancelling_deletes_the_pod_for_good(cloud, tmp_path):
     )
     wait_until(lambda: list(cloud.glob("worker1/atrpp-job/pid")))
     assert "running, running" in run("launch.submit", "status", f"--workdir={tmp_path}/run").stdout
+    other = run(
+        "launch.submit",
+        *flags(tmp_path / "run", "--config.train.steps=1000000", "--zone=z"),
+        code=2,
+    )
+    assert "a launch is running" in other.stderr
     run("launch.submit", "cancel", f"--workdir={tmp_path}/run")
     launcher.communicate(timeout=120)
     assert (

@@ -1,3 +1,6 @@
+import dataclasses
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -85,6 +88,37 @@ def test_the_source_hash_follows_helpers_and_their_constants():
         source_hash(each) for each in (scaled(1), scaled(1), scaled(2), mixer_from(running_sum))
     ]
     assert hashes[0] == hashes[1] and len(set(hashes)) == 3
+
+
+def holding(value):
+    return mixer_from(lambda x, carry: (value, carry))
+
+
+def with_default(number):
+    return lambda x=number: x
+
+
+@dataclasses.dataclass
+class Options:
+    number: float
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.initializers.normal,
+        np.float32,
+        lambda number: np.array([number]),
+        lambda number: functools.partial(max, number),
+        lambda number: {"scale": [number]},
+        lambda number: nn.remat(holding(number)),
+        with_default,
+        Options,
+    ],
+)
+def test_the_source_hash_sees_a_number_wherever_it_is_kept(wrap):
+    first, again, other = (source_hash(holding(wrap(number))) for number in (0.5, 0.5, 0.9))
+    assert first == again != other
 
 
 def test_a_shipped_name_cannot_be_taken():

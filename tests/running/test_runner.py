@@ -12,6 +12,7 @@ from atrpp_jax.models import registry
 from atrpp_jax.resolution import resolve
 from atrpp_jax.running.runner import run_trials
 from atrpp_jax.training.engine import Engine
+from tests.analysis.conftest import edit
 from tests.commands import contents
 from tests.running.object_store import ObjectStore
 
@@ -64,6 +65,20 @@ def test_other_analysis_settings_never_retrain(tmp_path, monkeypatch):
     (tmp_path / "rows").write_text("w1r1r1\n")
     run(tmp_path / "run", eval__file=str(tmp_path / "rows"))
     assert atrpp_jax.load(tmp_path / "run").table.set_index("split")["count"]["file"] == 2
+
+
+def test_damage_is_mended_or_stays_with_its_own_trial(tmp_path):
+    run(tmp_path, seeds=(0, 1, 2))
+    expected, (first, second, third) = losses(tmp_path), sorted((tmp_path / "trials").iterdir())
+    next(first.glob("evaluation-*")).write_text("{")
+    for folder in (second, third):
+        edit(folder / "trial.json", lambda record: record.update(status="running", files={}))
+        for path in contents(folder / "checkpoints/20/state"):
+            path.write_bytes(b"")
+    (third / "metrics.jsonl").write_text("{")
+    with pytest.warns(UserWarning, match="damaged checkpoint"):
+        assert run(tmp_path, seeds=(0, 1, 2)) == 1
+    assert losses(tmp_path)[:10] == expected[:10]
 
 
 def test_a_trial_starts_from_anothers_checkpoint(tmp_path):

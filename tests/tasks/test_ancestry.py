@@ -159,6 +159,16 @@ def test_hints_change_the_keys_and_nothing_else(training):
     assert np.array_equal(training[0.0].targets, training[1.0].targets)
 
 
+def test_an_aid_makes_queries_with_the_ancestor_first_rarer():
+    draw = jax.vmap(lambda key: trees().training_example(key, base.Aids(referent_first=0.9)))
+    examples, ancestor_first = jax.jit(draw)(jax.random.split(jax.random.key(0), 128)), []
+    for reading in solver.readings(trees(), jax.device_get(examples)):
+        order = list(reading.parent)
+        paths = [reading.path(hops, key) for _, hops, key in reading.queries]
+        ancestor_first += [order.index(p[-1]) < order.index(p[0]) for p in paths if p[-1] != "ROOT"]
+    assert 0.05 < np.mean(ancestor_first) < 0.25
+
+
 def test_the_yield_order_keeps_each_subtree_together_and_the_distance():
     task = builders.task(**VARIANTS["fused"])
     for reading in solver.readings(task, task.examples("test", 0, 128)):

@@ -69,6 +69,8 @@ class Automata(Task):
 
     def __init__(self, config: AutomataConfig) -> None:
         self.config, self.feeds_back = config, config.scratchpad
+        if config.table and config.actions:
+            raise bad_value("task.actions", config.actions, "a table has its own; leave it None")
         if config.table:
             self.automaton = catalogue.from_table(config.table, config.start, config.label_map)
         elif config.start or config.label_map:
