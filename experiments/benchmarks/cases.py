@@ -124,7 +124,8 @@ def sweep(setting: Setting) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
 
         def run(side: str, groups: list[str]) -> None:
-            environment = {**os.environ, "JAX_COMPILATION_CACHE_DIR": f"{scratch}/{side}"}
+            environment = {**os.environ, "XDG_CACHE_HOME": f"{scratch}/{side}"}
+            environment.pop("JAX_COMPILATION_CACHE_DIR", None)
             for group in groups:
                 flags = [
                     "--config=smoke",
