@@ -131,7 +131,7 @@ def _task_kind(name: Any) -> Any:
 
 def _dotted(overrides: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """`{"model": {"width": 8}}` sets one field, as `{"model.width": 8}` does."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in overrides.items():
         is_group = isinstance(value, Mapping | ConfigDict) and name != "sweep"
         flat |= _dotted(value, f"{prefix}{name}.") if is_group else {f"{prefix}{name}": value}

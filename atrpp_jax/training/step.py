@@ -57,7 +57,7 @@ def training_batch(
     task: Task,
     config: TrainConfig,
     step: ArrayLike,
-    level: ArrayLike,
+    level: Any,
     indices: Int[Array, " batch"],
 ) -> Example:
     """Depends on its arguments alone, so devices and restarts cannot change the data."""

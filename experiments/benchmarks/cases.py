@@ -205,7 +205,7 @@ def _train(setting: Setting, config: ModelConfig, peer: str, steps: int) -> Figu
     train = TrainConfig(batch_size=BATCH, optimizer="adamw", learning_rate=1e-3, data_seed=0)
     program, length = Program.of(task, model, train), task.sequence_length("train")
     engine, state = Engine(program, Layout("devices")), jax.device_get(initial_state(program, 0))
-    sample = jax.jit(partial(training_batch, task, train, level=0, indices=np.arange(BATCH)))
+    sample = jax.jit(partial(training_batch, task, train, level=0, indices=jax.numpy.arange(BATCH)))
     flops = costs.flops_per_token(model, length) * length * BATCH * steps
     works = {
         "ours": Work(lambda: engine.advance([Training(state, numbers(train, 0), steps)]), flops),
