@@ -189,7 +189,7 @@ def _hop_alignment(found: Measurements) -> float:
 
 
 def _hop_delay(found: Measurements) -> float:
-    """How many blocks later an edit reaches the query, for each step further along the path."""
+    """How much later an edit reaches the query for each step along the path, over the depth."""
     slopes = []
     for hops in found.hop_counts:
         edits = [each for each in _path_edits(found) if each.condition.hops == hops]
@@ -198,4 +198,4 @@ def _hop_delay(found: Measurements) -> float:
         kept = ~np.isnan(arrival)
         if len(set(stage[kept])) > 1:
             slopes.append(np.polyfit(stage[kept], arrival[kept], 1)[0])
-    return _mean(slopes)
+    return _mean(slopes) / found.layers

@@ -17,6 +17,6 @@ def get_config(automaton: str = "C2") -> ConfigDict:
     if "." in automaton:
         config.task.update(automaton="own", table=read_table(automaton))
     config.model.update(name="lstm", layers=1, width=128, mlp_ratio=0)
-    config.train.update(steps=4000, learning_rate=0.01, weight_decay=0.01, stop_accuracy=0.9995)
-    config.signature.pairs = 32
+    config.train.update(steps=5000, learning_rate=0.01, weight_decay=0.01, stop_accuracy=0.9995)
+    config.signature.update(pairs=32, sites=("block_input", "state"))
     return config

@@ -2,7 +2,7 @@
 
     python -m experiments.run --config=certificates
 
-About a minute on 2 CPU cores. Expect no errors, `bind_then_read` for pointer_jumping, and
+About 2 minutes on 2 CPU cores. Expect no errors, `bind_then_read` for pointer_jumping, and
 `direct_retrieval` for streaming_table and for position_lookup, which is a Transformer.
 """
 

@@ -3,7 +3,7 @@
     python -m experiments.run --config=flipflop
     python -m experiments.run --config=flipflop --config.model.name=transformer --workdir=runs/other
 
-A few minutes on 2 CPU cores. Expect no errors from the LSTM on any split.
+About a minute on 2 CPU cores. Expect no errors from the LSTM on any split.
 """
 
 from ml_collections import ConfigDict
@@ -17,5 +17,5 @@ def get_config() -> ConfigDict:
     config.train.update(steps=500, batch_size=16, warmup_steps=50, validation_examples=128)
     config.train.update(optimizer="adamw", learning_rate=0.003)
     config.eval.update(examples=4096, sparse_examples=32768)
-    config.signature.pairs = 32
+    config.signature.update(pairs=32, sites=("block_input", "state"))
     return config

@@ -2,7 +2,7 @@
 
     python -m experiments.run --config=recall
 
-Two layers of each, in a few minutes on 2 CPU cores. Arora et al. (2025) found that attention writes
+Two layers of each, in about a minute on 2 CPU cores. Arora et al. (2025) found that attention writes
 the key onto the value, and that Mamba retrieves directly.
 """
 

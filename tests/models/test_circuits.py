@@ -150,7 +150,9 @@ def test_pointer_jumpings_attribution_follows_the_path_hop_by_hop():
         # Block 0 binds and block j takes hop j, so the edit is in the query from block j + 1 on.
         assert record[1:] == pytest.approx(1.0 * (np.arange(1, 5) <= stage), abs=0.02)
         assert query == pytest.approx(1.0 * (np.arange(5) > stage), abs=0.02)
-    assert (components["hop_alignment"], components["hop_delay"]) == pytest.approx((1, 1))
+    task = builders.task(**DEEP)
+    longest = signature(task, [each for (_, hops), each in found.items() if hops == 3])
+    assert (components["hop_alignment"], longest["hop_delay"]) == pytest.approx((1, 1 / 5))
     assert (components["write_depth"], components["write_spread"]) == pytest.approx((1 / 5, 0))
 
 

@@ -198,6 +198,9 @@ def test_a_users_table_reads_the_same_however_it_was_saved(tmp_path):
     assert np.array_equal(
         automaton("mine", table=table).automaton.table, catalogue.named("C3").table
     )
+    (tmp_path / "table.csv").write_text("0,1\n#REF!,0\n")
+    with pytest.raises(InputError, match="line 2"):
+        read_table(str(tmp_path / "table.csv"))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.attribution import attribution
 from atrpp_jax.interventions.pairs import Patched
 
-_MOST_TOKENS = 110
+_MOST_TOKENS = 100
 _MOST_NAMED = 64
 
 
@@ -30,7 +30,12 @@ def example(
     trial, found = measurements(results.comparable()[:1], corruption, hops, "block_input")[0]
     clean, corrupted, grid = _stored_pair(trial, found, index)
     is_tree = trial.trial.task.name in ("atrpp", "pointer_chasing")
-    figure = Figure(figsize=(max(8.0, 0.15 * len(clean)), 2.2 + 0.17 * len(grid) + 2.6 * is_tree))
+    figure = Figure(
+        figsize=(
+            max(8.0, 0.12 * min(len(clean), _MOST_TOKENS) + 1),
+            2.2 + 0.17 * len(grid) + 2.6 * is_tree,
+        )
+    )
     *top, axes = figure.subplots(
         1 + is_tree, squeeze=False, height_ratios=[2.6] * is_tree + [0.6 + 0.17 * len(grid)]
     )[:, 0]
@@ -45,7 +50,8 @@ def example(
     for label in axes.get_xticklabels():
         label.set_fontweight("bold" if "(" in label.get_text() else "normal")
     axes.set_title(
-        f"{trial.variant[:60]}, seed {trial.trial.seed}: the corruption is in brackets",
+        f"{trial.variant[:60]}, seed {trial.trial.seed}: the corruption is in brackets"
+        + f", in the last {_MOST_TOKENS} tokens" * (len(clean) > _MOST_TOKENS),
         loc="left",
     )
     figure.colorbar(image, ax=axes, label="restoration", aspect=8, pad=0.015)

@@ -240,7 +240,8 @@ def read_table(path: str) -> tuple[tuple[int, ...], ...]:
     """
     rows, text, source = [], storage.read_users_text("task.table", path), f"task.table={path!r}"
     for number, line in enumerate(text.splitlines(), 1):
-        content = line.partition("#")[0].strip().rstrip(",; \t")
+        # A spreadsheet's #REF! or #N/A is an error, and no comment.
+        content = re.sub(r"(^|\s)#(?!\S*[!?]|N/A).*", "", line).strip().rstrip(",; \t")
         cells = (
             [cell.strip("\"'") for cell in re.split(r"\s*[,;]\s*|\s+", content)] if content else []
         )
