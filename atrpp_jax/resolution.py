@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -43,17 +43,25 @@ _ATTENTION_FIELDS = (
 _UNTRAINED = TrainConfig(steps=0, curriculum=NO_CURRICULUM)
 
 
-def resolve(config: Mapping[str, Any] | ConfigDict) -> list[Trial]:
-    """Each trial once, in the sweep's order."""
+def resolve(
+    config: Mapping[str, Any] | ConfigDict,
+    prepare: Callable[[list[Trial]], object] = lambda trials: None,
+) -> list[Trial]:
+    """Each trial once, in the sweep's order.
+
+    Sizing a model traces it, which can start JAX. `prepare` sees the unchecked trials before that.
+    """
     values = with_overrides(config, {})
-    entries = values.pop("sweep") or [{}]
-    trials: dict[tuple[str, int], Trial] = {}
-    distinct = {}
+    entries, variants = values.pop("sweep") or [{}], []
     for entry in entries:
-        variant = parse_trials(with_overrides(values, entry, sweep=False))
-        if len(entries) * len(variant) > MAX_TRIALS:
+        variants.append(parse_trials(with_overrides(values, entry, sweep=False)))
+        if len(entries) * len(variants[-1]) > MAX_TRIALS:
             remedy = f"with its seeds it is past the limit of {MAX_TRIALS:,} trials; split it"
             raise bad_value("sweep.length", len(entries), remedy)
+    prepare([trial for variant in variants for trial in variant])
+    trials: dict[tuple[str, int], Trial] = {}
+    distinct = {}
+    for entry, variant in zip(entries, variants, strict=True):
         settled = _settled(variant[0], values)
         # A circuit has nothing random in it.
         seeds = [0] if settled.is_circuit else [trial.seed for trial in variant]

@@ -25,8 +25,11 @@ def main(flags: argparse.Namespace) -> int:
         for name, summary in shipped_configs().items():
             print(f"{name:20}{summary}")
         return 0
+    shard = _shard(flags)
+    if flags.hosts and not (flags.dry_run or flags.print_config):
+        hosts.join(flags.hosts)  # First, because a config file may start JAX.
     file, config = chosen_config(flags)
-    trials = resolve(config)
+    trials = resolve(config, prepare_jax)
     if flags.print_config:
         sweep = config.pop("sweep")
         base = (
@@ -36,16 +39,13 @@ def main(flags: argparse.Namespace) -> int:
         print(json.dumps(json.loads(storage.to_json(whole)), indent=2))
         return 0
 
-    workdir, shard = chosen_workdir(flags, file), _shard(flags)
-    prepare_jax(trials)
+    workdir = chosen_workdir(flags, file)
     if flags.dry_run:
         machine, folders = plan.Machine.here(shard[1]), trial_folders(trials, workdir)
         groups = plan.make_plan(trials, machine)
         print("\n".join(plan.list_trials(trials, folders)))
         print(plan.describe(groups, machine))
         return 0
-    if flags.hosts:
-        hosts.join(flags.hosts)
     failures, leads = run_trials(trials, workdir, shard), jax.process_index() == 0
     hosts.wait_for_all()
     if leads:

@@ -6,6 +6,8 @@ import argparse
 import collections
 import signal
 
+import jax
+
 from atrpp_jax import schema, storage
 from atrpp_jax import workdir as layout
 from atrpp_jax.errors import bad_value
@@ -19,6 +21,7 @@ BACKENDS: dict[str, Backend] = {"local": local, "slurm": slurm, "tpu": tpu}
 
 
 def main(flags: argparse.Namespace) -> int:
+    jax.config.update("jax_platforms", "cpu")  # The accelerators are for the runs that it starts.
     return _start(flags) if flags.action == "start" else _look_after(flags)
 
 

@@ -37,8 +37,10 @@ def run(
 
     A trial that fails is named on stderr, and has the status `failed` in the results.
     """
-    trials, folder = resolve(with_overrides(config, overrides or {})), storage.absolute(workdir)
-    prepare_jax(trials)
+    trials, folder = (
+        resolve(with_overrides(config, overrides or {}), prepare_jax),
+        storage.absolute(workdir),
+    )
     run_trials(trials, folder)
     return report_on(folder)
 

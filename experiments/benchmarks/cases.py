@@ -171,6 +171,16 @@ def scaling(setting: Setting) -> Figures:
     return {"times": all_times, "exponents": exponents}
 
 
+def signature_memory(setting: Setting) -> Figures:
+    """A whole process that patches 16 layers and 1,000 tokens, under the default budget."""
+
+    def run(pairs: int) -> None:
+        script = f"from {workloads.__name__} import long_measurement as m; m({pairs})"
+        subprocess.run([sys.executable, "-c", script], check=True)
+
+    return {"times": race({f"{n} pairs": Work(partial(run, n), warm_up=False) for n in (8, 32)}, 1)}
+
+
 def start_up(setting: Setting) -> Figures:
     def run(flag: str) -> None:
         subprocess.run(
@@ -195,6 +205,7 @@ CASES = {
         train_mamba,
         sweep,
         scaling,
+        signature_memory,
         start_up,
     )
 }

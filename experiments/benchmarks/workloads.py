@@ -7,12 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from atrpp_jax import devices
 from atrpp_jax.assembly import assemble
+from atrpp_jax.interventions.measurement import Condition, measure
 from atrpp_jax.interventions.pairs import Pairs
+from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.tasks.atrpp import AtrppConfig
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.base import Task, TaskConfig
+from atrpp_jax.tasks.flipflop import FlipFlopConfig
 
 BATCH = 32
 # 32 records and one query are 99 tokens.
@@ -22,8 +26,8 @@ TRANSFORMER = ModelConfig(name="transformer", mlp_ratio=4.0, rope_base=10_000.0,
 MAMBA = ModelConfig(name="mamba", mlp_ratio=0.0, expand=2, state_size=16, **_SIZES)
 
 
-def build(config: ModelConfig) -> tuple[Task, Backbone, Params]:
-    task, model, _ = assemble(TASK, config)
+def build(config: ModelConfig, task_config: TaskConfig = TASK) -> tuple[Task, Backbone, Params]:
+    task, model, _ = assemble(task_config, config)
     params = jax.jit(model.init)(jax.random.key(0), np.zeros((1, 2), np.int32))["params"]
     return task, model, jax.device_get(params)
 
@@ -36,3 +40,11 @@ def even_pairs(task: Task, count: int) -> Pairs:
     corrupted = clean.copy()
     corrupted[rows, edits] = (clean[rows, edits] + 1) % len(task.token_parts)
     return Pairs(clean, corrupted, examples.positions[:, 0], examples.targets[:, 0])
+
+
+def long_measurement(pairs: int) -> None:
+    """On flip-flop, whose edits come late enough for this to take minutes and not hours."""
+    devices.use_cpu_cores([BATCH])
+    task, model, params = build(ModelConfig(layers=16), FlipFlopConfig(length=1000))
+    condition = Condition("test", "written_value", 0)
+    measure(task, model, params, SignatureConfig(pairs=pairs), condition)

@@ -2,8 +2,8 @@
 
     python -m experiments.run --config=recall
 
-Two layers of each, in about a minute on 2 CPU cores. Arora et al. (2025) found that attention writes
-the key onto the value, and that Mamba retrieves directly.
+Two layers of each, in about a minute on 2 CPU cores. Arora et al. (2025) found that attention
+writes the key onto the value, and that Mamba retrieves directly.
 """
 
 from ml_collections import ConfigDict

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from atrpp_jax import devices
 from experiments.config_files import shipped_configs
 from tests.commands import TINY, contents, results, run, start, wait_until
 
@@ -91,6 +92,21 @@ def test_bad_input_gets_one_line_before_any_compilation(tmp_path, arguments, mes
     )
     (line,) = refused.stderr.splitlines()
     assert message in line and not (tmp_path / "runs").exists()
+
+
+def test_a_dry_run_of_a_matched_sweep_lists_its_trials_and_still_uses_every_core(tmp_path):
+    sweep = [
+        "--config.match=flops",
+        "--config.sweep=[{}, {'model.name': 'mamba'}]",
+        "--config.model.mlp_ratio=2",
+    ]
+    lines = run(
+        "experiments.run", "--config=smoke", *sweep, "--dry_run", cwd=tmp_path
+    ).stdout.splitlines()
+    assert lines[1].startswith("mamba-") and "model.width=" in lines[1] and "FLOPs" in lines[2]
+    assert f"of {min(devices.cpu_cores(), 2)} device(s)" in lines[-1] and not list(
+        tmp_path.iterdir()
+    )
 
 
 def test_list_names_every_shipped_config():

@@ -9,6 +9,7 @@ import pytest
 
 from atrpp_jax import InputError, Pairs, patch_module
 from atrpp_jax.interventions import cone, general
+from atrpp_jax.interventions.cone_sizes import choose_sizes
 from tests.builders import ANSWERS, TOKENS, random_model, random_tokens
 from tests.models.suite import ALL, PLAIN, every
 
@@ -137,6 +138,14 @@ def test_rows_may_be_permuted_as_many_as_the_tokens_or_cut_up_for_memory():
     shuffled = Pairs(*(field[order] for field in pairs))
     close(cone.patch_layers(model, params, shuffled, memory_gb=0.001).patched, whole[order])
     close(cone.patch_layers(model, params, PAIRS).patched, whole[:3])
+
+
+def test_a_smaller_budget_traces_fewer_pairs_and_too_small_a_one_is_refused():
+    model, _ = random_model(dataclasses.replace(PLAIN["transformer"], layers=16, width=64))
+    roomy, tight = (choose_sizes(model, 1000, budget) for budget in (16, 2))
+    assert roomy.pairs > tight.pairs >= 1
+    with pytest.raises(InputError, match=r"signature\.memory_gb=0\.01"):
+        choose_sizes(model, 1000, 0.01)
 
 
 def test_patching_a_run_with_itself_changes_nothing():
