@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.spatial import distance
 
 from atrpp_jax import InputError, attribution, load, load_model, plots, stats
 from experiments import EXAMPLE_RESULTS
@@ -31,18 +32,17 @@ def test_tables_and_arrays_hold_what_is_stored(workdir):
     )
 
 
-def test_similarity_and_clusters_follow_the_verdicts(workdir):
-    results = load(workdir).select(mechanism=["bind_then_read", "direct_retrieval"])
-    nearest = stats.reference_similarity(results).idxmax(axis=1)
-    verdicts = {each.name: each.mechanism for each in results}
-    assert {(verdicts[name], circuit) for name, circuit in nearest.items()} == {
-        ("bind_then_read", "pointer_jumping"),
-        ("direct_retrieval", "streaming_table"),
-    }
-    assert (
-        len({(verdicts[name], cluster) for name, cluster in stats.clusters(results).items()}) == 2
+def test_similarity_to_a_reference_equals_scipys_and_clusters_join_the_nearest(workdir):
+    results = load(workdir)
+    first, circuit = next(iter(results)), results.references()["streaming_table"]
+    both = np.array([list(each.components.values()) for each in (first, circuit)])
+    expected = 1 - distance.cosine(*both[:, ~np.isnan(both).any(0)])
+    assert stats.reference_similarity(results).loc[first.name, "streaming_table"] == pytest.approx(
+        expected
     )
-    assert np.diag(stats.similarity(results)) == pytest.approx(1)
+    cosines, clusters = stats.similarity(results).to_numpy(), stats.clusters(results, 5).to_numpy()
+    nearest = np.unravel_index(np.tril(cosines, -1).argmax(), cosines.shape)
+    assert len(set(clusters)) == 5 and clusters[nearest[0]] == clusters[nearest[1]]
     assert set(stats.divergence(results).index.get_level_values("split")) == {
         "heldout_bindings",
         "heldout_structures",
