@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -64,7 +65,7 @@ def activations_per_token(model: Backbone, length: int, training: bool = False) 
 def count_flops(program: core.Jaxpr) -> int:
     """XLA's own analysis counts a loop's body once, which misses most of a recurrent model."""
     total = 0
-    for equation in program.eqns:
+    for equation in _needed(program):
         name, settings = equation.primitive.name, equation.params
         inputs: list[Any] = [each.aval for each in equation.invars]
         outputs = _size([each.aval for each in equation.outvars[:1] if hasattr(each.aval, "shape")])
@@ -83,6 +84,15 @@ def count_flops(program: core.Jaxpr) -> int:
         repeats = settings["length"] if name == "scan" else 1
         total += repeats * sum(map(count_flops, core.jaxprs_in_params(settings)))
     return total
+
+
+def _needed(program: core.Jaxpr) -> Iterator[Any]:
+    """The equations that an output depends on. The last state of a sequence, for one, is unused."""
+    live = set(map(id, program.outvars))
+    for equation in reversed(program.eqns):
+        if not live.isdisjoint(map(id, equation.outvars)):
+            live.update(map(id, equation.invars))
+            yield equation
 
 
 def _tokens(length: int) -> jax.ShapeDtypeStruct:

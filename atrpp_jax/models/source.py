@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
+import dis
 import hashlib
 import inspect
 import textwrap
 from collections.abc import Iterable, Iterator
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import flax.linen as nn
@@ -88,6 +90,12 @@ def _function_texts(function: Any, module: str, seen: list[Any]) -> Iterator[str
     yield ast.unparse(tree)
     yield from _texts((function.__defaults__, function.__kwdefaults__), module, seen)
     scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
-    for name in sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}):
-        if name in scope:
-            yield from _texts(scope[name], module, seen)
+    for name in sorted(_outer_names(function.__code__) & scope.keys()):
+        yield from _texts(scope[name], module, seen)
+
+
+def _outer_names(code: CodeType) -> set[str]:
+    """Its globals and free variables. A local must not be taken for a global of the same name."""
+    loaded = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+    inner = [_outer_names(each) for each in code.co_consts if isinstance(each, CodeType)]
+    return loaded.union(code.co_freevars, *inner) - set(code.co_cellvars)

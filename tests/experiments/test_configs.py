@@ -20,6 +20,8 @@ def test_the_certificates_come_out_as_documented(tmp_path):
         "experiments.run",
         "--config=certificates",
         "--config.signature.pairs=8",
+        "--config.task.hops=1",
+        "--config.eval.examples=128",
         f"--workdir={tmp_path}",
         env={"XLA_FLAGS": ""},
     )

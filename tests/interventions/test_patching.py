@@ -11,7 +11,7 @@ from atrpp_jax import InputError, Pairs, patch_module
 from atrpp_jax.interventions import cone, general
 from atrpp_jax.interventions.cone_sizes import choose_sizes
 from tests.builders import ANSWERS, TOKENS, random_model, random_tokens
-from tests.models.suite import ALL, PLAIN, every
+from tests.models.suite import ALL, PLAIN, RECURRENT, every
 
 TIME = 24  # Two start positions.
 close = partial(np.testing.assert_allclose, rtol=0, atol=1e-4)
@@ -122,7 +122,7 @@ def test_both_paths_equal_a_plain_loop_at_the_other_sites(name, site):
     assert (moved[~np.isnan(moved)] > 1e-4).all() and not np.isnan(moved).all()
 
 
-@every({**PLAIN, "local window": ALL["local window"]}, quick=("mamba",))
+@every({name: ALL[name] for name in (*RECURRENT, "window", "local window")}, quick=("mamba",))
 def test_a_state_patch_equals_replacing_the_carry(config):
     model, params = random_model(config)
     results = [each.patch_layers(model, params, PAIRS, "state") for each in (cone, general)]

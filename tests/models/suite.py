@@ -19,6 +19,7 @@ OPTIONS = {
 }
 ALL = PLAIN | OPTIONS
 GROWING = {"transformer", "query_attention"}
+RECURRENT = [name for name in PLAIN if name not in (*GROWING, "window", "convolution")]
 
 
 def every(configs, quick=None):

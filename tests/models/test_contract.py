@@ -121,6 +121,12 @@ def test_the_source_hash_sees_a_number_wherever_it_is_kept(wrap):
     assert first == again != other
 
 
+def test_a_global_named_like_a_local_does_not_count(monkeypatch):
+    before = source_hash(mixer_from(running_sum))
+    monkeypatch.setitem(globals(), "y", 1.5)
+    assert source_hash(mixer_from(running_sum)) == before
+
+
 def test_a_shipped_name_cannot_be_taken():
     with pytest.raises(InputError, match="shipped"):
         register_mixer("mamba", mixer_from(running_sum))
