@@ -19,7 +19,7 @@ from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.tasks.base import Example
 
 _EPSILON = 1e-6
-_ROWS_PER_CALL = 33  # The quickest of 11, 33 and 99 for the tuned patcher.
+_ROWS_PER_CALL = 33  # For the tuned patcher. Neither 11 nor 99 is quicker.
 
 
 def bridge_with(model: Backbone, params: Params) -> Any:
