@@ -85,18 +85,17 @@ class _Cone:
         edited = np.cumsum(pairs.clean != pairs.corrupted, -1) > 0
         reaches_answer = (edited & (np.arange(masks.shape[-1]) <= pairs.position[:, None]))[:count]
         patched = np.tile(corrupted[:count, None, None], (1, layers, masks.shape[1]))
+        patched[:, [not self.port.exists_in(mixer) for mixer in self.model.mixers]] = np.nan
+        live = np.stack([reaches_answer & trace.differs[:count] for trace in traces])
         pending: collections.deque[tuple[Any, Array]] = collections.deque()
-        for layer, trace in enumerate(traces):
-            if not self.port.exists_in(self.model.mixers[layer]):
-                patched[:, layer] = np.nan
-                continue
-            live = masks & (reaches_answer & np.asarray(trace.differs)[:count])[:, None]
-            for bucket, patches, rows in self._chunks(pairs, live):
-                result = self._run(layer, bucket, traces, in_query, devices.split_rows(rows))
-                pending.append(((rows.pair, layer, patches), result))
-                while len(pending) > _CALLS_IN_FLIGHT:
-                    patched.__setitem__(*pending.popleft())
-            on_progress(count * 2 * (layers - layer) / (layers * (layers + 1)))
+        for bucket, patches, rows, share in self._chunks(pairs, masks, live):
+            result = self._run(
+                int(rows.layer[0]), bucket, traces, in_query, devices.split_rows(rows)
+            )
+            pending.append(((rows.pair, rows.layer, patches), result))
+            if len(pending) > _CALLS_IN_FLIGHT:
+                patched.__setitem__(*pending.popleft())
+            on_progress(count * share)
         for where, result in pending:
             patched[where] = result
         return Patched(clean[:count], corrupted[:count], patched)
@@ -132,16 +131,37 @@ class _Cone:
             differs=np.cumsum(differs, -1) > 0 if self.port.is_state else differs
         )
 
-    def _chunks(self, pairs: Pairs, live: Masks) -> Iterator[tuple[int, np.ndarray, Rows]]:
-        starts, time = self.sizes.starts, live.shape[-1]
-        buckets = np.where(live.any(-1), np.searchsorted(starts, live.argmax(-1), "right") - 1, -1)
+    def _chunks(
+        self, pairs: Pairs, masks: Masks, live: Bool[np.ndarray, "layers pairs time"]
+    ) -> Iterator[tuple[int, np.ndarray, Rows, float]]:
+        """Each with its start's index, its patches, and its share of all the calls.
+
+        Rows come in the order of their layers, and those of the next layer fill a call up. They
+        pass through the blocks below their own unpatched. A state patch starts from another carry,
+        and so cannot share a call in that way.
+        """
+        starts, time = self.sizes.starts, masks.shape[-1]
+        acting = (masks & each[:, None] for each in live)
+        buckets = np.stack(
+            [
+                np.where(x.any(-1), np.searchsorted(starts, x.argmax(-1), "right") - 1, -1)
+                for x in acting
+            ]
+        )
+        calls = []
         for bucket, start in enumerate(starts):
-            pair, patch = np.nonzero(buckets == bucket)
-            for chunk in padded_chunks(len(pair), self.sizes.rows(time - start)):
-                at = pair[chunk]
-                mask = self.port.covered(live[at, patch[chunk], start:])
-                rows = Rows(at, mask, pairs.position[at] - start, pairs.answer[at])
-                yield bucket, patch[chunk], rows
+            found = np.argwhere(buckets == bucket)
+            ends = np.flatnonzero(np.diff(found[:, 0])) + 1 if self.port.is_state else []
+            for part in np.split(found, ends):
+                calls += [
+                    (bucket, part[chunk])
+                    for chunk in padded_chunks(len(part), self.sizes.rows(time - start))
+                ]
+        for bucket, chunk in calls:
+            (layer, pair, patch), start = chunk.T, starts[bucket]
+            mask = self.port.covered(masks[pair, patch, start:] & live[layer, pair, start:])
+            rows = Rows(pair, layer, mask, pairs.position[pair] - start, pairs.answer[pair])
+            yield bucket, patch, rows, 1 / len(calls)
 
     def _run(
         self, layer: int, bucket: int, traces: list[Trace], in_query: Array, rows: Rows
@@ -153,7 +173,7 @@ class _Cone:
             carry = trace.carries[bucket]
             if above == layer and self.port.is_state and carry is not None:
                 carry = carry._replace(mixer=trace.clean_carries[bucket].mixer)
-            inputs = steps.Inputs(carry, trace.sources, in_query, heads, np.bool_(above == layer))
+            inputs = steps.Inputs(carry, trace.sources, in_query, heads, np.int32(above))
             last, params = above == len(blocks) - 1, self.params[f"blocks_{above}"]
             x = steps.run_block(blocks[above], last, params, inputs, x, rows)
         return steps.score_rows(self.model, self.params, x, rows.answer)

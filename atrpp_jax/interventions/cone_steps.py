@@ -32,9 +32,10 @@ class Trace(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Patches that share a layer and a start position."""
+    """Patches that share a start position."""
 
     pair: Int[Any, " rows"]
+    layer: Int[Any, " rows"]
     mask: Bool[Any, "rows suffix"]
     position: Int[Any, " rows"]  # The answer's, counted from the start position.
     answer: Int[Any, " rows"]
@@ -47,7 +48,7 @@ class Inputs(NamedTuple):
     sources: dict[str, Float[Array, "pairs time ..."]]
     in_query: Bool[Array, "pairs time"]
     heads: Bool[Any, " heads"] | None
-    is_patched: Bool[Any, ""]  # False in the blocks above the patch.
+    layer: Int[Any, ""]
 
 
 @partial(jax.jit, static_argnums=0)
@@ -129,7 +130,7 @@ def _run_block(
     for path, source in inputs.sources.items():
         inside = path.startswith("mixer/") and not block.mixer.selects_outputs
         seen = None if inside or path in _BEFORE_SELECTION else positions
-        mask = rows.mask & inputs.is_patched
+        mask = rows.mask & (rows.layer == inputs.layer)[:, None]
         replacements[path] = at_positions(mask, seen), at_positions(_suffixes(source, rows), seen)
     arguments = (x, carry, positions, _suffixes(inputs.in_query, rows))
     run: Any = partial(block.apply, {"params": params}, *arguments)

@@ -36,12 +36,14 @@ def test_the_training_step_and_both_patchers_lower_for_tpu_and_cuda(config, monk
     assert lowers(partial(train_step, program), numbers(train, 0), state)
 
     tokens, paths = np.zeros((4, 12), np.int32), ("block_input",)
-    rows = cone_steps.Rows(tokens[:, 0], tokens[:, 6:] > 0, tokens[:, 0], tokens[:, 0])
+    rows = cone_steps.Rows(
+        tokens[:, 0], tokens[:, 0], tokens[:, 6:] > 0, tokens[:, 0], tokens[:, 0]
+    )
 
     def fast(params):
         (x, in_query), block = cone_steps.embed(model, params, tokens), model.detached_blocks[0]
         _, trace = cone_steps.trace_block(block, paths, (0, 6), params["blocks_0"], x, in_query)
-        inputs = cone_steps.Inputs(trace.carries[1], trace.sources, in_query, None, True)
+        inputs = cone_steps.Inputs(trace.carries[1], trace.sources, in_query, None, 0)
         return cone_steps.run_block(
             block, True, params["blocks_0"], inputs, cone_steps.first_inputs(x, rows), rows
         )
