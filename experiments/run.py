@@ -12,10 +12,9 @@ from atrpp_jax import storage
 from atrpp_jax.config import parse_trials, trial_values
 from atrpp_jax.errors import bad_value
 from atrpp_jax.resolution import resolve
-from atrpp_jax.running import hosts, plan
-from atrpp_jax.running.experiment import report_on
+from atrpp_jax.running import hosts
 from atrpp_jax.running.placement import trial_folders
-from atrpp_jax.running.runner import prepare_jax, run_trials
+from atrpp_jax.running.preparation import prepare_jax
 from experiments.command_line import Parser, chosen_config, chosen_workdir, run_command
 from experiments.config_files import shipped_configs
 
@@ -38,6 +37,11 @@ def main(flags: argparse.Namespace) -> int:
         whole = {**trial_values(base[0]), "seeds": [trial.seed for trial in base], "sweep": sweep}
         print(json.dumps(json.loads(storage.to_json(whole)), indent=2))
         return 0
+
+    # These import the trainer, which --help and a config's errors need not wait for.
+    from atrpp_jax.running import plan
+    from atrpp_jax.running.experiment import report_on
+    from atrpp_jax.running.runner import run_trials
 
     workdir = chosen_workdir(flags, file)
     if flags.dry_run:

@@ -16,8 +16,9 @@ from atrpp_jax import workdir as layout
 from atrpp_jax.config import with_overrides
 from atrpp_jax.errors import InputError
 from atrpp_jax.resolution import resolve
+from atrpp_jax.running.preparation import prepare_jax
 from atrpp_jax.running.progress import say
-from atrpp_jax.running.runner import prepare_jax, run_trials
+from atrpp_jax.running.runner import run_trials
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.tasks.ancestry import AncestryConfig
 from atrpp_jax.tasks.base import DRAW_SIZE

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import signal
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import jax
 from etils import epath
 
-from atrpp_jax import devices, schema
+from atrpp_jax import schema
 from atrpp_jax.assembly import assemble
 from atrpp_jax.config import Trial
 from atrpp_jax.errors import InputError, InterruptionError
@@ -32,19 +30,6 @@ from atrpp_jax.training.trainer import DivergedError, Job, Outcome, train
 
 # Slurm sends SIGUSR2 to every process of a job before its time limit.
 _STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGINT", "SIGUSR2")]
-
-
-def prepare_jax(trials: Sequence[Trial]) -> None:
-    """Call it before JAX starts. Whatever the user has chosen stays."""
-    devices.use_cpu_cores({trial.train.batch_size for trial in trials}, len(trials))
-    # A kill or a full disk can leave a torn entry. Its program is simply compiled again.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        with contextlib.suppress(OSError):
-            os.makedirs(folder := os.path.join(home, "atrpp-jax"), exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", folder)
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def run_trials(

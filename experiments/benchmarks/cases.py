@@ -20,7 +20,7 @@ from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.engine import Engine, Layout
 from atrpp_jax.training.engine import Work as Training
 from atrpp_jax.training.program import Program, numbers
-from atrpp_jax.training.step import initial_state, training_batch
+from atrpp_jax.training.step import initial_state, train_step, training_batch
 from experiments.benchmarks import workloads
 from experiments.benchmarks.timing import Figures, Work, race, speed_up
 from experiments.benchmarks.workloads import BATCH, MAMBA, TRANSFORMER
@@ -218,8 +218,13 @@ def _train(setting: Setting, config: ModelConfig, peer: str, steps: int) -> Figu
     engine, state = Engine(program, Layout("devices")), jax.device_get(initial_state(program, 0))
     sample = jax.jit(partial(training_batch, task, train, level=0, indices=jax.numpy.arange(BATCH)))
     flops = costs.flops_per_token(model, length) * length * BATCH * steps
+    # Ours does less: its last block gives an output at the answer alone.
+    step = jax.make_jaxpr(partial(train_step, program))(numbers(train, 0), state)
+    own_flops = costs.count_flops(step.jaxpr) * steps
     works = {
-        "ours": Work(lambda: engine.advance([Training(state, numbers(train, 0), steps)]), flops),
+        "ours": Work(
+            lambda: engine.advance([Training(state, numbers(train, 0), steps)]), own_flops
+        ),
         "sampling": Work(lambda: jax.block_until_ready([sample(step) for step in range(steps)])),
     }
     if setting.peers:

@@ -35,7 +35,7 @@ def race(works: Mapping[str, Work], repeats: int, peak: float | None = None) -> 
         for name, work in works.items():
             with peak_memory() as used:
                 times[name].append(_timed(work.run))
-            memory[name] = max(memory[name], used[0])
+            memory[name] = max(memory[name], used[1] or used[0])
     figures = {}
     for name, work in works.items():
         median = statistics.median(times[name])
@@ -72,14 +72,19 @@ def matmul_peak() -> float:
 
 @contextlib.contextmanager
 def peak_memory() -> Iterator[list[float]]:
-    """Gives a list whose one item ends as the most resident MB of this process, or its children."""
-    used, done, me = [0.0], threading.Event(), psutil.Process()
+    """Gives a list that ends as the most resident MB of this process, and of its children."""
+    used, done, me = [0.0, 0.0], threading.Event(), psutil.Process()
 
     def watch() -> None:
+        spawned = False
         while True:
             with contextlib.suppress(psutil.Error):
-                processes = me.children() or [me]
-                used[0] = max(used[0], sum(each.memory_info().rss for each in processes) / 2**20)
+                children = me.children()
+                spawned = spawned or bool(children)
+                processes = children if spawned else [me]
+                used[spawned] = max(
+                    used[spawned], sum(each.memory_info().rss for each in processes) / 2**20
+                )
             if done.wait(0.2):
                 return
 
