@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import gc
 import math
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -100,6 +102,19 @@ class StoredTrial:
         )
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The collector would scan the parsed lists again and again, for most of the time taken."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
 def load_trials(workdirs: Iterable[str | os.PathLike[str]]) -> list[StoredTrial]:
     """Finished or not. A damaged trial is named in a warning and skipped. A copy counts once."""
     found: dict[Any, StoredTrial] = {}

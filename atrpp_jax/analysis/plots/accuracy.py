@@ -102,6 +102,7 @@ def length_extrapolation(results: Results) -> Figure:
     trained = first.breakdown("test", *_LENGTHS)
     longest = max(float(row["value"].split()[-1]) for row in trained)
     axes.axvline(longest, color="#999999", linewidth=0.8, label="longest in training")
+    axes.locator_params("x", integer=True)
     axes.set_xlabel(_LENGTHS[trained[0]["group"]])
     figure.legend(loc="outside right center")
     return figure

@@ -42,6 +42,7 @@ def accuracy_against(results: Results, field: str, split: str = "test") -> Figur
         axes.set_xticks(range(len(values)), map(_shown, values))
     elif values[0] > 0 and values[-1] / values[0] > 20:
         axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")  # The default needs the maths that labels lack.
     axes.set(xlabel=field, ylabel=f"{split} accuracy", ylim=(0, 1.03))
     figure.legend(loc="outside right center")
     return figure
