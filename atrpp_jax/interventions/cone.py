@@ -151,7 +151,7 @@ class _Cone:
         calls = []
         for bucket, start in enumerate(starts):
             found = np.argwhere(buckets == bucket)
-            ends = np.flatnonzero(np.diff(found[:, 0])) + 1 if self.port.is_state else []
+            ends: Any = np.flatnonzero(np.diff(found[:, 0])) + 1 if self.port.is_state else []
             for part in np.split(found, ends):
                 calls += [
                     (bucket, part[chunk])
