@@ -68,28 +68,19 @@ def trace_block(
     x: Array,
     in_query: Array,
 ) -> tuple[Array, Trace]:
-    return devices.over_rows(
-        lambda params, own: _trace_block(block, paths, starts, params, *own), params, (x, in_query)
-    )
+    def run(params: Params, rows: tuple[Array, Array]) -> tuple[Array, Trace]:
+        x, in_query = rows
+        pieces, carries = [], [None]
+        for start, end in itertools.pairwise((*starts, x.shape[1])):
+            arguments = (x[:, start:end], carries[-1], None, in_query[:, start:end])
+            piece: Any = partial(block.apply, {"params": params}, *arguments)
+            (y, carry), seen = record(piece, paths)
+            pieces.append((y, seen))
+            carries.append(carry)
+        y, sources = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), *pieces)
+        return y, Trace(x, sources, tuple(carries[:-1]))
 
-
-def _trace_block(
-    block: Block,
-    paths: tuple[str, ...],
-    starts: tuple[int, ...],
-    params: Params,
-    x: Array,
-    in_query: Array,
-) -> tuple[Array, Trace]:
-    pieces, carries = [], [None]
-    for start, end in itertools.pairwise((*starts, x.shape[1])):
-        arguments = (x[:, start:end], carries[-1], None, in_query[:, start:end])
-        run: Any = partial(block.apply, {"params": params}, *arguments)
-        (y, carry), seen = record(run, paths)
-        pieces.append((y, seen))
-        carries.append(carry)
-    y, sources = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), *pieces)
-    return y, Trace(x, sources, tuple(carries[:-1]))
+    return devices.over_rows(run, params, (x, in_query))
 
 
 @jax.jit

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.layers import (
     TRAINING,
     Linear,
@@ -21,7 +20,7 @@ from atrpp_jax.models.layers import (
     output_projection,
     split_heads,
 )
-from atrpp_jax.models.mixer import Mixer, check_heads
+from atrpp_jax.models.mixer import Mixer
 from atrpp_jax.models.positions import alibi_slopes, rotate
 
 # Weights of shape [batch, heads, outputs, keys] are sown here, if it is mutable.
@@ -57,10 +56,6 @@ class Attention(Mixer):
     selects_outputs: ClassVar[bool] = True
     has_heads: ClassVar[bool] = True
     windowed: ClassVar[bool] = False
-
-    @classmethod
-    def check(cls, config: ModelConfig) -> None:
-        check_heads(config, config.width)
 
     @nn.compact
     def __call__(

@@ -8,7 +8,6 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.layers import (
     CausalConvolution,
     Linear,
@@ -16,16 +15,12 @@ from atrpp_jax.models.layers import (
     output_projection,
     split_heads,
 )
-from atrpp_jax.models.mixer import Carry, Mixer, check_heads
+from atrpp_jax.models.mixer import Carry, Mixer
 from atrpp_jax.models.recurrence import Steps, linear_recurrence
 
 
 class Based(Mixer):
     has_heads: ClassVar[bool] = True
-
-    @classmethod
-    def check(cls, config: ModelConfig) -> None:
-        check_heads(config, config.width)
 
     @nn.compact
     def __call__(

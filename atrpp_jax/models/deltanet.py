@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.layers import (
     CausalConvolution,
     Linear,
@@ -23,7 +22,7 @@ from atrpp_jax.models.layers import (
     output_projection,
     split_heads,
 )
-from atrpp_jax.models.mixer import Carry, Mixer, check_heads
+from atrpp_jax.models.mixer import Carry, Mixer
 from atrpp_jax.models.recurrence import Outputs, State, scan_chunks
 
 
@@ -36,10 +35,6 @@ class Writes(NamedTuple):
 
 class DeltaNet(Mixer):
     has_heads: ClassVar[bool] = True
-
-    @classmethod
-    def check(cls, config: ModelConfig) -> None:
-        check_heads(config, config.width)
 
     @nn.compact
     def __call__(

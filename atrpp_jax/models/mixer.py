@@ -33,6 +33,8 @@ class Mixer(nn.Module):
     @classmethod
     def check(cls, config: ModelConfig) -> None:
         """Raises an InputError for settings that this mixer cannot use."""
+        if cls.has_heads:
+            check_heads(config, config.width)
 
 
 def check_heads(config: ModelConfig, width: int) -> None:
