@@ -99,8 +99,9 @@ def selective_scan(
     @jax.checkpoint  # Recomputing the decay is cheaper than storing it.
     def advance(state: State, inputs: tuple[Array, ...]) -> tuple[State, Array]:
         query, key, value, step = inputs
-        state = _decay(step, rate) * state + outer(key, step * value)
-        return state, read(query, state)
+        # As einsums, their gradients are matrix products, which a CPU does faster than sums.
+        state = _decay(step, rate) * state + jnp.einsum("bs,bc->bsc", key, step * value)
+        return state, jnp.einsum("bs,bsc->bc", query, state)
 
     inputs = tuple(time_first(x).astype(jnp.float32) for x in (query, key, value, step))
     state, outputs = jax.lax.scan(advance, state, inputs)
