@@ -92,6 +92,18 @@ class Gallery:
             shown += self._figure(title, text, plots.accuracy_grid, results, *swept, CHOOSING_SPLIT)
         return shown
 
+    def ladders(self, results: Results) -> Shown:
+        """Accuracy by rung and the climb, for each unit that a ladder is measured in."""
+        text = (
+            f"{_LINES} On the right, each line is one seed, and ends with its budget or at the "
+            "top. rungs.csv has the figures."
+        )
+        shown = []
+        climbers = [stored for stored in results if stored.rungs]
+        for unit, trials in grouped(climbers, lambda stored: stored.ladder_unit).items():
+            shown += self._figure(f"The ladder of {unit}", text, plots.ladder, Results(trials))
+        return shown
+
     def certificates(self, results: Results) -> Shown:
         """The certificate of each variant's first seeds, solved ones before the others."""
         certified = [stored for stored in results if stored.certificate]

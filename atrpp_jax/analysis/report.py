@@ -36,7 +36,7 @@ _ALGEBRA_FACTS = {
 
 
 def write_report(results: Results, folder: epath.Path, figure_format: str | None = None) -> None:
-    """Writes `report.html` and five CSV files into the folder.
+    """Writes `report.html` and five CSV files into the folder, or six if there is a ladder.
 
     With a `figure_format` such as "pdf", each figure is also a file of its own under `figures/`.
     """
@@ -48,6 +48,8 @@ def write_report(results: Results, folder: epath.Path, figure_format: str | None
         "signatures.csv": tables.signature_table(list(results)),
         "certificates.csv": results.certificates,
     }
+    if any(stored.rungs for stored in results):
+        files["rungs.csv"] = results.rungs
     for name, table in files.items():
         storage.write_text(folder / name, tables.to_csv(table))
 
@@ -70,6 +72,7 @@ def write_report(results: Results, folder: epath.Path, figure_format: str | None
         references=REFERENCES,
         similarities=_reference_similarities(results),
         answered=[name for name in ANSWERS if any(stored.answers[name] for stored in results)],
+        ladders=gallery.ladders(results.select(variant=plotted)),
         certificates=gallery.certificates(results.select(variant=plotted)),
         curricula=_curricula(results),
         notes=_notes(results),
@@ -128,9 +131,11 @@ def _variant_row(seeds: Sequence[StoredTrial]) -> dict[str, Any]:
         **split_summary(seeds, "test"),
         "validation": split_summary(seeds, CHOOSING_SPLIT)["mean"],
         "has_measured_floor": stored_task.has_measured_floor(first),
+        "shortcut": first.shortcut,
         "is_circuit": first.trial.is_circuit,
         "mechanisms": _counted(stored.mechanism for stored in solved),
         "answers": {name: _counted(stored.answers[name] for stored in seeds) for name in ANSWERS},
+        "frontiers": [tables.frontier_text(stored) for stored in seeds if stored.rungs],
         "no_verdict": sum(stored.has_verdict and not stored.mechanism for stored in solved),
         "anchors": (min(anchors), max(anchors)) if anchors else None,
         "size": first.record["model"],

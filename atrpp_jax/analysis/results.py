@@ -79,6 +79,11 @@ class Results:
         return tables.certificate_table(self._trials)
 
     @property
+    def rungs(self) -> pd.DataFrame:
+        """For each rung of a ladder: its test accuracy, and the steps and FLOPs spent on it."""
+        return tables.rung_table(self._trials)
+
+    @property
     def curves(self) -> pd.DataFrame:
         """The learning curves: one row for each trial and line of metrics."""
         self._on_each(lambda stored: stored.metrics)

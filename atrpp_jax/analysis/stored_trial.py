@@ -196,6 +196,38 @@ class StoredTrial:
         return not verdict.why_unsolved(verdict.scores(self.evaluation, split))
 
     @property
+    def shortcut(self) -> dict[str, Any]:
+        """The `name` and `accuracy` of a guess that beats the floor on `test`, or nothing."""
+        return self.record["task"].get("shortcut", {})
+
+    @property
+    def ladder_unit(self) -> str:
+        """What its frontier counts, or nothing if its task has no ladder."""
+        return self.record.get("ladder", {}).get("unit", "")
+
+    @property
+    def frontier(self) -> int | None:
+        """The highest rung that it solves on `test`, having solved all below. 0 if none."""
+        if "rungs" not in self.evaluation:
+            return None
+        passed = self.rungs[: verdict.rungs_passed(self.evaluation)]
+        return passed[-1]["level"] if passed else 0
+
+    @cached_property
+    def rungs(self) -> list[Row]:
+        """Each rung's test scores, and what training spent on it. Empty until it is complete."""
+        scored = self.evaluation.get("rungs", ())
+        if not scored:
+            return []
+        untrained = [{"steps": 0, "tokens": 0, "climbed": False}] * len(scored)
+        spent = self.record.get("training", {}).get("rungs", untrained)
+        parts = zip(scored, self.record["ladder"]["rungs"], spent, strict=True)
+        return [
+            {**scores, **costs, **work, "flops": work["tokens"] * costs["flops_per_token"]}
+            for scores, costs, work in parts
+        ]
+
+    @property
     def floors(self) -> dict[str, float]:
         """By split."""
         scored = {row["split"]: row["floor"] for row in self.evaluation.get("splits", ())}

@@ -14,6 +14,7 @@ from atrpp_jax.interventions.attribution import binomial_interval
 from atrpp_jax.interventions.certificate import scores as certificate_scores
 from atrpp_jax.interventions.certificate.reading import ANSWERS
 from atrpp_jax.interventions.protocol import SOLVED_ACCURACY
+from atrpp_jax.tasks.base import MAIN_SPLITS
 from atrpp_jax.tasks.examples import NON_NULL
 
 _IDENTITY = ["trial", "model", "seed"]
@@ -23,7 +24,7 @@ _RESULTS = [
     "non_null_accuracy", "count", "errors", "error_low", "error_high", "anchor_score", "anchor_low",
     "anchor_high", "variant", "status", "steps", "parameters", "flops_per_token", "state_size",
     "curriculum", "warning", "task", "solved", "pairs_kept", "reason", "floor_kind",
-    "continues", *ANSWERS, "certificate_note",
+    "continues", *ANSWERS, "certificate_note", "frontier", "frontier_unit", "shortcut",
 ]  # fmt: skip
 _MOST_LINES = 40
 
@@ -40,6 +41,8 @@ def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
             "mechanism": stored.mechanism,
             **stored.answers,
             "certificate_note": stored.certificate_note,
+            "frontier": stored.frontier,
+            "frontier_unit": stored.ladder_unit,
             "status": stored.status,
             "steps": stored.record.get("training", {}).get("steps"),
             "curriculum": curriculum(stored),
@@ -59,6 +62,7 @@ def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
                 "floor": floor,
                 **scores.get(split, {}),
                 "non_null_accuracy": non_null.get(split),
+                "shortcut": stored.shortcut.get("accuracy") if split in MAIN_SPLITS else None,
                 "solved": stored.solves(split),
             }
             for split, floor in stored.floors.items()
@@ -75,6 +79,19 @@ def breakdown_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
     ]
     columns = [*_IDENTITY, "split", "group", "value", *_SCORES, "error_low", "error_high"]
     return _frame(rows, [*columns, "variant", "task"], trials)
+
+
+def rung_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
+    """One row for each rung of each trial that has a ladder."""
+    rows = [
+        {**identity(stored), "unit": stored.ladder_unit, "frontier": stored.frontier, **row}
+        for stored in trials
+        for row in stored.rungs
+    ]
+    scores = ["accuracy", "log_loss", "floor", "count", "errors", "error_low", "error_high"]
+    costs = ["climbed", "steps", "tokens", "flops", "state_size"]
+    columns = [*_IDENTITY, "level", "unit", *scores, *costs, "frontier", "variant", "task"]
+    return _frame(rows, columns, trials)
 
 
 def signature_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
@@ -113,6 +130,9 @@ def summary_text(trials: Sequence[StoredTrial]) -> str:
     shown = trials[:_MOST_LINES]
     answered = [name for name in ANSWERS if any(stored.answers[name] for stored in shown)]
     rows = [["task", "model", "seed", "accuracy", "floor", "anchor score", "mechanism", *answered]]
+    has_ladder = any(stored.ladder_unit for stored in shown)
+    if has_ladder:
+        rows[0].append("frontier")
     for stored in shown:
         anchor = stored.anchor[0] if stored.mechanism else None
         figures = map(figure, (stored.score("test"), stored.floors["test"], anchor))
@@ -120,6 +140,8 @@ def summary_text(trials: Sequence[StoredTrial]) -> str:
         names = (" ".join(name.split()) for name in (stored.task_name, stored.variant))
         answers = [stored.answers[name] or "-" for name in answered]
         rows.append([*names, str(stored.trial.seed), *figures, outcome or "-", *answers])
+        if has_ladder:
+            rows[-1].append(frontier_text(stored))
     if len({stored.task_name for stored in trials}) == 1:
         rows = [row[1:] for row in rows]
     else:
@@ -130,7 +152,20 @@ def summary_text(trials: Sequence[StoredTrial]) -> str:
         lines.append(f"... and {len(trials) - len(shown)} more, in results.csv")
     if any(stored.record["task"].get("floor_kind") == "measured" for stored in shown):
         lines.append("The floor is measured on sampled examples, and not derived.")
+    guesses = [stored.shortcut for stored in shown if stored.shortcut and not stored.solved]
+    lines += dict.fromkeys(
+        f"Guessing {guess['name']} scores {figure(guess['accuracy'])}." for guess in guesses
+    )
     return "\n".join([*lines, *surprises(shown), *certificate_notes(shown)])
+
+
+def frontier_text(stored: StoredTrial) -> str:
+    """With its unit. At the top rung the ladder has not found where the model breaks."""
+    if stored.frontier is None:
+        return "-"
+    unit = stored.ladder_unit.removesuffix("s") if stored.frontier == 1 else stored.ladder_unit
+    is_top = stored.frontier == stored.rungs[-1]["level"]
+    return f"{stored.frontier} {unit}{' (the top)' if is_top else ''}"
 
 
 def certificate_notes(trials: Sequence[StoredTrial]) -> list[str]:
@@ -189,8 +224,8 @@ def identity(stored: StoredTrial) -> dict[str, Any]:
 def _frame(
     rows: list[dict[str, Any]], columns: list[str], trials: Sequence[StoredTrial]
 ) -> pd.DataFrame:
-    whole = {"count", "errors", "steps", "parameters", "state_size", "pairs_kept"}
-    measured = {*_SCORES, "non_null_accuracy"}
+    whole = {"count", "errors", "steps", "parameters", "state_size", "pairs_kept", "frontier"}
+    measured = {*_SCORES, "non_null_accuracy", "shortcut"}
     kinds = {
         name: "Int64" if name in whole else "float64"
         for name in columns

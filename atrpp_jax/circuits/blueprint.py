@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,16 @@ class Language:
     answers: int
     length: int
     settings: Any  # The task's config.
+
+    @cached_property
+    def keys(self) -> int:
+        """How many the vocabulary has. On a ladder, that is more than the task's own field says."""
+        return sum(name.startswith("ID:") and "+" not in name for name in self.tokens)
+
+    @property
+    def hop_counts(self) -> list[int]:
+        """Those that the task or any of its rungs asks for, in rising order."""
+        return sorted({*self.settings.hops, *getattr(self.settings, "rung_hops", ())})
 
 
 class Circuit(NamedTuple):

@@ -50,7 +50,7 @@ _RECURRENT = NamedMixer("mamba2", Mamba2)
 def convolved_lookup(language: Language, config: CircuitConfig) -> Circuit:
     """`pointer_jumping` with no layer to bind: one for each hop, and one to read the type."""
     check_task(language, "convolved_lookup", unfused=True)
-    hop_layers = kept_layers(max(language.settings.hops), config)
+    hop_layers = kept_layers(max(language.hop_counts), config)
     plan = _Gathered(language, lambda hops: [hops > step for step in range(hop_layers)])
     blocks = [*map(plan.hop, plan.steps), plan.read_type()]
     return plan.assembled(blocks, [_CONVOLVED] * len(blocks))
@@ -59,8 +59,8 @@ def convolved_lookup(language: Language, config: CircuitConfig) -> Circuit:
 def split_memory(language: Language, config: CircuitConfig) -> Circuit:
     """A hybrid that takes its hops in the state of `streaming_table`, and the type from a cache."""
     check_task(language, "split_memory", unfused=True)
-    most_hops = kept_layers(max(language.settings.hops), config)
-    table = TableRecords(language, most_hops, rows=language.settings.num_keys)
+    most_hops = kept_layers(max(language.hop_counts), config)
+    table = TableRecords(language, most_hops, rows=language.keys)
     plan = _Gathered(language, table.step_flags)
     table.take(plan.width - table.width)  # Both now describe one residual stream.
     # A query with fewer hops than the most finds its type in the table, so it must leave that out.

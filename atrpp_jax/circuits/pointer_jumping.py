@@ -22,7 +22,7 @@ def pointer_jumping(language: Language, config: CircuitConfig) -> Circuit:
     Three-token records need one more before those, to bind.
     """
     check_task(language, "pointer_jumping")
-    hop_layers = kept_layers(max(language.settings.hops), config)
+    hop_layers = kept_layers(max(language.hop_counts), config)
     plan = BoundRecords(language, lambda hops: [hops > step for step in range(hop_layers)])
     # The hop erases the key that it leaves. Adding the parent alone would make the next hop a tie.
     copies = [(plan.parent, plan.current, 1.0), (plan.key, plan.current, -1.0)]
@@ -40,7 +40,7 @@ def pointer_doubling(language: Language, config: CircuitConfig) -> Circuit:
     if getattr(language.settings, "order", None) != "parents_first":
         remedy = "a record must see its ancestors; use task.name=atrpp and task.order=parents_first"
         raise bad_value("model.name", "pointer_doubling", remedy)
-    bits = kept_layers(max(language.settings.hops).bit_length(), config)
+    bits = kept_layers(max(language.hop_counts).bit_length(), config)
     plan = BoundRecords(language, lambda hops: [bool((hops >> bit) & 1) for bit in range(bits)])
     new_pointers = [plan.take(len(plan.key)) for _ in range(bits)]
 
@@ -84,7 +84,7 @@ class BoundRecords(Records):
         # ROOT matches no record, so the query attends to itself and answers NULL.
         copies = [(self.type, self.answer_type, 1.0), (self.is_query, self.answer_null, 1.0)]
         blocks = [*hop_blocks, self.attention(self.lookup(pointer), copies)]
-        hop_counts = self.language.settings.hops
+        hop_counts = self.language.hop_counts
         must_read_hop_token = len(hop_counts) > 1 and not self.fused_queries
         if must_read_hop_token or not self.fused_records:
             blocks.insert(0, self._binding())

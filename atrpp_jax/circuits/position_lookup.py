@@ -22,7 +22,7 @@ _MARGIN = 64.0
 def position_lookup(language: Language, config: CircuitConfig) -> Circuit:
     """A Transformer that takes each hop by finding a key's position, and reading next to it."""
     check_task(language, "position_lookup", unfused=True)
-    most_hops = kept_layers(max(language.settings.hops), config)
+    most_hops = kept_layers(max(language.hop_counts), config)
     plan = _Places(language, lambda hops: [hops > step for step in range(most_hops)])
     later_keys = [plan.take(len(plan.current)) for _ in range(most_hops)]
 

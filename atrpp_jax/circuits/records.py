@@ -27,7 +27,7 @@ class Records(Blueprint):
         self.fused_queries = task.query_form == "token"
         self.record_width = task.distractors + (1 if self.fused_records else 3)
 
-        keys = task.num_keys + 1
+        keys = language.keys + 1
         steps = len(step_flags(0))
         self.current = self.take(keys)  # The key that an ID names; at the query, the workspace.
         self.parent = self.take(keys)

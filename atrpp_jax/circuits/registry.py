@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 from atrpp_jax.circuits.blueprint import Circuit, Language
 from atrpp_jax.circuits.convolved_lookup import convolved_lookup, split_memory
@@ -15,7 +16,7 @@ from atrpp_jax.models.config import CircuitConfig, ModelConfig
 from atrpp_jax.models.registry import MIXERS
 from atrpp_jax.tasks.ancestry.task import AncestryTask
 from atrpp_jax.tasks.config import TaskConfig
-from atrpp_jax.tasks.registry import SHIPPED_TASKS
+from atrpp_jax.tasks.registry import SHIPPED_TASKS, make_task
 
 CIRCUITS: dict[str, Callable[[Language, CircuitConfig], Circuit]] = {
     "pointer_jumping": pointer_jumping,
@@ -41,8 +42,10 @@ def is_circuit(config: ModelConfig) -> bool:
 
 def references_for(task: TaskConfig) -> tuple[str, ...]:
     """The names of the reference circuits that solve this task at a small cost."""
-    is_ancestry = issubclass(SHIPPED_TASKS.get(task.name, object), AncestryTask)
-    return REFERENCES if is_ancestry and task.num_keys <= _MOST_REFERENCE_KEYS else ()
+    if not issubclass(SHIPPED_TASKS.get(task.name, object), AncestryTask):
+        return ()
+    ancestry: Any = make_task(task)
+    return REFERENCES if ancestry.encoding.num_keys <= _MOST_REFERENCE_KEYS else ()
 
 
 def settled_circuit(config: ModelConfig) -> ModelConfig:

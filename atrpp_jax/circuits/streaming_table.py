@@ -27,8 +27,8 @@ _SEALED = NamedMixer("sealed_mamba2", nn.remat(Mamba2))
 def streaming_table(language: Language, config: CircuitConfig) -> Circuit:
     """A Mamba-2 whose state is a table of records: a layer for each hop, and one for the type."""
     check_task(language, "streaming_table")
-    most_hops = kept_layers(max(language.settings.hops), config)
-    plan = TableRecords(language, most_hops, rows=config.table_size or language.settings.num_keys)
+    most_hops = kept_layers(max(language.hop_counts), config)
+    plan = TableRecords(language, most_hops, rows=config.table_size or language.keys)
     return plan.finish(
         {"table": plan.embed(plan.current)},
         plan.blocks(lookups=most_hops + 1),

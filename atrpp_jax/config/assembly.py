@@ -60,5 +60,6 @@ def _with_memory(task: Task, memory: MemoryConfig) -> Task:
 
 @lru_cache(maxsize=256)
 def _vocabulary(task: Task) -> Vocabulary:
-    length = max(map(task.sequence_length, task.splits))
+    lengths = [task.sequence_length(split) for split in task.splits]
+    length = max(*lengths, *(rung.sequence_length("train") for rung in task.rung_tasks))
     return Vocabulary(task.token_parts, task.num_answers, length, task.query_marker)

@@ -79,6 +79,11 @@ def _of_schedule(trial: Trial) -> Iterator[str]:
             f"train.warmup_steps={train.warmup_steps} is longer than train.steps={train.steps}, so "
             "the learning rate never reaches its peak; shorten the warm-up."
         )
+    if train.token_budget and train.decay_share:
+        yield (
+            f"train.decay_share={train.decay_share} counts from train.steps, so a run that "
+            "train.token_budget ends may never lower its rate; set it to 0."
+        )
     floor = make_task(trial.task).floor("validation")
     if train.stop_accuracy is not None and train.stop_accuracy <= floor:
         yield (
@@ -114,6 +119,8 @@ def _switched_off(trial: Trial) -> dict[str, str]:
     if trial.train.sharpening.kind == "none":
         for name in ("coefficient", "start_share", "ramp_share"):
             idle[f"train.sharpening.{name}"] = "with train.sharpening.kind='none'"
+    if not make_task(trial.task).ladder:
+        idle["train.climb_accuracy"] = "without a ladder"
     return idle | schema.flattened(make_task(trial.task).idle_fields(), "task.")
 
 

@@ -23,6 +23,7 @@ CONTINUES = "continues "  # `train.origin` is this, and the hash in the earlier 
 # is the same is for its behaviour to say, just before training.
 _MAY_DIFFER = (
     "train.steps", "train.stop_accuracy", "train.decay_share", "train.origin", "model.source",
+    "train.token_budget",
 )  # fmt: skip
 # The checkpoint has the form, or the meaning, that these give it.
 _SHAPE_THE_STATE = ("task.", "model.", "train.optimizer", "train.curriculum.fade_steps")
@@ -62,7 +63,9 @@ def check_can_continue(trial: Trial) -> None:
     if steps >= trial.train.steps:
         remedy = f"{folder.name} has taken {steps} steps, and they count; use more than that"
         raise bad_value("train.steps", trial.train.steps, remedy)
-    if steps < earlier["steps"] and earlier["stop_accuracy"] == trial.train.stop_accuracy:
+    stopped_early = steps < earlier["steps"] and not earlier.get("token_budget")
+    same_stop = earlier["stop_accuracy"] == trial.train.stop_accuracy
+    if stopped_early and same_stop and trial.train.stop_accuracy is not None:
         warnings.warn(
             f"{folder.name} has reached train.stop_accuracy={trial.train.stop_accuracy}, so it "
             "takes no more steps; to go on, raise that or set it to None",
@@ -106,10 +109,11 @@ def _earlier_recipe(trial: Trial) -> str:
     return recipes.pop()
 
 
-def _length(trial: Trial) -> tuple[int, float]:
+def _length(trial: Trial) -> tuple[int, float, float]:
     """Orders runs by how long they may train."""
-    stop = trial.train.stop_accuracy
-    return trial.train.steps, math.inf if stop is None else stop
+    train = trial.train
+    stop = math.inf if train.stop_accuracy is None else train.stop_accuracy
+    return train.steps, train.token_budget or math.inf, stop
 
 
 def _differences(trial: Trial, other: Trial) -> list[str]:

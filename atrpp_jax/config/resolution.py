@@ -120,6 +120,7 @@ def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
     if trial.train.sharpening.kind != "none" and not offers_maps(model):
         remedy = f"{trial.model.name} has no attention; use 'none' for it"
         raise bad_value("train.sharpening.kind", trial.train.sharpening.kind, remedy)
+    _check_budget(trial)
     if trial.eval.file:
         _check_file(trial)
     if trial.wandb.project and not importlib.util.find_spec("wandb"):
@@ -135,6 +136,17 @@ def _check_length(task: Task) -> None:
         if (length := task.sequence_length(split)) > MAX_SEQUENCE_LENGTH:
             remedy = f"the {split} split is past the limit of {MAX_SEQUENCE_LENGTH}; shorten it"
             raise bad_value("task.sequence_length", length, remedy)
+    for rung in task.rung_tasks:
+        _check_length(rung)
+
+
+def _check_budget(trial: Trial) -> None:
+    task, budget = trial.assembly.task, trial.train.token_budget
+    first = task.rung_tasks[0] if task.ladder else task
+    in_one_step = trial.train.batch_size * first.sequence_length("train")
+    if budget is not None and budget < in_one_step:
+        remedy = f"one step reads {in_one_step:,} tokens; use at least that"
+        raise bad_value("train.token_budget", budget, remedy)
 
 
 def _check_file(trial: Trial) -> None:
@@ -161,6 +173,9 @@ def _sized(trial: Trial, base: Mapping[str, Any]) -> ModelConfig:
 def _data_set(trial: Trial) -> str:
     if not trial.train.data_dir:
         return ""
+    if trial.assembly.task.ladder:
+        remedy = "stored data has no rungs, and this task climbs a ladder; leave this empty"
+        raise bad_value("train.data_dir", trial.train.data_dir, remedy)
     if trial.train.curriculum.changes_examples:
         remedy = f"stored data has no curriculum; {HOW_TO_TURN_OFF}"
         raise bad_value("train.data_dir", trial.train.data_dir, remedy)

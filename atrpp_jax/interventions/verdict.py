@@ -90,6 +90,15 @@ def why_unsolved(found: Sequence[Score]) -> str:
     return ""
 
 
+def rungs_passed(evaluation: Row) -> int:
+    """How many rungs of a ladder are solved, from the lowest up to the first that is not."""
+    rungs = evaluation.get("rungs", ())
+    for count, row in enumerate(rungs):
+        if why_unsolved([Score("accuracy", row["accuracy"], row["floor"], row["count"])]):
+            return count
+    return len(rungs)
+
+
 def main_measurements(signature: Row) -> list[dict[str, Any]]:
     """Those behind the anchor score: the first corruption, on `test`, at the block inputs."""
     measurements = signature.get("measurements", ())

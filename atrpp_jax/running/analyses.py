@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from atrpp_jax.config import schema
-from atrpp_jax.interventions import measurement, protocol, signature
+from atrpp_jax.interventions import measurement, protocol, signature, verdict
 from atrpp_jax.interventions.certificate.measuring import measure_certificate
 from atrpp_jax.interventions.measurement import Patcher
 from atrpp_jax.interventions.patchers import patcher
@@ -19,7 +19,7 @@ from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.progress import progress_bar
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.config import EvalConfig
-from atrpp_jax.training.evaluation import Batches, evaluate
+from atrpp_jax.training.evaluation import Batches, evaluate, evaluate_rungs
 from atrpp_jax.training.prediction import predictor
 
 
@@ -38,8 +38,11 @@ class Analyses:
         task = self.task
         predict = predictor(self.model, self.params, task.feeds_back)
         total = sum(task.evaluation_count(split, config) for split in task.splits)
+        total += len(task.rung_tasks) * config.examples
         with progress_bar(f"{self.title}, evaluate", total, "example", self.check_stop) as advance:
             scores = evaluate(task, predict, config, batches, advance)
+            if task.ladder:
+                scores["rungs"] = evaluate_rungs(task.ladder, predict, config, advance)
         return {"settings": dataclasses.asdict(config), **scores}
 
     def signature(
@@ -71,8 +74,14 @@ class Analyses:
         }
         return summary, {name: array for part in measured for name, array in part.arrays().items()}
 
-    def certificate(self, config: SignatureConfig) -> dict[str, Any]:
-        """The scores behind `binding`, `store` and `program`."""
+    def certificate(
+        self, config: SignatureConfig, evaluation: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The scores behind `binding`, `store` and `program`.
+
+        On a ladder, `program` is also measured on the rungs that the `evaluation` has passed.
+        """
+        passed = self.task.rung_tasks[: verdict.rungs_passed(evaluation or {})]
         total = 2 + self.task.has_anchors
         with progress_bar(f"{self.title}, certify", total, "part", self.check_stop) as advance:
-            return measure_certificate(self.task, self.model, self.params, config, advance)
+            return measure_certificate(self.task, self.model, self.params, config, advance, passed)

@@ -13,10 +13,12 @@ import atrpp_jax
 from atrpp_jax import storage
 from atrpp_jax.config.trials import Trial
 from atrpp_jax.models import behaviour, costs
+from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import key_batches
+from atrpp_jax.tasks.ladder import Rung
 from atrpp_jax.tasks.registry import make_task, traits_of
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -37,16 +39,18 @@ def describe_task(trial: Trial) -> dict[str, Any]:
         "has_anchors": task.has_anchors,
         "traits": traits_of(plain)._asdict(),
     }
+    if plain.shortcut:
+        description["shortcut"] = plain.shortcut
     if trial.task.source:
         description |= {"vocabulary": task.token_names(), "rows": rows_hash(plain)}
     return description
 
 
 def describe_model(trial: Trial) -> dict[str, Any]:
-    """The record's `model` and `options`, and for a user's mixer its `code`."""
+    """The record's `model` and `options`, any `ladder`, and for a user's mixer its `code`."""
     task, model, _ = trial.assembly
     length = task.sequence_length("train")
-    description = {
+    description: dict[str, Any] = {
         "model": {
             "layers": model.config.layers,
             "width": model.config.width,
@@ -56,6 +60,9 @@ def describe_model(trial: Trial) -> dict[str, Any]:
         },
         "options": options_in_force(trial.model),
     }
+    if task.ladder:
+        rungs = [_describe_rung(rung, model) for rung in task.ladder.rungs]
+        description["ladder"] = {"unit": task.ladder.unit, "rungs": rungs}
     if trial.model.source:
         train = trial.train
         training = behaviour.Training(
@@ -63,6 +70,14 @@ def describe_model(trial: Trial) -> dict[str, Any]:
         )
         description["code"] = behaviour.record(model, training)
     return description
+
+
+def _describe_rung(rung: Rung, model: Backbone) -> dict[str, Any]:
+    return {
+        "level": rung.level,
+        "flops_per_token": costs.flops_per_token(model, rung.task.sequence_length("train")),
+        "state_size": costs.state_size(model, rung.task.sequence_length("test")),
+    }
 
 
 @cache

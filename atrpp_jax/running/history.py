@@ -66,7 +66,7 @@ def over_training(
         evaluation = analyses.evaluation(dataclasses.replace(trial.eval, file=""))
         signature, _ = analyses.signature(config, ())
         figures = _figures(
-            evaluation, signature, analyses.certificate(config), run.task.has_anchors
+            evaluation, signature, analyses.certificate(config, evaluation), run.task.has_anchors
         )
         rows.append({"trial": run.folder.name, "step": int(step), **figures})
         say(f"[{number}/{len(set(wanted))}] {title} is measured")

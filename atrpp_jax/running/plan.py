@@ -65,11 +65,14 @@ class Group:
 
     @property
     def flops(self) -> float:
-        """Of training, if no trial stops early."""
-        length = self.program.task.sequence_length("train")
-        steps = sum(trial.train.steps for trial in self.trials)
-        tokens = length * self.program.config.batch_size * steps
-        return tokens and tokens * costs.flops_per_token(self.program.model, length)
+        """Of training, if no trial stops early. On a ladder, as if all of it were on the top."""
+        top = self.program.on_rung(-1)
+        tokens = sum(
+            min(trial.train.steps * top.tokens_per_step, trial.train.token_budget or math.inf)
+            for trial in self.trials
+        )
+        length = top.task.sequence_length("train")
+        return tokens and tokens * costs.flops_per_token(top.model, length)
 
 
 def make_plan(trials: Sequence[Trial], machine: Machine) -> list[Group]:
@@ -127,7 +130,7 @@ def _group(
 @lru_cache(maxsize=1024)
 def _memory(program: Program, sharers: int) -> float:
     """A rough bound on one trial's bytes on one device."""
-    model, length = program.model, program.task.sequence_length("train")
+    model, length = program.model, program.on_rung(-1).task.sequence_length("train")
     tokens = length * program.config.batch_size / sharers
     activations = (
         tokens * model.config.layers * costs.activations_per_token(model, length, training=True)

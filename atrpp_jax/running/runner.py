@@ -139,9 +139,7 @@ class _Worker:
 
             def show(job: Job, step: int, row: Row) -> None:
                 if step > reached[job]:
-                    accuracy = row.get("validation_accuracy")
-                    note = "" if accuracy is None else f"{jobs[job].title}: {accuracy:.1%}"
-                    advance(step - reached[job], note)
+                    advance(step - reached[job], _progress_note(jobs[job], row))
                     reached[job] = step
 
             with contextlib.closing(train(engine, jobs, show)) as outcomes:
@@ -177,6 +175,14 @@ class _Worker:
     def _check_stop(self, unless: bool = False) -> None:
         if self.must_stop() and not unless:
             raise InterruptionError
+
+
+def _progress_note(run: TrialRun, row: Row) -> str:
+    accuracy = row.get("rung_accuracy", row.get("validation_accuracy"))
+    if accuracy is None:
+        return ""
+    rung = f" at {row['level']} {run.task.ladder.unit}" if run.task.ladder else ""
+    return f"{run.title}: {accuracy:.1%}{rung}"
 
 
 def _summary(error: Exception) -> str:

@@ -143,7 +143,7 @@ class TrialRun:
                 warnings.warn(f"removing {path}: its weights were lost", stacklevel=2)
                 storage.remove_file(path)
         self._params = outcome.params
-        facts = ("steps", "hint_rate", "metrics_checksum")
+        facts = ("steps", "hint_rate", "metrics_checksum", *(["rungs"] if outcome.rungs else []))
         self.update(training={name: getattr(outcome, name) for name in facts})
 
     def analyse(self, check_stop: Callable[[], None]) -> None:
@@ -157,7 +157,8 @@ class TrialRun:
             if self.task.has_anchors:
                 mechanism = stored_verdict(evaluation, measured).mechanism
         if "certificate" in self._files:
-            self._stored("certificate", lambda: self._analyses.certificate(self.trial.signature))
+            settings = self.trial.signature
+            self._stored("certificate", lambda: self._analyses.certificate(settings, evaluation))
         self.update(
             status="complete",
             files=self._files,
@@ -237,6 +238,8 @@ class TrialRun:
         settings = [protocol.CERTIFICATE_VERSION, pairs_drawn(config), config.seed, code]
         if self.trial.model.source and self.task.has_anchors:  # A new site may show a binding.
             settings.append(own_site_hashes(self.model, site_names(self.model)))
+        if self.task.ladder:  # The evaluation says which rungs it covers.
+            settings.append(schema.result_fields(self.trial.eval))
         name = f"certificate-{schema.fingerprint(settings)}.json"
         is_finished = self.record.get("status") == "complete" and not self.trial.is_circuit
         if not is_finished or storage.exists(self.folder / name) or Checkpoints(self.folder).steps:

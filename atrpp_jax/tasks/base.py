@@ -28,6 +28,7 @@ from atrpp_jax.tasks.examples import (
     select,
 )
 from atrpp_jax.tasks.floors import MeasuredFloors
+from atrpp_jax.tasks.ladder import Ladder
 
 MAIN_SPLITS = ("train", "validation", "test")
 
@@ -201,6 +202,21 @@ class Task:
     def facts(self) -> dict[str, Any]:
         """What a reader of the results should know of the task."""
         return {}
+
+    @cached_property
+    def shortcut(self) -> dict[str, Any] | None:
+        """The `name` and test `accuracy` of a guess that reads the query, and beats the floor."""
+        return None
+
+    @cached_property
+    def ladder(self) -> Ladder | None:
+        """The rungs that training climbs, if there are any."""
+        return None
+
+    @property
+    def rung_tasks(self) -> tuple[Task, ...]:
+        """The task of each rung, or nothing without a ladder."""
+        return tuple(rung.task for rung in self.ladder.rungs) if self.ladder else ()
 
     def token_name(self, token: int) -> str:
         """The token as `atrpp data sample` prints it."""

@@ -12,6 +12,7 @@ from atrpp_jax.errors import bad_value
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import Example, PairBatch
+from atrpp_jax.tasks.ladder import Ladder
 from atrpp_jax.tasks.pointers import gather, namespace
 
 _SHARED = (
@@ -49,6 +50,17 @@ class WithMemory(Task):
         own = np.full((self.count, parts.shape[1]), -1, parts.dtype)
         own[:, 0] = parts.max() + 1 + np.arange(self.count)
         return np.concatenate([parts, own])
+
+    @cached_property
+    def ladder(self) -> Ladder | None:
+        """The task's ladder, with the memory tokens on every rung."""
+        if not (ladder := self.task.ladder):
+            return None
+        rungs = [
+            rung._replace(task=WithMemory(task=rung.task, count=self.count, where=self.where))
+            for rung in ladder.rungs
+        ]
+        return ladder._replace(rungs=tuple(rungs))
 
     def token_name(self, token: int) -> str:
         """`MEM:0` and so on, after the task's own."""

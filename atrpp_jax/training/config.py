@@ -97,6 +97,19 @@ class TrainConfig:
         maximum=10_000,
         affects_results=False,
     )
+    token_budget: int | None = setting(
+        None,
+        "Stop before training has read more tokens than this, padding included.",
+        minimum=1,
+        counts_at_default=False,
+    )
+    climb_accuracy: float = setting(
+        0.95,
+        "On a ladder, move up at this validation accuracy, once hints are gone.",
+        minimum=0,
+        maximum=1,
+        counts_at_default=False,
+    )
 
     def next_kept_step(self, step: int) -> int | None:
         """The first step from this one on whose checkpoint is to be kept."""

@@ -62,6 +62,7 @@ class Stretch(NamedTuple):
     state: TrainState
     hyperparameters: Hyperparameters
     until: Any
+    rung: Any = 0  # Of the task's ladder. All trials of a pack are on the same one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +82,9 @@ class Engine:
         """The new states, on the host, and whether any host was asked to stop."""
         idle = [stretches[0]._replace(until=0)] * (self.layout.slots - len(stretches))
         pack = jax.tree.map(lambda *leaves: np.stack(leaves), *stretches, *idle)
-        pack = self._announce(pack._replace(until=pack.until.astype(np.int32)))
+        pack = self._announce(
+            pack._replace(until=pack.until.astype(np.int32), rung=pack.rung.astype(np.int32))
+        )
         states, stopped = self._run(pack, lambda steps: on_steps(steps[: len(stretches)]))
         return [jax.tree.map(lambda x, i=i: x[i], states) for i in range(len(stretches))], stopped
 
@@ -101,13 +104,14 @@ class Engine:
 
     def _empty(self) -> Stretch:
         state = initial_state.eval_shape(self.program, 0)
-        stretch = Stretch(state, hyperparameters_of(self.program.config, 0), np.int32(0))
+        settings = hyperparameters_of(self.program.config, 0)
+        stretch = Stretch(state, settings, until=np.int32(0), rung=np.int32(0))
         return jax.tree.map(lambda x: np.zeros((self.layout.slots, *x.shape), x.dtype), stretch)
 
     def _run(
         self, pack: Stretch, on_steps: Callable[[list[int]], object]
     ) -> tuple[TrainState, bool]:
-        dispatch = dispatcher(self.program, self.layout)
+        dispatch = dispatcher(self.program.on_rung(int(pack.rung[0])), self.layout)
         stride = self.program.config.steps_per_dispatch
         states, settings = self._to_devices((pack.state, pack.hyperparameters))
         steps, until, stopped = np.asarray(pack.state.step), pack.until, False
@@ -160,7 +164,7 @@ class Engine:
         return jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), tree)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=32)
 def dispatcher(program: Program, layout: Layout) -> Callable[..., TrainState]:
     """The compiled loop that takes each trial of a pack up to a step."""
     axis = devices.AXIS if layout.shared else None

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Int
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.config import EvalConfig
 from atrpp_jax.tasks.examples import Example, Subset, best_constant_guess, concatenate, select
+from atrpp_jax.tasks.ladder import Ladder
 
 _FILE_ROWS_PER_PAGE = 1024
 _LOGITS_PER_PAGE = 2**22
@@ -87,6 +88,26 @@ def evaluate(
             if totals[0]
         ]
     return {"temperature": temperature, "splits": splits, "breakdown": breakdown}
+
+
+def evaluate_rungs(
+    ladder: Ladder,
+    predict: Predict,
+    config: EvalConfig,
+    on_progress: Callable[[int], object] = lambda examples: None,
+) -> list[dict[str, Any]]:
+    """One row for each rung, on that rung's own test examples."""
+    rows = []
+    for level, task in ladder.rungs:
+        totals: Any = 0
+        for page in _pages(task, "test", config, None):
+            scores = _scores(predict(page.tokens, page.positions), page, temperature=1.0)
+            totals += _added(scores, page.scored, task.floor("test"))
+            on_progress(len(page.tokens))
+        figures = _figures(totals)
+        del figures["calibrated_log_loss"]
+        rows.append({"level": level, **figures})
+    return rows
 
 
 def validate(task: Task, predict: Predict, seed: int, count: int) -> dict[str, float]:

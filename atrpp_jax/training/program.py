@@ -17,7 +17,8 @@ Hyperparameters = dict[str, Any]  # The traced fields of `train`, by dotted name
 # The loop around the step reads these, and the step does not.
 _HOST_FIELDS = (
     "data_dir", "init_from", "continue_from", "origin", "validate_every", "validation_examples",
-    "stop_accuracy", "checkpoint_every", "keep_every", "keep_log_spaced",
+    "stop_accuracy", "checkpoint_every", "keep_every", "keep_log_spaced", "token_budget",
+    "climb_accuracy",
 )  # fmt: skip
 
 
@@ -38,6 +39,16 @@ class Program:
             if not field.metadata.get("traced") and field.name not in _HOST_FIELDS
         }
         return cls(task, model, TrainConfig(**static))
+
+    def on_rung(self, rung: int) -> Program:
+        """What trains on that rung of the task's ladder, from 0. Without a ladder, it is itself."""
+        tasks = self.task.rung_tasks
+        return dataclasses.replace(self, task=tasks[rung]) if tasks else self
+
+    @property
+    def tokens_per_step(self) -> int:
+        """With padding, which costs as much as any other token."""
+        return self.config.batch_size * self.task.sequence_length("train")
 
     def configured(self, hyperparameters: Hyperparameters) -> TrainConfig:
         """The whole config of one trial."""

@@ -12,9 +12,11 @@ import numpy as np
 from etils import epath
 
 from atrpp_jax.errors import InterruptionError
-from atrpp_jax.models.backbone import Backbone, Params
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.models.backbone import Params
+from atrpp_jax.storage import DamageError
+from atrpp_jax.storage.workdir import METRICS_FILE
 from atrpp_jax.training.checkpoints import Checkpoints
+from atrpp_jax.training.climb import Climb
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.engine import Engine, Stretch
 from atrpp_jax.training.evaluation import validate
@@ -51,6 +53,7 @@ class Trained:
     hint_rate: float  # Above 0 if the curriculum never ended.
     metrics_checksum: int
     took_steps: bool  # False if its last checkpoint was there already.
+    rungs: list[Row]  # What it spent on each rung, if the task has a ladder.
 
 
 class DivergedError(Exception):
@@ -97,7 +100,9 @@ def _take_turns(
             running.remove(ended)
             yield ended.job, ended.outcome  # type: ignore[misc]
             continue
-        active = sorted(running, key=lambda open_job: open_job.step)[:slots]
+        by_step = sorted(running, key=lambda open_job: open_job.step)
+        rung = by_step[0].climb.rung  # Each rung is a compiled program of its own.
+        active = [open_job for open_job in by_step if open_job.climb.rung == rung][:slots]
 
         def report(steps: list[int], active: list[_OpenJob] = active) -> None:
             for open_job, step in zip(active, steps, strict=True):
@@ -121,6 +126,7 @@ class _OpenJob:
         with self._own_faults():
             self.state, self.log = self._starting_point()
             self.first_step = self.step
+            self._check_curve_is_there()
             if self._is_kept:
                 self.save()
             self._end_if_finished()
@@ -136,6 +142,11 @@ class _OpenJob:
         return self.log.rows[-1] if self.log.rows else {}
 
     @property
+    def climb(self) -> Climb:
+        """Where it stands, by its learning curve so far."""
+        return Climb(self.program, self.config, self.log.rows)
+
+    @property
     def _is_kept(self) -> bool:
         return self.config.next_kept_step(self.step) == self.step
 
@@ -144,8 +155,11 @@ class _OpenJob:
         config, step = self.config, self.step
         periods = (config.validate_every, config.checkpoint_every)
         due = [step + period - step % period for period in periods]
-        until = min(config.steps, config.next_kept_step(step + 1) or config.steps, *due)
-        return Stretch(self.state, hyperparameters_of(config, self.job.seed), until)
+        last_step = self.climb.last_step
+        until = min(last_step, config.next_kept_step(step + 1) or last_step, *due)
+        return Stretch(
+            self.state, hyperparameters_of(config, self.job.seed), until, self.climb.rung
+        )
 
     def save(self) -> None:
         """Writes a checkpoint of the present step."""
@@ -170,8 +184,8 @@ class _OpenJob:
         config, step = self.config, int(state.step)
         row: Row = {}
         self.program.task.check_valid(bool(state.valid_data))
-        if step % config.validate_every == 0 or step == config.steps:
-            row = _metrics(self.program.task, self.program.model, config, state)
+        if step % config.validate_every == 0 or step == self.climb.last_step:
+            row = _metrics(self.climb, state)
             state = state._replace(totals=jax.tree.map(np.zeros_like, state.totals))
         arrays = [*jax.tree.leaves(state.params), row.get("validation_log_loss", 0)]
         if not (state.finite and all(np.isfinite(leaf).all() for leaf in arrays)):
@@ -199,6 +213,13 @@ class _OpenJob:
             state = state._replace(params=job.first_params())
         return state, MetricsLog(job.folder, 0)
 
+    def _check_curve_is_there(self) -> None:
+        is_due = self.step >= self.config.validate_every
+        if self.program.task.ladder and is_due and not self.log.rows:
+            problem = "it is missing, and it says which rung training is on"
+            remedy = "restore it, or remove the trial's folder and run again"
+            raise DamageError(self.job.folder / METRICS_FILE, problem, remedy)
+
     def _diverged(self, step: int) -> DivergedError:
         if self.checkpoints.latest_step is None:
             self.save()
@@ -210,27 +231,30 @@ class _OpenJob:
         )
 
     def _end_if_finished(self) -> None:
-        config, row = self.config, self.last_row
+        config, row, climb = self.config, self.last_row, self.climb
         good_enough = (
             config.stop_accuracy is not None
             and row.get("hint_rate") == 0
             and (row["validation_accuracy"] or 0) >= config.stop_accuracy
         )
-        if self.step >= config.steps or good_enough:
+        if self.program.task.ladder:
+            good_enough = climb.is_over and (good_enough or config.stop_accuracy is None)
+        if self.step >= climb.last_step or good_enough:
             self.save()
             self.log.finish()
             rate = float(config.curriculum.hint_rate_at(self.state.curriculum_step))
             took_steps = self.step > self.first_step
             self.outcome = Trained(
-                self.state.params, self.step, rate, self.log.checksum, took_steps
+                self.state.params, self.step, rate, self.log.checksum, took_steps, climb.by_rung()
             )
 
 
-def _metrics(task: Task, model: Backbone, config: TrainConfig, state: TrainState) -> Row:
+def _metrics(climb: Climb, state: TrainState) -> Row:
+    task, model, config = climb.program.task, climb.program.model, climb.config
     totals, curriculum = state.totals, config.curriculum
     rate = learning_rate(config, state.step - 1) * curriculum.rate_share_at(state.curriculum_step)
     predict = predictor(model, state.params, task.feeds_back)
-    return {
+    row = {
         "step": int(state.step),
         "train_loss": float(totals.loss / totals.steps),
         "train_accuracy": float(totals.accuracy / totals.steps),
@@ -239,3 +263,10 @@ def _metrics(task: Task, model: Backbone, config: TrainConfig, state: TrainState
         "hint_rate": float(curriculum.hint_rate_at(state.curriculum_step)),
         **validate(task, predict, CURVE_SEED, config.validation_examples),
     }
+    if task.ladder:
+        on_rung = validate(
+            task.rung_tasks[climb.rung], predict, CURVE_SEED, config.validation_examples
+        )
+        row["level"], row["tokens"] = climb.level, climb.tokens_at(int(state.step))
+        row["rung_accuracy"] = on_rung["validation_accuracy"]
+    return row

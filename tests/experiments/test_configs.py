@@ -11,7 +11,8 @@ from tests.commands import results, run
 )
 def test_a_shipped_config_resolves_and_has_every_split(name):
     trials = resolve(load_config(find_config(name)))
-    assert trials and not any(make_task(trial.task).missing_splits for trial in trials)
+    missing = {split for trial in trials for split in make_task(trial.task).missing_splits}
+    assert trials and missing == ({"heldout_bindings"} if "ladder" in name else set())
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if "published" in name])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from atrpp_jax.tasks.ancestry import audit
-from tests import builders
+from tests import builders, solver
 
 
 def leaks(task, hops=1):
@@ -46,3 +46,31 @@ def test_mutual_information_has_its_textbook_values():
     values = np.arange(64)
     assert audit.mutual_information(values % 4, values % 4) == pytest.approx(2)
     assert audit.mutual_information(values % 4, values // 16) == pytest.approx(0)
+
+
+def test_avoiding_the_referents_type_scores_two_sevenths_on_a_cycle_of_eight():
+    task = builders.task("pointer_chasing", num_keys=8)
+    result = audit.audit(task, "test", 1, 0, 512)
+    (rule,) = (rule for rule in result.shortcuts if rule.name == "any type but the referent's own")
+    assert rule.by_design == pytest.approx(2 / 7) and rule not in result.leaks
+    assert rule.accuracy == pytest.approx(2 / 7, abs=2 * rule.margin)
+    assert task.shortcut["accuracy"] == pytest.approx(2 / 7, abs=0.004)
+    assert builders.task("pointer_chasing", num_keys=48).shortcut is None
+
+
+def test_the_shortcut_beside_the_floor_equals_a_plain_count_on_trees_with_nulls():
+    task = builders.task()
+    hits = []
+    for reading in solver.readings(task, task.examples("test", 1, 4096)):
+        ((_, hops, key),) = reading.queries
+        guesses = {f"T:{kind}" for kind in reading.type.values()} - {f"T:{reading.type[key]}"}
+        hits.append((reading.answer(hops, key) in guesses) / len(guesses))
+    assert task.shortcut["accuracy"] == pytest.approx(np.mean(hits), abs=0.008)
+
+
+def test_a_document_whose_answers_never_have_the_referents_type_leaks():
+    types, referent = np.tile(np.arange(16) % 4, (64, 1)), np.tile(np.arange(16), (64, 2))
+    parent = np.tile((np.arange(16) + 1) % 16, (64, 1))
+    sample = audit.Sample(np.full((64, 1), 16), parent, types, referent, (referent + 1) % 4)
+    leaking = audit.Audit("test", 1, 0.25, audit.score_shortcuts(sample, 1), {}).leaks
+    assert "any type but the referent's own" in {rule.name for rule in leaking}

@@ -10,6 +10,7 @@ from atrpp_jax.analysis.plots.by_hand import heads, over_training
 from atrpp_jax.analysis.plots.certificates import certificate
 from atrpp_jax.analysis.plots.example import attention, example
 from atrpp_jax.analysis.plots.heatmaps import attribution
+from atrpp_jax.analysis.plots.ladders import ladder
 from atrpp_jax.analysis.plots.signatures import generalisation, signatures, similarity
 from atrpp_jax.analysis.plots.sweeps import accuracy_against, accuracy_grid
 from atrpp_jax.analysis.plots.tails import flipflop_errors
@@ -27,6 +28,7 @@ __all__ = [
     "flipflop_errors",
     "generalisation",
     "heads",
+    "ladder",
     "learning_curves",
     "length_extrapolation",
     "over_training",

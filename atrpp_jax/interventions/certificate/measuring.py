@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,10 +36,12 @@ def measure_certificate(
     params: Params,
     config: SignatureConfig,
     on_progress: Callable[[float], object] = lambda parts: None,
+    rungs: Sequence[Task] = (),
 ) -> dict[str, Any]:
     """What a certificate's file holds. `reading.Certificate` turns that into answers.
 
-    `on_progress` is told of about 1 in all for each measurement that is made.
+    `on_progress` is told of about 1 in all for each measurement that is made. `program` is also
+    measured on those of the `rungs` that have more hops than the task.
     """
     cut = cases.document_length(task, config.seed)
     certificate: dict[str, Any] = {
@@ -58,6 +60,12 @@ def measure_certificate(
         certificate["unseen_blocks"] = unseen_blocks(model)
     certificate["scores"] += _store(task, reader, config, on_progress)
     certificate["scores"] += _program(task, reader, config, on_progress)
+    by_hops = {rung.scored_hops[-1]: rung for rung in rungs}
+    for hops, rung in by_hops.items():
+        if hops > task.scored_hops[-1] and (cut := cases.document_length(rung, config.seed)):
+            reader = Reader(model, reader.params, cut, config.memory_gb)
+            certificate["scores"] += _program(rung, reader, config, lambda _: on_progress(0))
+            certificate["own_hops"] = task.scored_hops[-1]
     return certificate
 
 

@@ -37,6 +37,8 @@ class Certificate:
     def __init__(self, stored: Mapping[str, Any]) -> None:
         self.mixers: list[str] = stored.get("mixers", [])
         self._unseen_blocks: list[int] = stored.get("unseen_blocks", [])
+        # Sig rests on these, since the further hops of a ladder differ from seed to seed.
+        self._own_hops: int | None = stored.get("own_hops")
         self.scores: list[Score] = [_with_nan(score) for score in stored.get("scores", ())]
 
     def __bool__(self) -> bool:
@@ -160,7 +162,7 @@ class Certificate:
         ):
             for name in names if self.select(measurement) else ():
                 components[f"{measurement}_{name}"] = self.best(measurement, name)
-        for hops in self.hop_counts[-1:]:
+        for hops in [self._own_hops] if self._own_hops else self.hop_counts[-1:]:
             at_most_hops = self.select("program", hops=hops)
             places = [score for score in at_most_hops if score["hypothesis"].startswith("place")]
             last_key = self.select("program", hops=hops, hypothesis=f"key{hops}")

@@ -72,6 +72,11 @@ class Atrpp(AncestryTask):
         """The length split has larger trees."""
         return self._length_nodes if split == "length" else self.max_nodes
 
+    def size_fields(self, records: int) -> dict[str, Any]:
+        """The task's `min_nodes` holds only for trees of its own size."""
+        min_nodes = self.min_nodes if records == self.max_nodes else None
+        return {"max_nodes": records, "min_nodes": min_nodes, "length_nodes": None}
+
     def conditions(self, split: str) -> Conditions:
         """Each shifted split changes one thing: the types, the grammar or the size."""
         structures = split == "heldout_structures"
@@ -86,9 +91,10 @@ class Atrpp(AncestryTask):
         """Grows a tree of a random size, and lays out its nodes in `order`."""
         xp = namespace(draws)
         nodes = xp.arange(draws.shape[-2], dtype=xp.int32)
-        sizes = len(nodes) - conditions.min_nodes + 1
+        most = len(nodes) if conditions.max_nodes is None else conditions.max_nodes
+        sizes = most - conditions.min_nodes + 1
         budget = conditions.min_nodes + (draws[..., 0, 4] * sizes).astype(xp.int32)
-        tree = derive(conditions.grammar, xp.minimum(budget, len(nodes)), draws[..., :4])
+        tree = derive(conditions.grammar, xp.minimum(budget, most), draws[..., :4])
         real = nodes < tree.size[..., None]
         if self.order == "shuffled":
             place = ranks(draws[..., 5] + 2 * ~real)

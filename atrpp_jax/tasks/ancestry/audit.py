@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int, Shaped
 
-from atrpp_jax.tasks.ancestry.task import AncestryTask
+from atrpp_jax.tasks.ancestry.task import OTHER_TYPE, AncestryTask
 from atrpp_jax.tasks.examples import concatenate, key_batches
 from atrpp_jax.tasks.pointers import ancestors, gather
 
@@ -17,7 +17,7 @@ QUERIES_PER_DOCUMENT = 32
 _SHUFFLES = 20
 _POSITION_BINS = 16
 
-Hits = Bool[np.ndarray, "documents queries"]
+Hits = Shaped[np.ndarray, "documents queries"]  # Whether a rule is right, or its chance to be.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Shortcut:
     name: str
     accuracy: float
     margin: float  # Half the width of a 95% interval over documents.
+    by_design: float = 0.0  # What it must score, if the rules of the task put it above the floor.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +42,12 @@ class Audit:
 
     @property
     def leaks(self) -> tuple[Shortcut, ...]:
-        """The shortcuts that beat the floor by more than `TOLERANCE`."""
-        return tuple(rule for rule in self.shortcuts if rule.accuracy > self.floor + TOLERANCE)
+        """The shortcuts that beat the floor, and their score by design, by over `TOLERANCE`."""
+        return tuple(
+            rule
+            for rule in self.shortcuts
+            if rule.accuracy > max(self.floor, rule.by_design) + TOLERANCE
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +92,8 @@ def score_shortcuts(sample: Sample, hops: int) -> tuple[Shortcut, ...]:
     for name, hits in _shortcuts(sample, hops):
         by_document = hits.mean(-1)
         margin = 1.96 * by_document.std(ddof=1) / np.sqrt(len(by_document))
-        scores.append(Shortcut(name, float(by_document.mean()), float(margin)))
+        by_design = _other_type_by_design(sample) if name == OTHER_TYPE else 0.0
+        scores.append(Shortcut(name, float(by_document.mean()), float(margin), by_design))
     return tuple(scores)
 
 
@@ -117,10 +123,29 @@ def _shortcuts(sample: Sample, hops: int) -> Iterator[tuple[str, Hits]]:
     yield "best fixed position", best_step_from(first_record)
     yield "best offset from the referent", best_step_from(sample.referent)
     yield "referent's own type", copying(sample.referent)
+    other_types = _type_counts(sample).astype(bool).sum(-1, keepdims=True) - 1
+    yield OTHER_TYPE, ~copying(sample.referent) / other_types
     one_hop_short = ancestors(sample.parent, hops - 1)[:, -1]
     yield "one hop too few", copying(gather(one_hop_short, sample.referent))
     seen, unseen = np.split(sample.answer, [sample.answer.shape[1] * 3 // 4], axis=1)
     yield "best query-blind guess", _commonest(seen, np.ones_like(seen, bool)) == unseen
+
+
+def _type_counts(sample: Sample) -> Int[np.ndarray, "documents types"]:
+    is_real = np.arange(sample.type.shape[1]) < sample.size
+    has_type = sample.type[..., None] == np.arange(sample.type.max() + 1)
+    return (has_type & is_real[..., None]).sum(1)
+
+
+def _other_type_by_design(sample: Sample) -> float:
+    """What avoiding the referent's type scores if the answer is any other record, at random.
+
+    Of n records with c_t of type t, two distinct ones share a type with the chance
+    sum_t c_t (c_t - 1) / (n (n - 1)). Otherwise the guess is among the remaining types.
+    """
+    counts, size = _type_counts(sample), sample.size[:, 0]
+    same_type = (counts * (counts - 1)).sum(-1) / (size * (size - 1))
+    return float(np.mean((1 - same_type) / (counts.astype(bool).sum(-1) - 1)))
 
 
 def _commonest(values: np.ndarray, counted: np.ndarray) -> Int[np.ndarray, "documents 1"]:

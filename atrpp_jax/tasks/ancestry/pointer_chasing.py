@@ -47,17 +47,24 @@ class PointerChasing(AncestryTask):
         """Every key has a record."""
         return self.num_keys
 
+    def size_fields(self, records: int) -> dict[str, Any]:
+        """The keys alone set the size."""
+        return {}
+
     def conditions(self, split: str) -> Conditions:
         """Only the types set a split apart."""
         return Conditions(min_nodes=self.num_keys, one_row=split == "heldout_bindings")
 
     def propose(self, draws: Float[Any, "*batch nodes 6"], conditions: Conditions) -> Graph:
         """A random cycle through all the records, or a random parent for each."""
-        xp, count = namespace(draws), self.num_keys
+        xp = namespace(draws)
+        count = self.num_keys if conditions.max_nodes is None else conditions.max_nodes
+        is_padding = xp.arange(self.num_keys) >= count
         if self.pointers == "cycle":
-            turn = ranks(draws[..., 0])
+            turn = ranks(draws[..., 0] + 2 * is_padding)
             parent = gather(inverse(turn), (turn + 1) % count)
         else:
             parent = xp.minimum((draws[..., 0] * count).astype(xp.int32), count - 1)
+        parent = xp.where(is_padding, -1, parent)
         size = xp.full(parent.shape[:-1], count, xp.int32)
         return self.graph(size, parent, xp.zeros(parent.shape, bool), conditions)

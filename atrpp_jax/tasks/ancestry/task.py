@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -14,9 +15,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from atrpp_jax.config.options import option
-from atrpp_jax.config.schema import check_distinct
+from atrpp_jax.config.schema import check_distinct, setting
 from atrpp_jax.errors import InputError, bad_value
-from atrpp_jax.tasks.ancestry import corruptions, documents, roles
+from atrpp_jax.tasks.ancestry import corruptions, documents, roles, rungs
 from atrpp_jax.tasks.ancestry.breakdown import ancestry_subsets
 from atrpp_jax.tasks.ancestry.documents import Document, Graph, Instance
 from atrpp_jax.tasks.ancestry.encoding import Encoding
@@ -30,10 +31,15 @@ from atrpp_jax.tasks.examples import (
     PairBatch,
     Subset,
 )
-from atrpp_jax.tasks.pointers import ancestors, anywhere_on_path, namespace
+from atrpp_jax.tasks.ladder import Ladder, Rung, mixture
+from atrpp_jax.tasks.pointers import ancestors, anywhere_on_path, gather, namespace, weighted_index
 
 MAX_NODES = 1024
 MAX_VOCABULARY = 2**21
+
+OTHER_TYPE = "any type but the referent's own"
+_SHORTCUT_EXAMPLES = 1024
+_SHORTCUT_SHOWN_FROM = 0.01  # Above the floor.
 
 # A config is accepted if about 1 attempt in 100 succeeds, so 10,000 failures in a row do not occur.
 _MAX_ATTEMPTS = 10_000
@@ -47,6 +53,10 @@ class Conditions(NamedTuple):
     one_row: bool = False
     held_out_path: bool = False
     grammar: Any = None
+    # On a ladder these make room for a lower rung's document. None: as the task's fields say.
+    max_nodes: Any = None
+    num_keys: Any = None
+    hops: Any = None  # The hop counts at which every active type must be a possible answer.
 
 
 class _Attempt(NamedTuple):
@@ -71,6 +81,16 @@ class AncestryTask(Task):
     )
     distractors: int = option(0, "Inert markers in each record.", minimum=0, maximum=16)
     min_distance: int = option(0, "Least records from a referent to its answer.", minimum=0)
+    rung_records: tuple[int, ...] = setting(
+        (),
+        "Climb a ladder: the most records on each rung.",
+        minimum=3,
+        maximum=MAX_NODES,
+        counts_at_default=False,
+    )
+    rung_hops: tuple[int, ...] = setting(
+        (), "Climb a ladder: the hops on each rung.", minimum=1, maximum=64, counts_at_default=False
+    )
 
     shifted_splits = ("heldout_bindings", "heldout_structures", "length")
     corruptions = corruptions.DESCRIPTIONS
@@ -82,6 +102,7 @@ class AncestryTask(Task):
     hint_name = "key hints"
     feature_names = MappingProxyType({"document": "tree", "queries": "query"})
     data_set_family = "atrpp"
+    _rungs_so_far = ()  # A rung's task has the sizes of the rungs up to its own.
 
     @property
     def null_share(self) -> float:
@@ -101,10 +122,13 @@ class AncestryTask(Task):
         if self.active_types > self.num_types:
             remedy = f"use at most task.num_types={self.num_types}, or raise that"
             raise bad_value("task.active_types", self.active_types, remedy)
+        own_size = rungs.Size(self.capacity("train"), max(self.hops))
+        self._rung_sizes = rungs.rung_sizes(self.rung_records, self.rung_hops, own_size)
+        sizes = [own_size, *self._rung_sizes]
         self.encoding = Encoding(
             self.num_types,
-            self.num_keys,
-            max(self.hops),
+            max(self._keys_for(size.records) for size in sizes),
+            max(size.hops for size in sizes),
             fused_records=self.record_form == "fused",
             fused_queries=self.query_form == "token",
             distractors=self.distractors,
@@ -127,6 +151,10 @@ class AncestryTask(Task):
         """The most records that a document of the split has."""
 
     @abc.abstractmethod
+    def size_fields(self, records: int) -> dict[str, Any]:
+        """The fields, other than the keys, that give training documents that many records."""
+
+    @abc.abstractmethod
     def conditions(self, split: str) -> Conditions:
         """What a document of the split must meet."""
 
@@ -144,9 +172,39 @@ class AncestryTask(Task):
         """The types, and NULL."""
         return self.num_types + 1
 
+    @cached_property
+    def ladder(self) -> Ladder | None:
+        """A task for each rung. Its keys grow in step with its records."""
+        sizes = self._rung_sizes
+        if not sizes:
+            return None
+        unit, levels = rungs.unit_and_levels(sizes, bool(self.rung_hops))
+        tasks: list[AncestryTask] = []
+        for size in sizes:
+            tasks.append(self._rung(size))
+            tasks[-1]._rungs_so_far = tuple(tasks)
+        return Ladder(unit, tuple(map(Rung, levels, tasks)))
+
     def exact_floor(self, split: str) -> float:
         """A guess at one of the document's types, or at NULL if that is likelier."""
         return max((1 - self.null_share) / self.active_types, self.null_share)
+
+    @cached_property
+    def shortcut(self) -> dict[str, Any] | None:
+        """Types are equally frequent, so in a small document the answer seldom has the referent's.
+
+        The score is a mean over test documents, and exact over the referents of each.
+        """
+        document, queries = self.examples("test", 0, _SHORTCUT_EXAMPLES).hidden
+        rows = np.arange(len(document.size))
+        answer = ancestors(document.parent, max(self.hops))[rows, queries.hops[:, 0]]
+        differs = (answer >= 0) & (gather(document.type, answer) != document.type)
+        chances = queries.chances[:, 0] / queries.chances[:, 0].sum(-1, keepdims=True)
+        is_scored = queries.hops[:, 0] > 0
+        accuracy = float((chances * differs).sum(-1)[is_scored].mean() / (self.active_types - 1))
+        if accuracy < self.floor("test") + _SHORTCUT_SHOWN_FROM:
+            return None
+        return {"name": OTHER_TYPE, "accuracy": round(accuracy, 4)}
 
     def token_name(self, token: int) -> str:
         """Such as `ID:7`, `PAR:3`, `T:5` or `HOP:1`."""
@@ -159,16 +217,15 @@ class AncestryTask(Task):
 
     def training_example(self, key: PRNGKeyArray, aids: Aids) -> Example:
         """A document with `queries` queries, of which the aids turn some into 0-hop ones."""
-        asked, zero = self.hop_chances(self.hops), self.hop_chances((0,))
-        hop_chances = (1 - aids.zero_hop_share) * asked + aids.zero_hop_share * zero
+        conditions, asked = self.conditions("train"), self.hop_chances(self.hops)
+        if len(self._rungs_so_far) > 1:
+            key, rung_key = jax.random.split(key)
+            conditions, asked = self._from_any_rung(rung_key)
+        zero_hops = self.hop_chances((0,))
+        hop_chances = (1 - aids.zero_hop_share) * asked + aids.zero_hop_share * zero_hops
+        capacity = self.capacity("train")
         return self._example(
-            key,
-            self.conditions("train"),
-            hop_chances,
-            self.null_share,
-            aids,
-            self.capacity("train"),
-            self.queries,
+            key, conditions, hop_chances, self.null_share, aids, capacity, self.queries
         )
 
     def curriculum(self, wanted: CurriculumConfig) -> CurriculumConfig:
@@ -262,8 +319,52 @@ class AncestryTask(Task):
                 return True
         return False
 
+    def _keys_for(self, records: int) -> int:
+        """As many for each record as the task itself has."""
+        return max(records, self.num_keys * records // self.capacity("train"))
+
+    def _rung(self, size: rungs.Size) -> AncestryTask:
+        fields = {
+            **self.size_fields(size.records),
+            "num_keys": self._keys_for(size.records),
+            "hops": (size.hops,),
+            "queries": max(self.queries, size.records),
+        }
+        try:
+            task = dataclasses.replace(self, rung_records=(), rung_hops=(), **fields)
+        except InputError as error:
+            field = "rung_hops" if self.rung_hops else "rung_records"
+            problem = f"no rung can have {size.records} records and {size.hops} hops, since {error}"
+            raise bad_value(f"task.{field}", getattr(self, field), problem) from None
+        task.config, task.encoding = self.config, self.encoding
+        return task
+
+    def _from_any_rung(self, key: PRNGKeyArray) -> tuple[Conditions, Float[Array, " hops+1"]]:
+        """Draws the size of a training document, and gives the chances of its hop counts."""
+        tasks: Sequence[AncestryTask] = self._rungs_so_far
+        sizes = [rungs.Size(task.capacity("train"), max(task.hops)) for task in tasks]
+        last_of_size = {task.capacity("train"): task for task in tasks}
+        forms = []
+        for records, hops in rungs.hops_by_records(sizes).items():
+            task = last_of_size[records]
+            conditions = task.conditions("train")._replace(
+                grammar=None,  # All rungs have the same.
+                max_nodes=records,
+                num_keys=task.num_keys,
+                hops=np.resize(hops, len(sizes)),  # With repeats, so that all have one shape.
+            )
+            hop_chances = np.zeros(max(self.hops) + 1)
+            hop_chances[hops] = mixture(len(hops))
+            forms.append((conditions, hop_chances))
+        chosen = weighted_index(jnp.asarray(mixture(len(forms))), jax.random.uniform(key))
+        conditions, hop_chances = jax.tree.map(lambda *each: jnp.asarray(each)[chosen], *forms)
+        return conditions._replace(grammar=self.conditions("train").grammar), hop_chances
+
+    def _hops_under(self, conditions: Conditions) -> Any:
+        return self.scored_hops if conditions.hops is None else conditions.hops
+
     def _accepts(self, graph: Graph, conditions: Conditions) -> Bool[Any, "*batch"]:
-        answers = documents.answering_records(graph, self.scored_hops).sum(-1)
+        answers = documents.answering_records(graph, self._hops_under(conditions)).sum(-1)
         return (graph.size >= conditions.min_nodes) & (answers >= self.active_types)
 
     def _accepted_graph(
@@ -302,12 +403,14 @@ class AncestryTask(Task):
         draws = jax.random.uniform(key, (sum(sizes) + capacity * self.distractors,))
         for_slots, for_types, for_keys, for_queries, noise = jnp.split(draws, np.cumsum(sizes))
 
-        slots = documents.deal_slots(for_slots, graph, self.scored_hops, active)
+        slots = documents.deal_slots(for_slots, graph, self._hops_under(conditions), active)
         types = documents.draw_active_types(for_types, active, conditions.one_row)[slots]
-        keys = documents.draw_keys(
-            for_keys.reshape(2, -1), types, graph.size, active, aids.hint_rate
-        )
-        distractors = (noise * self.num_keys).astype(jnp.int32).reshape(capacity, self.distractors)
+        for_keys, keys_in_use = for_keys.reshape(2, -1), self.num_keys
+        if conditions.num_keys is not None:  # Keys are taken by their draws, the lowest first.
+            keys_in_use = conditions.num_keys
+            for_keys = for_keys.at[0].add(2 * (jnp.arange(self.num_keys) >= keys_in_use))
+        keys = documents.draw_keys(for_keys, types, graph.size, active, aids.hint_rate)
+        distractors = (noise * keys_in_use).astype(jnp.int32).reshape(capacity, self.distractors)
         document = Document(graph.size, graph.parent, keys, types, distractors, graph.held_out_rule)
         chances = documents.referent_chances(graph, slots, active, null_rate)
         chances = documents.favour_referent_first(chances, graph, aids.referent_first)

@@ -1,0 +1,68 @@
+"""The rungs of a ladder of ancestor queries: their sizes, and what training mixes on each."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from atrpp_jax.errors import bad_value
+
+MOST_RUNGS = 32
+
+
+class Size(NamedTuple):
+    """How hard a rung is."""
+
+    records: int  # The most in a document.
+    hops: int
+
+
+def rung_sizes(rung_records: Sequence[int], rung_hops: Sequence[int], own: Size) -> list[Size]:
+    """From the two fields, of which an empty one stands for the task's `own` value on every rung.
+
+    >>> rung_sizes((8, 16), (), Size(8, 1))
+    [Size(records=8, hops=1), Size(records=16, hops=1)]
+    """
+    count = max(len(rung_records), len(rung_hops))
+    field, value = "task.rung_records", rung_records
+    if not rung_records:
+        field, value = "task.rung_hops", rung_hops
+    if count > MOST_RUNGS:
+        raise bad_value(field, value, f"past the limit; use at most {MOST_RUNGS} rungs")
+    if rung_records and rung_hops and len(rung_records) != len(rung_hops):
+        remedy = f"give a count for each of task.rung_hops={rung_hops}, or leave one of them empty"
+        raise bad_value(field, value, remedy)
+    records = rung_records or [own.records] * count
+    hops = rung_hops or [own.hops] * count
+    sizes = list(map(Size, records, hops))
+    for lower, upper in itertools.pairwise(sizes):
+        if upper.hops < lower.hops:
+            raise bad_value("task.rung_hops", rung_hops, "put them in rising order")
+        if upper.records < lower.records or upper == lower:
+            raise bad_value(field, value, "put them in rising order, with no rung twice")
+    return sizes
+
+
+def unit_and_levels(sizes: Sequence[Size], hops_are_given: bool) -> tuple[str, list[int]]:
+    """A ladder is measured in whatever rises. If both do, its rungs are counted from 1."""
+    records, hops = map(list, zip(*sizes, strict=True))
+    if len(set(records)) == 1 and hops_are_given:
+        return "hops", hops
+    if len(set(hops)) == 1:
+        return "records", records
+    return "rungs", list(range(1, len(sizes) + 1))
+
+
+def hops_by_records(sizes: Sequence[Size]) -> dict[int, list[int]]:
+    """What training mixes after these rungs: each size of document, with the hops asked of it.
+
+    A size is asked every hop count that was met by the time of its last rung.
+
+    >>> hops_by_records([Size(8, 1), Size(8, 2), Size(16, 3)])
+    {8: [1, 2], 16: [1, 2, 3]}
+    """
+    asked = {}
+    for count, size in enumerate(sizes, 1):
+        asked[size.records] = sorted({lower.hops for lower in sizes[:count]})
+    return asked

@@ -1,0 +1,154 @@
+"""Climbing a ladder: the rule, the budget, resuming, and the frontier of known circuits."""
+
+import shutil
+
+import chex
+import pytest
+
+from atrpp_jax import load, load_model, plots, run
+from atrpp_jax.config.overrides import with_overrides
+from atrpp_jax.config.resolution import resolve
+from atrpp_jax.interventions.verdict import rungs_passed
+from atrpp_jax.running.runner import run_trials
+from atrpp_jax.storage import absolute
+from tests import commands
+
+FUSED = {"name": "pointer_chasing", "num_types": 4, "record_form": "fused", "query_form": "token"}
+# Rows have 11, 17 and 25 tokens. Every validation passes, once the hints are gone at step 3.
+CONFIG = {
+    "task": {**FUSED, "num_keys": 5, "queries": 2, "rung_records": (5, 8, 12)},
+    "model": {"name": "convolution", "layers": 1, "width": 12, "mlp_ratio": 0, "radius": 2},
+    "train": {
+        "steps": 20,
+        "batch_size": 4,
+        "warmup_steps": 2,
+        "decay_share": 0.0,
+        "validate_every": 2,
+        "validation_examples": 16,
+        "climb_accuracy": 0.0,
+        "keep_every": 5,
+        "curriculum": {"gate": 0.0, "fade_steps": 3},
+    },
+    "eval": {"examples": 16},
+    "signature": {"pairs": 0},
+    "plan": {"layout": "spread"},
+}
+pytestmark = pytest.mark.filterwarnings("ignore:train.curriculum.gate")
+
+
+def train(workdir, overrides=(), failures=0):
+    trials = resolve(with_overrides(CONFIG, dict(overrides)))
+    assert run_trials(trials, absolute(workdir)) == failures
+    return load(workdir)
+
+
+def weights(results):
+    return [load_model(stored.folder).variables for stored in results]
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("whole"))
+
+
+def interrupted(whole, workdir):
+    """A copy, as it would be after a kill between the checkpoint of step 5 and the next."""
+    (stored,) = whole
+    folder = workdir / "trials" / stored.folder.name
+    shutil.copytree(stored.folder, folder)
+    shutil.rmtree(folder / "checkpoints/8")
+    for path in [folder / "trial.json", *folder.glob("evaluation-*")]:
+        path.unlink()
+    return folder
+
+
+def test_it_climbs_once_the_hints_are_gone_and_stops_at_the_top(whole):
+    assert whole.curves["level"].tolist() == [5, 5, 8, 12]
+    assert whole.curves["tokens"].tolist() == [88, 176, 176 + 136, 176 + 136 + 200]
+    rungs = whole.rungs
+    assert rungs["steps"].tolist() == [4, 2, 2] and rungs["tokens"].tolist() == [176, 136, 200]
+    assert rungs["climbed"].all() and (rungs["flops"] > 0).all()
+    assert set(whole.table["frontier"]) == {0}, "the frontier rests on test, and not on the climb"
+
+
+def test_a_trial_that_is_killed_on_the_way_climbs_the_same(whole, tmp_path):
+    interrupted(whole, tmp_path)
+    resumed = train(tmp_path)
+    assert resumed.curves.equals(whole.curves) and resumed.rungs.equals(whole.rungs)
+    chex.assert_trees_all_equal(weights(resumed), weights(whole))
+
+
+def test_without_its_curve_a_trial_does_not_start_from_the_lowest_rung(whole, tmp_path):
+    (interrupted(whole, tmp_path) / "metrics.jsonl").unlink()
+    for _ in range(2):
+        (stored,) = train(tmp_path, failures=1)
+        assert "metrics.jsonl" in stored.record["error"]
+
+
+def test_the_budget_is_never_passed_and_a_larger_one_goes_on(whole, tmp_path):
+    short = train(tmp_path / "short", {"train.token_budget": 176 + 136 + 99})
+    assert short.rungs["steps"].tolist() == [4, 2, 0]
+    assert short.rungs["climbed"].tolist() == [True, True, False]
+    between = train(tmp_path / "between", {"train.token_budget": 176 + 135})
+    assert between.curves["step"].tolist() == [2, 4, 5]
+    more = {"train.token_budget": 10_000, "train.continue_from": str(tmp_path / "short")}
+    chex.assert_trees_all_equal(weights(train(tmp_path / "long", more)), weights(whole))
+
+
+def test_trials_of_one_pack_climb_at_their_own_pace(whole, tmp_path):
+    sweep = [{"train.climb_accuracy": 0.0}, {"train.climb_accuracy": 1.0}]
+    results = train(tmp_path, {"sweep": sweep})
+    climber, stuck = (results.select(entry) for entry in sweep)
+    assert stuck.rungs["steps"].tolist() == [20, 0, 0] and not stuck.rungs["climbed"].any()
+    chex.assert_trees_all_close(weights(climber), weights(whole), atol=1e-5)
+    left, right = plots.ladder(results).axes
+    assert [label.get_text() for label in left.get_xticklabels()] == ["5", "8", "12"]
+    assert sorted(round(line.get_ydata()[-1]) for line in right.lines) == [0, 2]
+
+
+def test_a_token_budget_also_ends_a_task_without_a_ladder(tmp_path):
+    results = train(tmp_path, {"task.rung_records": (), "train.token_budget": 32 * 7 + 31})
+    assert results.curves["step"].tolist() == [2, 4, 6, 7]
+    assert results.table["frontier"].isna().all()
+
+
+@pytest.mark.parametrize(
+    ("accuracies", "passed"), [([1, 0.9, 0.899], 2), ([1, 0.5, 1], 1), ([0.8, 1], 0), ([1, 1], 2)]
+)
+def test_a_rung_counts_only_if_all_below_it_do(accuracies, passed):
+    rungs = [{"accuracy": accuracy, "floor": 0.25, "count": 1000} for accuracy in accuracies]
+    assert rungs_passed({"rungs": rungs}) == passed
+
+
+def test_a_table_holds_as_many_records_as_it_has_rows(tmp_path):
+    config = {
+        "task": {**FUSED, "num_keys": 4, "rung_records": (4, 8, 16)},
+        "model": {"name": "streaming_table"},
+        "sweep": [{"model.circuit.table_size": rows} for rows in (2, 8, 16)],
+        "eval": {"examples": 128},
+        "signature": {"pairs": 0},
+    }
+    assert run_trials(resolve(config), absolute(tmp_path)) == 0
+    found = {stored.trial.model.circuit.table_size: stored.frontier for stored in load(tmp_path)}
+    assert found == {2: 0, 8: 8, 16: 16}
+
+
+@pytest.mark.slow
+def test_a_circuit_follows_as_many_hops_as_it_has_layers_and_shows_their_program(tmp_path):
+    config = {
+        "task": {**FUSED, "num_keys": 8, "rung_hops": (1, 2, 3)},
+        "model": {"name": "pointer_jumping"},
+        "sweep": [{"model.circuit.missing_layers": missing} for missing in (0, 1)],
+        "eval": {"examples": 128},
+        "signature": {"pairs": 8},
+    }
+    whole, weak = sorted(run(config, tmp_path), key=lambda stored: -stored.frontier)
+    assert {(row["frontier"], row["program"]) for row in commands.results(tmp_path)} == {
+        ("3", "key0 key1 key2 key3 answer"),
+        ("2", "key0 key1 key2 answer"),
+    }
+    assert whole.certificate.component_scores["program_key"]["hops"] == 1
+    assert [row["errors"] > 0 for row in weak.rungs] == [False, False, True]
+    page = (tmp_path / "report.html").read_text()
+    assert "3 hops (the top)" in page and "The ladder of hops" in page
+    assert len((tmp_path / "rungs.csv").read_text().splitlines()) == 7

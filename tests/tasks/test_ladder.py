@@ -1,0 +1,104 @@
+"""The rungs of a ladder, read from their tokens alone."""
+
+import collections
+
+import jax
+import numpy as np
+import pytest
+
+from atrpp_jax import InputError
+from atrpp_jax.config.resolution import resolve
+from tests import builders, solver
+
+CYCLES = {"name": "pointer_chasing", "num_keys": 6, "num_types": 4, "queries": 4}
+BOTH = {"rung_records": (6, 6, 9, 14), "rung_hops": (1, 2, 2, 3)}
+TREES = {"max_nodes": 16, "num_keys": 32, "rung_records": (8, 16), "rung_hops": (1, 3)}
+
+
+def training_rows(task, count):
+    for batch in task.plain_batches("train", 0, count):
+        for tokens, targets in solver.rows(task, batch):
+            reading = solver.read(tokens)
+            assert reading.answers == targets
+            yield reading
+
+
+def test_each_rung_is_tested_at_its_own_size_and_hops_with_the_ladders_vocabulary():
+    task = builders.task(**CYCLES, **BOTH)
+    for rung, records, hops in zip(task.rung_tasks, *BOTH.values(), strict=True):
+        assert rung.token_names() == task.token_names()
+        for tokens, targets in solver.rows(task, rung.examples("test", 0, 32)):
+            reading = solver.read(tokens)
+            assert reading.answers == targets and reading.queries[0][1] == hops
+            assert sorted(map(int, reading.type)) == list(range(records))
+
+
+def test_training_mixes_the_rungs_below_and_gives_the_newest_half():
+    readings = list(training_rows(builders.task(**CYCLES, **BOTH).rung_tasks[-1], 2048))
+    hops_by_size = collections.defaultdict(list)
+    for reading in readings:
+        size = len(reading.type)
+        assert sorted(map(int, reading.type)) == list(range(size))
+        assert len(set(reading.path(size, "0"))) == size, "they form one cycle"
+        hops_by_size[size].append([hops for _, hops, _ in reading.queries])
+    sizes = {size: len(rows) / 2048 for size, rows in hops_by_size.items()}
+    assert sizes == pytest.approx({6: 0.25, 9: 0.25, 14: 0.5}, abs=0.035)
+    wanted = {6: [0, 0.5, 0.5], 9: [0, 0.5, 0.5], 14: [0, 0.25, 0.25, 0.5]}
+    for size, rows in hops_by_size.items():
+        shares = np.bincount(np.ravel(rows)) / np.size(rows)
+        assert shares == pytest.approx(wanted[size], abs=0.025)
+
+
+def test_a_lower_rung_of_trees_keeps_its_sizes_keys_and_floor_inside_a_higher_one():
+    lower, upper = builders.task(**TREES).rung_tasks
+    alone = {len(reading.type) for reading in training_rows(lower, 256)}
+    readings = list(training_rows(upper, 1024))
+    assert all(reading.is_tree for reading in readings)
+    small = [reading for reading in readings if len(reading.type) <= 8]
+    assert {len(reading.type) for reading in small} == alone
+    assert {int(key) for reading in small for key in reading.type} == set(range(16))
+    assert {hops for reading in small for _, hops, _ in reading.queries} == {1}
+    assert {int(key) for reading in readings for key in reading.type} == set(range(32))
+    for reading in small:
+        answers = {reading.answer(1, key) for key in reading.type}
+        assert len(answers - {"NULL"}) == 4, "every active type can be the answer"
+
+
+def test_memory_tokens_are_on_every_rung():
+    task = builders.assembled({**CYCLES, **BOTH}, memory={"tokens": 2}).task
+    for rung in task.rung_tasks:
+        tokens = jax.device_get(rung.examples("test", 0, 1).tokens)[0]
+        assert [task.token_name(token) for token in tokens[:2]] == ["MEM:0", "MEM:1"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "unit", "levels"),
+    [
+        ({"rung_records": (6, 12)}, "records", [6, 12]),
+        ({"rung_records": 12}, "records", [12]),
+        ({"rung_hops": (1, 3)}, "hops", [1, 3]),
+        ({"rung_records": (9, 9), "rung_hops": (1, 3)}, "hops", [1, 3]),
+        (BOTH, "rungs", [1, 2, 3, 4]),
+    ],
+)
+def test_a_ladder_is_measured_in_whatever_rises(fields, unit, levels):
+    ladder = builders.task(**CYCLES, **fields).ladder
+    assert (ladder.unit, [rung.level for rung in ladder.rungs]) == (unit, levels)
+
+
+@pytest.mark.parametrize(
+    ("fields", "train", "message"),
+    [
+        ({"rung_records": (12, 6)}, {}, "task.rung_records=.*rising order"),
+        ({"rung_hops": (1, 1)}, {}, "task.rung_hops=.*no rung twice"),
+        ({"rung_records": (6, 9), "rung_hops": (2, 1)}, {}, "task.rung_hops=.*rising order"),
+        ({"rung_records": (6, 9), "rung_hops": 1}, {}, "a count for each"),
+        ({"rung_hops": (1, 6)}, {}, "no rung can have 6 records and 6 hops"),
+        ({"rung_records": range(6, 60)}, {}, "at most 32 rungs"),
+        ({"rung_hops": 1}, {"data_dir": "data"}, "stored data has no rungs"),
+        ({"rung_hops": 1}, {"token_budget": 100}, "one step reads 992 tokens"),
+    ],
+)
+def test_a_ladder_that_cannot_be_climbed_is_refused(fields, train, message):
+    with pytest.raises(InputError, match=message):
+        resolve({"task": {**CYCLES, **fields}, "train": train})
