@@ -102,7 +102,6 @@ class AncestryTask(Task):
     hint_name = "key hints"
     feature_names = MappingProxyType({"document": "tree", "queries": "query"})
     data_set_family = "atrpp"
-    _rungs_so_far = ()  # A rung's task has the sizes of the rungs up to its own.
 
     @property
     def null_share(self) -> float:
@@ -124,6 +123,7 @@ class AncestryTask(Task):
             raise bad_value("task.active_types", self.active_types, remedy)
         own_size = rungs.Size(self.capacity("train"), max(self.hops))
         self._rung_sizes = rungs.rung_sizes(self.rung_records, self.rung_hops, own_size)
+        self._rungs_so_far: Sequence[AncestryTask] = ()  # A rung's task has those up to its own.
         sizes = [own_size, *self._rung_sizes]
         self.encoding = Encoding(
             self.num_types,
@@ -341,7 +341,7 @@ class AncestryTask(Task):
 
     def _from_any_rung(self, key: PRNGKeyArray) -> tuple[Conditions, Float[Array, " hops+1"]]:
         """Draws the size of a training document, and gives the chances of its hop counts."""
-        tasks: Sequence[AncestryTask] = self._rungs_so_far
+        tasks = self._rungs_so_far
         sizes = [rungs.Size(task.capacity("train"), max(task.hops)) for task in tasks]
         last_of_size = {task.capacity("train"): task for task in tasks}
         forms = []
