@@ -35,6 +35,7 @@ setup(
         "jinja2>=3.1",
         "matplotlib>=3.9",
         "ml-collections>=1.1",
+        "networkx>=3.2",
         "numpy>=2.0",
         "optax>=0.2.6",
         "orbax-checkpoint>=0.11.31",

@@ -45,7 +45,7 @@ def describe(flags: argparse.Namespace) -> int:
     """Prints each task's facts and floors."""
     for task in _tasks(flags):
         floors = {split: task.floor(split) for split in task.splits}
-        facts = {"task": task.config.name, **task.facts, "floors": floors}
+        facts = {"task": task.config.name, **task.facts, **task.details(), "floors": floors}
         print(storage.to_json({**facts, "floor_kind": task.floor_kind}))
     return 0
 
@@ -132,7 +132,7 @@ def parser() -> Parser:
         help="documents for each split and hop count (default: 8192)",
     )
     describing = commands.add_parser(
-        "describe", help="print the floors, and an automaton's algebra"
+        "describe", help="print the floors, and an automaton's algebra and cascade"
     )
     building = commands.add_parser("build", help="write every split as a TFDS data set")
     building.add_argument("--data_dir", required=True, help="where data sets go")

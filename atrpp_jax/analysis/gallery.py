@@ -86,6 +86,9 @@ class Gallery:
             for split, text in texts.items():
                 title = f"Accuracy against {field}, on {split}{suffix}"
                 shown += self._figure(title, text, plots.accuracy_against, results, field, split)
+        if "model.layers" in swept and any(stored.trial.is_circuit for stored in results):
+            text = "The best seed counts. A circuit shows that its depth is enough, not the least."
+            shown += self._figure(f"Least depth{suffix}", text, plots.least_depth, results)
         if len(swept) == 2:
             title = f"Accuracy against {swept[0]} and {swept[1]}, on {CHOOSING_SPLIT}{suffix}"
             text = "Each cell is a mean over seeds."

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from atrpp_jax.circuits.blueprint import Circuit, Language
+from atrpp_jax.circuits.boundary_detector import boundary_detector
 from atrpp_jax.circuits.convolved_lookup import convolved_lookup, split_memory
+from atrpp_jax.circuits.krohn_rhodes import krohn_rhodes
+from atrpp_jax.circuits.log_depth import log_depth
 from atrpp_jax.circuits.pointer_jumping import pointer_doubling, pointer_jumping
 from atrpp_jax.circuits.position_lookup import position_lookup
 from atrpp_jax.circuits.state_machines import flipflop_solver, mod_counter
@@ -28,6 +31,9 @@ CIRCUITS: dict[str, Callable[[Language, CircuitConfig], Circuit]] = {
     "convolved_lookup": convolved_lookup,
     "split_memory": split_memory,
     "sealed_table": sealed_table,
+    "log_depth": log_depth,
+    "krohn_rhodes": krohn_rhodes,
+    "boundary_detector": boundary_detector,
 }
 
 # Signatures are compared with these.

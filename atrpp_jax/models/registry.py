@@ -60,7 +60,15 @@ _RESERVED_FOR_CIRCUITS = (
     "flipflop_solver",
     "mod_counter",
 )
-CIRCUIT_NAMES = (*_RESERVED_FOR_CIRCUITS, "convolved_lookup", "split_memory", "sealed_table")
+CIRCUIT_NAMES = (
+    *_RESERVED_FOR_CIRCUITS,
+    "convolved_lookup",
+    "split_memory",
+    "sealed_table",
+    "log_depth",
+    "krohn_rhodes",
+    "boundary_detector",
+)
 
 
 def register_mixer(name: str, mixer: type[Mixer]) -> None:

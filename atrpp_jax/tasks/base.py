@@ -203,6 +203,10 @@ class Task:
         """What a reader of the results should know of the task."""
         return {}
 
+    def details(self) -> dict[str, Any]:
+        """More facts, which `data describe` prints and no trial stores."""
+        return {}
+
     @cached_property
     def shortcut(self) -> dict[str, Any] | None:
         """The `name` and test `accuracy` of a guess that reads the query, and beats the floor."""

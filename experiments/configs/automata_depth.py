@@ -15,14 +15,31 @@ _PUBLISHED = (
     "Dyck", "Grid4", "Grid9", "C2", "C3", "C4", "C5", "C6", "C7", "C8", "C2xC2", "C2xC2xC2", "D6",
     "D8", "Q8", "A4", "A5", "S4", "S5",
 )  # fmt: skip
+_NOT_SOLVABLE = ("A5", "S5")
 
 
 def get_config(size: str = "small") -> ConfigDict:
-    """A sweep over automata and the Transformer's depth."""
+    """A sweep over automata and the Transformer's depth, and the circuits that simulate each."""
     config = _studies.automata(size)
     full = _studies.is_full(size)
-    config.sweep = sweep.product(
-        sweep.values("task.automaton", _PUBLISHED if full else ("Grid9", "C2", "D8", "S5")),
+    automata = _PUBLISHED if full else ("Grid9", "C2", "D8", "S5")
+    trained = sweep.product(
+        sweep.values("task.automaton", automata),
         sweep.values("model.layers", range(1, 17) if full else (1, 2, 4, 6)),
     )
+    hand_set = [
+        {"task.automaton": automaton, "model.name": circuit}
+        for automaton in automata
+        for circuit in _circuits(automaton)
+    ]
+    config.sweep = [*trained, *hand_set]
     return config
+
+
+def _circuits(automaton: str) -> list[str]:
+    circuits = ["log_depth"]
+    if automaton not in _NOT_SOLVABLE:
+        circuits.append("krohn_rhodes")
+    if automaton.startswith("Grid"):
+        circuits.append("boundary_detector")
+    return circuits

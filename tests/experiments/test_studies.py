@@ -1,6 +1,7 @@
 import pytest
 
 import atrpp_jax
+from atrpp_jax.circuits.registry import CIRCUITS
 from atrpp_jax.config.resolution import resolve
 from experiments.config_files import find_config, load_config, shipped_configs
 from tests.commands import ROOT, run
@@ -15,7 +16,9 @@ def test_the_full_size_passes_a_dry_run(name, tmp_path):
     done = run("experiments.run", f"--config={name}:full", "--dry_run", cwd=tmp_path)
     *_, total = done.stdout.splitlines()
     config = load_config(find_config(f"{name}:full"))
-    assert total.startswith(f"{len(config.sweep) * len(config.seeds)} trials in ")
+    circuits = sum(entry.get("model.name") in CIRCUITS for entry in config.sweep)  # Each runs once.
+    trained = (len(config.sweep) - circuits) * len(config.seeds)
+    assert total.startswith(f"{trained + circuits} trials in ")
 
 
 @pytest.mark.slow

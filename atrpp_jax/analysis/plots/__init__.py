@@ -8,6 +8,7 @@ from atrpp_jax.analysis.plots.breakdowns import (
 )
 from atrpp_jax.analysis.plots.by_hand import heads, over_training
 from atrpp_jax.analysis.plots.certificates import certificate
+from atrpp_jax.analysis.plots.depths import least_depth
 from atrpp_jax.analysis.plots.example import attention, example
 from atrpp_jax.analysis.plots.heatmaps import attribution
 from atrpp_jax.analysis.plots.ladders import ladder
@@ -30,6 +31,7 @@ __all__ = [
     "heads",
     "ladder",
     "learning_curves",
+    "least_depth",
     "length_extrapolation",
     "over_training",
     "signatures",

@@ -6,7 +6,7 @@ An automaton is solvable if all of those groups are cyclic. It then has a consta
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def describe(table: Int[np.ndarray, "states inputs"]) -> dict[str, Any]:
     generators = np.unique(table.T, axis=0).astype(np.int16)
     commutative = all(np.array_equal(a[b], b[a]) for a, b in itertools.combinations(generators, 2))
     facts: dict[str, Any] = {"states": states, "inputs": inputs, "commutative": commutative}
-    elements = _closure(generators, limit=min(MAX_ELEMENTS, MAX_CELLS // states))
+    elements = semigroup(generators)
     if elements is None:
         # Permutations always make a group. Other maps may or may not.
         all_permute = all(len(set(generator)) == states for generator in generators.tolist())
@@ -54,6 +54,36 @@ def describe(table: Int[np.ndarray, "states inputs"]) -> dict[str, Any]:
         "solvable": all(name.startswith("C") for _, factors in largest_first for name in factors),
         "groups": [{"order": order, "factors": list(factors)} for order, factors in largest_first],
     }
+
+
+def semigroup(generators: Sequence[Any] | np.ndarray) -> Group | None:
+    """All the maps that these compose to, or None past the size limit."""
+    maps = np.asarray(generators, np.int16)
+    return _closure(maps, limit=min(MAX_ELEMENTS, MAX_CELLS // maps.shape[1]))
+
+
+def describe_group(permutations: Sequence[Any]) -> dict[str, Any] | None:
+    """The order and composition factors of the group that they make. None past the size limit."""
+    group = semigroup(permutations)
+    if group is None:
+        return None
+    return {"order": len(group), "factors": list(_composition_factors(group))}
+
+
+def derived_series(group: Group) -> list[Group]:
+    """The group, the subgroup that its commutators make, that one's, and so on while they shrink.
+
+    Each quotient of neighbours is commutative. A group is solvable if the last is the identity.
+    """
+    series = [group]
+    while True:
+        _, generators = _generated(series[-1].values(), [])
+        commutators = [b[a[np.argsort(b)[np.argsort(a)]]] for a in generators for b in generators]
+        conjugates = [_conjugates(commutator, generators).values() for commutator in commutators]
+        subgroup, _ = _generated(itertools.chain(*conjugates), [])
+        if len(subgroup) == len(series[-1]):
+            return series
+        series.append(subgroup)
 
 
 def _closure(generators: Iterable[Map], limit: float = np.inf) -> Group | None:

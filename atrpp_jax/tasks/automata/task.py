@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from atrpp_jax.config.options import option
 from atrpp_jax.config.schema import check_distinct
 from atrpp_jax.errors import bad_value, choose_from
-from atrpp_jax.tasks.automata import algebra, catalogue, edits
+from atrpp_jax.tasks.automata import algebra, catalogue, edits, holonomy
 from atrpp_jax.tasks.automata.automaton import FREE, simulate
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.curriculum import Aids
@@ -109,6 +109,10 @@ class Automata(Task):
         """The automaton's name and its algebra."""
         name = "own table" if self.table else self.automaton
         return {"automaton": name, **algebra.describe(self.machine.table)}
+
+    def details(self) -> dict[str, Any]:
+        """The automaton's Krohn-Rhodes cascade."""
+        return {"cascade": holonomy.describe(self.machine.table)}
 
     def exact_floor(self, split: str) -> float:
         """A guess at the likeliest label at each position."""
