@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from atrpp_jax.interventions.pairs import Pairs
     from atrpp_jax.models.layers import Site
     from atrpp_jax.models.mixer import Mixer
+    from atrpp_jax.models.pytorch.adapter import from_torch
     from atrpp_jax.models.registry import register_mixer
     from atrpp_jax.running.experiment import run
     from atrpp_jax.running.history import over_training
@@ -44,6 +45,7 @@ _HOMES = {
     "Task": "tasks.base",
     "attribution": "interventions.attribution",
     "default_config": "config.defaults",
+    "from_torch": "models.pytorch.adapter",
     "load": "analysis.results",
     "load_model": "running.loading",
     "option": "config.options",
@@ -66,6 +68,7 @@ __all__ = [
     "Task",
     "attribution",
     "default_config",
+    "from_torch",
     "load",
     "load_model",
     "option",

@@ -14,7 +14,11 @@ from atrpp_jax.errors import bad_value, choose_from
 COMMANDS = {
     "run": ("experiments.run", "train, evaluate, compute signatures and write the report"),
     "report": ("experiments.report", "write one report for any number of workdirs"),
-    "data": ("experiments.data", "sample, describe, audit or build a task's data"),
+    "data": (
+        "experiments.data",
+        "sample, audit or build a task's data, or score predictions",
+    ),
+    "pretrained": ("experiments.pretrained", "score a language model on a task written as text"),
     "submit": ("launch.submit", "launch a run locally, on Slurm or on Cloud TPU"),
     "doctor": ("experiments.doctor", "check this machine's devices, storage and numbers"),
     "leaderboard": ("experiments.leaderboard", "make an entry, or draw the leaderboard"),

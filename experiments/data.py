@@ -1,4 +1,4 @@
-"""Shows a task's examples and facts, audits it for shortcuts, and builds it as a data set."""
+"""Shows, audits, builds and exports a task's data, and scores outside predictions on it."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ from atrpp_jax.config.schema import LARGEST_SEED
 from atrpp_jax.config.trials import Trial
 from atrpp_jax.datasets.catalogue import TRAIN_EXAMPLES, Recipe
 from atrpp_jax.errors import bad_value
+from atrpp_jax.interventions.measurement import as_pairs
+from atrpp_jax.interventions.positions import CLASSES, position_classes
 from atrpp_jax.progress import progress_bar, say
 from atrpp_jax.tasks.ancestry import audit as shortcuts
 from atrpp_jax.tasks.ancestry.task import AncestryTask
 from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.pairs import pair_pages
 from atrpp_jax.tasks.registry import make_task
 from experiments.command_line import Parser, chosen_config, run_command, whole_number
 
 
 def sample(flags: argparse.Namespace) -> int:
     """Prints examples as JSON Lines."""
-    task, *others = _tasks(flags)
+    task = make_task(_first_trial(flags).task)
     task.check_split(flags.split)
-    if others:
-        say("note: the sweep varies the task; this is its first")
     for batch in task.plain_batches(flags.split, flags.seed, flags.count):
         for tokens, length, positions, targets, supervised in zip(*batch[:5], strict=True):
             answers = dict(
@@ -38,6 +39,44 @@ def sample(flags: argparse.Namespace) -> int:
                 ],
             }
             print(json.dumps(row))
+    return 0
+
+
+def pairs(flags: argparse.Namespace) -> int:
+    """Prints clean and corrupted examples as JSON Lines, with the class of each token."""
+    task = make_task(_first_trial(flags).task)
+    if not task.corruptions:
+        raise bad_value("task.name", task.config.name, "it has no corruptions; choose another task")
+    corruption = flags.corruption or next(iter(task.corruptions))
+    hops = task.scored_hops[-1] if flags.hops is None else flags.hops
+    printed = 0
+    for page, _ in pair_pages(task, flags.split, corruption, hops, flags.seed, flags.count):
+        batch = as_pairs(page)
+        classes = position_classes(batch, page.records).argmax(1)
+        for clean, corrupted, position, answer, row_classes in zip(*batch, classes, strict=True):
+            end = position + 1
+            row = {
+                "clean": [task.token_name(token) for token in clean[:end].tolist()],
+                "corrupted": [task.token_name(token) for token in corrupted[:end].tolist()],
+                "position": int(position),
+                "answer": task.token_name(int(answer)),
+                "classes": [CLASSES[index] for index in row_classes[:end]],
+            }
+            print(json.dumps(row))
+            printed += 1
+    if printed < flags.count:
+        say(f"warning: few examples have this corruption; only {printed} pairs were found")
+    return 0
+
+
+def score(flags: argparse.Namespace) -> int:
+    """Stores an outside model's predictions as a trial, and writes the report."""
+    from atrpp_jax.running.experiment import report_on  # These are slow to import.
+    from atrpp_jax.running.predictions import score_files
+
+    workdir = storage.absolute(flags.workdir)
+    score_files(_first_trial(flags), flags.predictions, flags.name, flags.seed, workdir)
+    print(report_on(workdir))
     return 0
 
 
@@ -99,6 +138,13 @@ def _trials(flags: argparse.Namespace) -> list[Trial]:
     return resolve(with_overrides(chosen_config(flags)[1], {"train.data_dir": ""}))
 
 
+def _first_trial(flags: argparse.Namespace) -> Trial:
+    first, *others = _trials(flags)
+    if any(trial.task != first.task for trial in others):
+        say("note: the sweep varies the task; this is its first")
+    return first
+
+
 def _tasks(flags: argparse.Namespace) -> list[Task]:
     return [make_task(config) for config in dict.fromkeys(trial.task for trial in _trials(flags))]
 
@@ -117,12 +163,22 @@ def _describe(result: shortcuts.Audit) -> str:
 def parser() -> Parser:
     """The command's flags."""
     parser = Parser(prog="python -m experiments.data", description=__doc__)
-    commands = parser.add_subparsers(required=True, metavar="{sample,describe,audit,build}")
-    sampling = commands.add_parser("sample", help="print examples as JSON Lines")
-    sampling.add_argument("--split", default="test", help="default: test")
-    sampling.add_argument(
-        "--count", type=whole_number(0, 10**9), default=10, help="examples (default: 10)"
+    commands = parser.add_subparsers(
+        required=True, metavar="{sample,pairs,score,describe,audit,build}"
     )
+    sampling = commands.add_parser("sample", help="print examples as JSON Lines")
+    pairing = commands.add_parser("pairs", help="print clean and corrupted pairs as JSON Lines")
+    for command in (sampling, pairing):
+        command.add_argument("--split", default="test", help="default: test")
+        command.add_argument(
+            "--count", type=whole_number(0, 10**9), default=10, help="lines (default: 10)"
+        )
+    pairing.add_argument("--corruption", help="default: the one that Sig rests on")
+    pairing.add_argument("--hops", type=whole_number(0, 64), help="default: the most")
+    scoring = commands.add_parser("score", help="score an outside model's answers to `sample`")
+    scoring.add_argument("predictions", nargs="+", metavar="FILE", help="one for each split")
+    scoring.add_argument("--name", default="outside", help="the model's name in tables")
+    scoring.add_argument("--workdir", default="runs/scored", help="default: runs/scored")
     auditing = commands.add_parser("audit", help="exit with 1 if a shortcut beats the floor")
     auditing.add_argument("--split", help="default: every split")
     auditing.add_argument(
@@ -144,10 +200,12 @@ def parser() -> Parser:
     )
     seed = whole_number(0, LARGEST_SEED)
     building.add_argument("--seed", type=seed, help="default: eval.seed")
-    for command in (sampling, auditing):
+    for command in (sampling, pairing, scoring, auditing):
         command.add_argument("--seed", type=seed, default=0, help="default: 0")
     for command, main in (
         (sampling, sample),
+        (pairing, pairs),
+        (scoring, score),
         (describing, describe),
         (auditing, audit),
         (building, build),

@@ -102,6 +102,11 @@ class StoredTrial:
         return traits_of(SHIPPED_TASKS[self.trial.task.name])  # Format 1.
 
     @property
+    def is_outside(self) -> bool:
+        """Whether its model was trained elsewhere, and only scored here."""
+        return "outside" in self.record
+
+    @property
     def continues(self) -> str:
         """The hash in the name of the trial that it was trained on from, or nothing."""
         origin = self.trial.train.origin
@@ -172,6 +177,8 @@ class StoredTrial:
         """What a reader of those answers should know, or why a solved trial has none."""
         if not self.solved or not self.signature:
             return ""
+        if self.is_outside:
+            return "a model from outside gets an anchor score, and no certificate"
         if not self.record["files"].get("certificate"):
             return "it has no certificate yet; run its command again, which trains nothing"
         return self.certificate.note if self.certificate else "no pair has its edit in the document"
@@ -245,7 +252,8 @@ class StoredTrial:
     def runaway_loss(self) -> str:
         """A warning if training ended with weights that have blown up, and otherwise nothing."""
         loss = self.score("test", "log_loss")
-        if not self.evaluation or self.trial.is_circuit or loss <= RUNAWAY_LOG_LOSS:
+        is_trained_here = not (self.trial.is_circuit or self.is_outside)
+        if not self.evaluation or not is_trained_here or loss <= RUNAWAY_LOG_LOSS:
             return ""
         return (
             f"{self.variant}, seed {self.trial.seed}, ended with a log-loss of {loss:.2g}, so its "

@@ -34,7 +34,7 @@ from atrpp_jax.training.config import TrainConfig
 
 MAX_TRIALS = 100_000
 
-_UNTRAINED = TrainConfig(steps=0, curriculum=NO_CURRICULUM)
+UNTRAINED = TrainConfig(steps=0, curriculum=NO_CURRICULUM)
 
 
 def resolve(
@@ -111,7 +111,7 @@ def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
     task = make_task(trial.task)
     _check_length(task)
     if trial.is_circuit:
-        trial = dataclasses.replace(trial, model=settled_circuit(trial.model), train=_UNTRAINED)
+        trial = dataclasses.replace(trial, model=settled_circuit(trial.model), train=UNTRAINED)
     else:
         train = dataclasses.replace(trial.train, curriculum=task.curriculum(trial.train.curriculum))
         trial = dataclasses.replace(trial, model=_sized(trial, base), train=train)

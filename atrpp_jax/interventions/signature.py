@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from atrpp_jax.config import schema
 from atrpp_jax.interventions.attribution import defined, interval, resampled_means
-from atrpp_jax.interventions.measurement import POOLS, Measurement
+from atrpp_jax.interventions.measurement import POOLS, Condition, Measurement, Patcher, measure
 from atrpp_jax.interventions.positions import CLASSES
+from atrpp_jax.interventions.protocol import PROTOCOL_VERSION, SignatureConfig
 from atrpp_jax.tasks.base import Task
 
 _RESTORATIVE = 0.25  # A single site counts as restorative from here.
@@ -63,6 +65,22 @@ class Measurements:
         """The `peak` or the `mass` of the single sites in some pools, under the main corruption."""
         chosen = [measured.sites(statistic, *pools) for measured in self.select(self.main)]
         return np.concatenate(chosen) if chosen else np.full((1, self.layers), np.nan)
+
+
+def measure_signature(
+    task: Task, patcher: Patcher, config: SignatureConfig, conditions: Sequence[Condition]
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The patching grids' summaries and components, and their arrays, as their files hold them."""
+    attempts = [measure(task, patcher, config, condition) for condition in conditions]
+    measured = [attempt for attempt in attempts if attempt]
+    summary = {
+        "settings": schema.result_fields(config),
+        "protocol": PROTOCOL_VERSION,
+        "components": signature(task, measured) if measured else {},
+        "anchor_interval": anchor_interval(task, measured) if measured else [None] * 2,
+        "measurements": [part.summary() for part in measured],
+    }
+    return summary, {name: array for part in measured for name, array in part.arrays().items()}
 
 
 def signature(task: Task, measurements: Sequence[Measurement]) -> dict[str, float]:

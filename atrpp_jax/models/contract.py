@@ -13,6 +13,7 @@ import numpy as np
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.mixer import Mixer
+from atrpp_jax.models.translated import TranslatedMixer
 
 _BATCH = 3
 TOLERANCE = 1e-3  # Of the largest output.
@@ -47,6 +48,8 @@ def find_breach(mixer: Mixer, length: int) -> str | None:
     whole, carry = np.asarray(result[0]), result[1]
     if not np.isfinite(whole).all():
         return "gives NaN or infinity on random inputs; bound its state"
+    if isinstance(mixer, TranslatedMixer) and (problem := mixer.mistranslation(variables, x)):
+        return problem
 
     def differs(y: Any, expected: np.ndarray) -> bool:
         return not (abs(np.asarray(y) - expected) <= TOLERANCE * abs(whole).max()).all()

@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from atrpp_jax.config import schema
-from atrpp_jax.interventions import measurement, protocol, signature, verdict
+from atrpp_jax.interventions import measurement, signature, verdict
 from atrpp_jax.interventions.certificate.measuring import measure_certificate
 from atrpp_jax.interventions.measurement import Patcher
 from atrpp_jax.interventions.patchers import patcher
@@ -61,18 +60,7 @@ class Analyses:
         with progress_bar(f"{self.title}, patch", total, "pair", self.check_stop) as advance:
             patch = patcher(self.model, self.params, config, advance)
             patch = over_hosts(patch) if over_hosts else patch
-            attempts = [measurement.measure(task, patch, config, wanted) for wanted in conditions]
-        measured = [attempt for attempt in attempts if attempt]
-        summary = {
-            "settings": schema.result_fields(config),
-            "protocol": protocol.PROTOCOL_VERSION,
-            "components": signature.signature(task, measured) if measured else {},
-            "anchor_interval": signature.anchor_interval(task, measured)
-            if measured
-            else [None] * 2,
-            "measurements": [part.summary() for part in measured],
-        }
-        return summary, {name: array for part in measured for name, array in part.arrays().items()}
+            return signature.measure_signature(task, patch, config, conditions)
 
     def certificate(
         self, config: SignatureConfig, evaluation: Mapping[str, Any] | None = None

@@ -15,6 +15,7 @@ from atrpp_jax.config.trials import Trial
 from atrpp_jax.models import behaviour, costs
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.checks import options_in_force
+from atrpp_jax.models.translated import hides_its_state
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import key_batches
@@ -56,7 +57,7 @@ def describe_model(trial: Trial) -> dict[str, Any]:
             "width": model.config.width,
             "parameters": costs.parameter_count(model),
             "flops_per_token": costs.flops_per_token(model, length),
-            "state_size": costs.state_size(model, length),
+            "state_size": _state_size(model, length),
         },
         "options": options_in_force(trial.model),
     }
@@ -76,8 +77,12 @@ def _describe_rung(rung: Rung, model: Backbone) -> dict[str, Any]:
     return {
         "level": rung.level,
         "flops_per_token": costs.flops_per_token(model, rung.task.sequence_length("train")),
-        "state_size": costs.state_size(model, rung.task.sequence_length("test")),
+        "state_size": _state_size(model, rung.task.sequence_length("test")),
     }
+
+
+def _state_size(model: Backbone, length: int) -> int | None:
+    return None if hides_its_state(model.mixers) else costs.state_size(model, length)
 
 
 @cache

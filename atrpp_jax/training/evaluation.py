@@ -72,22 +72,43 @@ def evaluate(
 
     calibration = next(_pages(task, "validation", config, batches))
     temperature = fit_temperature(predict(calibration.tokens, calibration.positions), calibration)
+
+    def logits_of(page: Example) -> Logits:
+        logits = predict(page.tokens, page.positions)
+        on_progress(len(page.tokens))
+        return logits
+
     splits, breakdown = [], []
-    for split, split_floor in floors.items():
-        sums: dict[tuple[str, str], Any] = collections.defaultdict(lambda: np.zeros(5))
-        for page in _pages(task, split, config, batches):
-            scores = _scores(predict(page.tokens, page.positions), page, temperature)
-            whole = Subset("", "", np.asarray(page.scored), split_floor)
-            for group, value, members, floor in (whole, *task.subsets(page, split)):
-                sums[group, value] += _added(scores, members, floor)
-            on_progress(len(page.tokens))
-        splits.append({"split": split, **_figures(sums.pop(("", ""))), "floor": split_floor})
-        breakdown += [
-            {"split": split, "group": group, "value": value, **_figures(totals)}
-            for (group, value), totals in sums.items()
-            if totals[0]
-        ]
+    for split, floor in floors.items():
+        pages = _pages(task, split, config, batches)
+        whole, parts = score_split(task, split, floor, pages, logits_of, temperature)
+        splits.append(whole)
+        breakdown += parts
     return {"temperature": temperature, "splits": splits, "breakdown": breakdown}
+
+
+def score_split(
+    task: Task,
+    split: str,
+    split_floor: float,
+    pages: Iterable[Example],
+    logits_of: Callable[[Example], Logits],
+    temperature: float = 1.0,
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The split's row, and its rows of the breakdown."""
+    sums: dict[tuple[str, str], Any] = collections.defaultdict(lambda: np.zeros(5))
+    for page in pages:
+        scores = _scores(logits_of(page), page, temperature)
+        everything = Subset("", "", np.asarray(page.scored), split_floor)
+        for group, value, members, floor in (everything, *task.subsets(page, split)):
+            sums[group, value] += _added(scores, members, floor)
+    whole = {"split": split, **_figures(sums.pop(("", ""))), "floor": split_floor}
+    parts = [
+        {"split": split, "group": group, "value": value, **_figures(totals)}
+        for (group, value), totals in sums.items()
+        if totals[0]
+    ]
+    return whole, parts
 
 
 def evaluate_rungs(

@@ -20,6 +20,7 @@ from atrpp_jax.interventions.positions import CLASSES, position_classes
 from atrpp_jax.interventions.protocol import BINDING_FROM, CERTIFICATE_VERSION, SignatureConfig
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.contract import check_contracts
+from atrpp_jax.models.translated import hides_its_state
 from atrpp_jax.tasks.base import Task
 
 FEWEST_DRAWN, MOST_DRAWN = 128, 1024
@@ -58,7 +59,11 @@ def measure_certificate(
     if task.has_anchors:
         certificate["scores"] += _binding(task, reader, config, on_progress)
         certificate["unseen_blocks"] = unseen_blocks(model)
-    certificate["scores"] += _store(task, reader, config, on_progress)
+    if hides_its_state(model.mixers):
+        certificate["state_is_hidden"] = True
+        on_progress(1)
+    else:
+        certificate["scores"] += _store(task, reader, config, on_progress)
     certificate["scores"] += _program(task, reader, config, on_progress)
     by_hops = {rung.scored_hops[-1]: rung for rung in rungs}
     for hops, rung in by_hops.items():

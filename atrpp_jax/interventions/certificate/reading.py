@@ -37,6 +37,7 @@ class Certificate:
     def __init__(self, stored: Mapping[str, Any]) -> None:
         self.mixers: list[str] = stored.get("mixers", [])
         self._unseen_blocks: list[int] = stored.get("unseen_blocks", [])
+        self._state_is_hidden: bool = stored.get("state_is_hidden", False)
         # Sig rests on these, since the further hops of a ladder differ from seed to seed.
         self._own_hops: int | None = stored.get("own_hops")
         self.scores: list[Score] = [_with_nan(score) for score in stored.get("scores", ())]
@@ -106,6 +107,8 @@ class Certificate:
     @cached_property
     def store(self) -> Answer:
         """`cache`, `state` or `both`: each that has a large enough share under some edit."""
+        if self._state_is_hidden:
+            return Answer(note="store needs a mixer's own carry: write forward(x, carry)")
         cache, state = (self.best("store", name) for name in ("cache", "state"))
         if cache is None or state is None:
             return Answer(note="too few pairs for store" if self.select("store") else "")

@@ -1,0 +1,1 @@
+"""Runs a mixer that is written in PyTorch as a JAX function."""

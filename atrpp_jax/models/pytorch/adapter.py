@@ -1,0 +1,54 @@
+"""Makes a mixer's class from a PyTorch module's."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.models.mixer import Mixer
+
+_OPTION_TYPES = (bool, int, float, str)
+
+
+def from_torch(make: Callable[..., Any]) -> type[Mixer]:
+    """A mixer that does what a PyTorch module does, for `register_mixer`.
+
+    It is translated to JAX, and a run checks its outputs and gradients against PyTorch's own.
+
+    Args:
+      make: A subclass of `torch.nn.Module`, or a function that builds one. It is called with the
+        width, and its other arguments become options if their defaults are numbers, text or True
+        or False. `forward(x)` maps `[batch, time, width]` to the same shape, causally. A class
+        with `forward(x, carry)` keeps the contract of `Mixer` instead.
+    """
+    if not importlib.util.find_spec("torch"):
+        raise InputError("from_torch needs PyTorch; install atrpp-jax with the extra [torch]")
+    import torch
+
+    from atrpp_jax.models.pytorch.mixer import TorchMixer
+
+    if isinstance(make, torch.nn.Module) or not callable(make):
+        remedy = "give the module's class, or a function from the width to a module"
+        raise bad_value("make", type(make).__name__, remedy)
+    name = getattr(make, "__name__", "TorchMixer")
+    options = {}
+    for argument in list(inspect.signature(make).parameters.values())[1:]:
+        is_many = argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+        if argument.default is argument.empty and not is_many:
+            raise bad_value("make", name, f"its argument {argument.name} needs a default")
+        is_free = not hasattr(TorchMixer, argument.name) and argument.name != "config"
+        if isinstance(argument.default, _OPTION_TYPES) and is_free:
+            options[argument.name] = argument.default
+
+    forward = getattr(make, "forward", lambda: None)
+    members = {
+        "__module__": make.__module__,
+        "__annotations__": {option: type(default) for option, default in options.items()},
+        **options,
+        "make": staticmethod(make),
+        "replays_inputs": "carry" not in inspect.signature(forward).parameters,
+    }
+    return type(name, (TorchMixer,), members)

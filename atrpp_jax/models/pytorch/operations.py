@@ -1,0 +1,248 @@
+"""PyTorch's basic operations in JAX, by their names in ATen and with its arguments.
+
+PyTorch itself breaks most others down into these. The caller gives each result its right type.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+_SAME_NAME = (
+    "abs", "acos", "asin", "atan", "atan2", "bitwise_and", "bitwise_not", "bitwise_or", "ceil",
+    "cos", "cosh", "exp", "exp2", "expm1", "floor", "isinf", "isnan", "log", "log1p", "log2",
+    "logaddexp", "logical_and", "logical_not", "logical_or", "maximum", "minimum", "pow",
+    "reciprocal", "remainder", "round", "sign", "sin", "sinh", "sqrt", "tan", "tanh", "where",
+)  # fmt: skip
+_OPERATORS = ("eq", "ge", "gt", "le", "lt", "mul", "ne", "neg")
+
+
+def _axes(dim: Any) -> Any:
+    """An empty list stands for all."""
+    return tuple(dim) or None if isinstance(dim, Sequence) else dim
+
+
+def _reduction(reduce: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda x, dim=None, keepdim=False: reduce(x, axis=_axes(dim), keepdims=keepdim)
+
+
+def _extreme(reduce: Callable[..., Array], find: Callable[..., Array]) -> Callable[..., Any]:
+    def operation(x: Array, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return reduce(x)
+        return reduce(x, dim, keepdims=keepdim), find(x, dim, keepdims=keepdim)
+
+    return operation
+
+
+def _along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * (dim % x.ndim), index)
+
+
+def _slice(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Array:
+    return x[_along(x, dim, slice(*slice(start, end, step).indices(x.shape[dim])))]
+
+
+def _slice_scatter(
+    x: Array, source: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Array:
+    return x.at[_along(x, dim, slice(*slice(start, end, step).indices(x.shape[dim])))].set(source)
+
+
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
+    if rounding_mode == "floor":
+        return jnp.floor_divide(a, b)
+    return jnp.trunc(jnp.divide(a, b)) if rounding_mode else jnp.divide(a, b)
+
+
+def _expand(x: Array, sizes: Sequence[int], implicit: bool = False) -> Array:
+    padded = (1,) * (len(sizes) - x.ndim) + x.shape
+    return jnp.broadcast_to(x, [a if b == -1 else b for a, b in zip(padded, sizes, strict=True)])
+
+
+def _squeeze(x: Array, dim: Any = None) -> Array:
+    axes = range(x.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
+    return jnp.squeeze(x, [axis for axis in axes if x.ndim and x.shape[axis] == 1])
+
+
+def _pad(x: Array, widths: Sequence[int], value: float = 0) -> Array:
+    """The widths come in pairs, from the last axis backwards."""
+    pairs = [(before, after, 0) for before, after in zip(widths[::2], widths[1::2], strict=True)]
+    return lax.pad(x, jnp.array(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(pairs)) + pairs[::-1])
+
+
+def _split(x: Array, sizes: Sequence[int], dim: int = 0) -> Sequence[Array]:
+    return lax.split(x, sizes, dim % x.ndim)
+
+
+def _convolution(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Array:
+    if transposed:
+        raise NotImplementedError("a transposed convolution")
+    if x.ndim == 3 and groups == x.shape[1] == len(weight) and stride[0] == 1:
+        # On a CPU, XLA's gradient of a depthwise convolution is far slower than this sum.
+        padded, taps = jnp.pad(x, [(0, 0), (0, 0), (padding[0],) * 2]), weight.shape[-1]
+        length = padded.shape[-1] - dilation[0] * (taps - 1)
+        starts = range(0, taps * dilation[0], dilation[0])
+        y: Any = sum(weight[:, :, n] * padded[..., at : at + length] for n, at in enumerate(starts))
+    else:
+        both_sides = [(width, width) for width in padding]
+        y = lax.conv_general_dilated(
+            x, weight, stride, both_sides, rhs_dilation=dilation, feature_group_count=groups
+        )
+    return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
+
+
+def _layer_norm(x: Array, shape: Sequence[int], weight: Any, bias: Any, epsilon: float) -> Any:
+    axes = tuple(range(-len(shape), 0))
+    mean, scale = x.mean(axes, keepdims=True), lax.rsqrt(x.var(axes, keepdims=True) + epsilon)
+    y = (x - mean) * scale * (1 if weight is None else weight) + (0 if bias is None else bias)
+    return y, mean, scale
+
+
+def _group_norm(x: Array, weight: Any, bias: Any, *sizes: Any) -> Any:
+    batch, _, _, groups, epsilon = sizes
+    y, mean, scale = _layer_norm(x.reshape(batch, groups, -1), [0], None, None, epsilon)
+    by_channel = jnp.moveaxis(y.reshape(x.shape), 1, -1)
+    by_channel = by_channel * (1 if weight is None else weight) + (0 if bias is None else bias)
+    return jnp.moveaxis(by_channel, -1, 1), mean[..., 0], scale[..., 0]
+
+
+def _vector_norm(x: Array, order: float = 2, dim: Any = None, keepdim: bool = False) -> Array:
+    """As in PyTorch, its gradient at 0 is 0."""
+    if not 0 < order < math.inf:
+        raise NotImplementedError(f"a norm of order {order}")
+    total = (abs(x) ** order).sum(_axes(dim), keepdims=keepdim)
+    return jnp.where(total > 0, jnp.where(total > 0, total, 1) ** (1 / order), 0)
+
+
+def _variance(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
+    return x.var(_axes(dim), ddof=1 if correction is None else correction, keepdims=keepdim)
+
+
+def _solve_triangular(
+    a: Array, b: Array, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Array:
+    return lax.linalg.triangular_solve(
+        a, b, left_side=left, lower=not upper, unit_diagonal=unitriangular
+    )
+
+
+def _fourier(x: Array, dim: Sequence[int], normalization: int, onesided: bool) -> Array:
+    transform = jnp.fft.rfftn if onesided else jnp.fft.fftn
+    return transform(x, axes=dim, norm=("backward", "ortho", "forward")[normalization])
+
+
+def _inverse_fourier(x: Array, dim: Sequence[int], normalization: int, last_size: int) -> Array:
+    sizes = [*(x.shape[axis] for axis in dim[:-1]), last_size]
+    return jnp.fft.irfftn(x, sizes, dim, norm=("forward", "ortho", "backward")[normalization])
+
+
+def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    kept = [slice(None if axis == dim % x.ndim else size) for axis, size in enumerate(index.shape)]
+    return jnp.take_along_axis(x[tuple(kept)], index, dim)
+
+
+def _index(x: Array, indices: Sequence[Any]) -> Array:
+    return x[tuple(slice(None) if index is None else index for index in indices)]
+
+
+def _unchanged(x: Array, non_blocking: bool = False) -> Array:
+    return x
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(jnp, name) for name in _SAME_NAME},
+    **{name: getattr(operator, name) for name in _OPERATORS},
+    # Entry by entry.
+    "add": lambda a, b, alpha=1: a + (b if alpha == 1 else alpha * b),
+    "sub": lambda a, b, alpha=1: a - (b if alpha == 1 else alpha * b),
+    "div": _divide,
+    "clamp": jnp.clip,
+    "erf": lax.erf,
+    "rsqrt": lambda x: lax.rsqrt(1.0 * x),
+    "sigmoid": jax.nn.sigmoid,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "leaky_relu": jax.nn.leaky_relu,
+    "elu": lambda x, alpha=1, scale=1, inner=1: (
+        scale * jnp.where(x > 0, x, jax.nn.elu(inner * x, alpha))
+    ),
+    "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+    "softplus": lambda x, beta=1, threshold=20: jax.nn.softplus(beta * x) / beta,
+    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x), None),
+    # Copies.
+    **dict.fromkeys(("alias", "clone", "lift_fresh_copy", "_to_copy"), _unchanged),
+    "detach": lax.stop_gradient,
+    "copy": lambda x, source, non_blocking=False: jnp.broadcast_to(source, x.shape),
+    # New arrays.
+    "arange": jnp.arange,
+    "full": jnp.full,
+    "full_like": lambda x, value: jnp.full(x.shape, value),
+    "scalar_tensor": jnp.asarray,
+    "empty": jnp.zeros,
+    **dict.fromkeys(("empty_strided", "empty_permuted"), lambda sizes, _: jnp.zeros(sizes)),
+    # Shapes.
+    **dict.fromkeys(("view", "_unsafe_view"), jnp.reshape),
+    "permute": jnp.transpose,
+    "expand": _expand,
+    "repeat": jnp.tile,
+    "squeeze": _squeeze,
+    "unsqueeze": jnp.expand_dims,
+    "flip": jnp.flip,
+    "diagonal": jnp.diagonal,
+    "constant_pad_nd": _pad,
+    "cat": lambda xs, dim=0: jnp.concatenate([x for x in xs if x.shape != (0,)], dim),
+    "split_with_sizes": _split,
+    # Indexing.
+    "slice": _slice,
+    "select": lambda x, dim, index: x[_along(x, dim, index)],
+    "slice_scatter": _slice_scatter,
+    "select_scatter": lambda x, source, dim, index: x.at[_along(x, dim, index)].set(source),
+    "index": _index,
+    "index_select": lambda x, dim, index: jnp.take(x, index, dim),
+    "embedding": lambda table, index, *_: table[index],
+    "gather": _gather,
+    # Along axes.
+    **{name: _reduction(getattr(jnp, name)) for name in ("sum", "mean", "prod", "any", "argmax")},
+    "amax": _reduction(jnp.max),
+    "amin": _reduction(jnp.min),
+    "max": _extreme(jnp.max, jnp.argmax),
+    "min": _extreme(jnp.min, jnp.argmin),
+    "var": _variance,
+    "linalg_vector_norm": _vector_norm,
+    "cumsum": jnp.cumsum,
+    "cumprod": jnp.cumprod,
+    "logcumsumexp": lambda x, dim: lax.cumlogsumexp(x, dim % x.ndim),
+    "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
+    "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
+    "native_layer_norm": _layer_norm,
+    "native_group_norm": _group_norm,
+    # Products.
+    **dict.fromkeys(("mm", "bmm"), jnp.matmul),
+    "addmm": lambda bias, a, b, beta=1, alpha=1: beta * bias + alpha * (a @ b),
+    "convolution": _convolution,
+    "linalg_solve_triangular": _solve_triangular,
+    # Complex numbers.
+    "_fft_r2c": _fourier,
+    "_fft_c2r": _inverse_fourier,
+    "view_as_complex": lambda x: lax.complex(x[..., 0], x[..., 1]),
+    "view_as_real": lambda x: jnp.stack([x.real, x.imag], -1),
+    "polar": lambda radius, angle: radius * jnp.exp(1j * angle),
+}

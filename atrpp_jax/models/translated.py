@@ -1,0 +1,31 @@
+"""What the framework knows of a mixer whose code is written for another library."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import numpy as np
+
+from atrpp_jax.models.mixer import Mixer
+
+
+class TranslatedMixer(Mixer):
+    """A mixer that runs a translation of its author's code.
+
+    Attributes:
+      replays_inputs: That code has no carry. So the carry here is all earlier inputs, and says
+        nothing of how the mixer remembers them.
+    """
+
+    replays_inputs: ClassVar[bool] = False
+
+    @nn.nowrap
+    def mistranslation(self, variables: Any, x: np.ndarray) -> str | None:
+        """How its outputs or gradients differ from those of the original, with a remedy."""
+        raise NotImplementedError
+
+
+def hides_its_state(mixers: tuple[Mixer, ...]) -> bool:
+    """Whether the carry of a model with these mixers is no measure of what it stores."""
+    return any(isinstance(mixer, TranslatedMixer) and mixer.replays_inputs for mixer in mixers)

@@ -1,0 +1,95 @@
+"""Stores the scores of a model that was trained elsewhere as a trial, for the usual report."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from atrpp_jax import storage
+from atrpp_jax.config import schema
+from atrpp_jax.config.resolution import UNTRAINED
+from atrpp_jax.config.trials import Trial, trial_values
+from atrpp_jax.errors import bad_value
+from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.running.description import describe_task, versions
+from atrpp_jax.storage import workdir
+
+_UNKNOWN_SIZES = dict.fromkeys(("parameters", "flops_per_token", "state_size"))
+
+
+class OutsideTrial:
+    """It has a task, `eval` and `signature` as any trial does, and no weights of ours.
+
+    `origin` says where the scores come from, and tells apart two models of one name.
+    """
+
+    def __init__(
+        self, root: epath.Path, like: Trial, name: str, label: str, origin: Mapping[str, Any]
+    ) -> None:
+        self._like = dataclasses.replace(like, model=ModelConfig(), train=UNTRAINED, match="none")
+        self._origin = dict(origin)
+        model = ModelConfig(name=name, source=schema.fingerprint(self._origin))
+        self.trial = dataclasses.replace(self._like, model=model, seed=0, label=label)
+        plain_name = re.sub(r"[^A-Za-z0-9_]+", "_", name)[-40:]
+        self.folder = root / workdir.TRIALS_FOLDER / f"{plain_name}-{self.trial.identity[0]}-seed0"
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it is stored whole, under the present settings."""
+        if not workdir.is_trial(self.folder):
+            return False
+        try:
+            record = workdir.read_trial(self.folder)
+            for kind, name in record["files"].items():
+                workdir.read_analysis(self.folder, kind, name)
+        except storage.DamageError:
+            return False
+        return storage.to_json(record["config"]) == storage.to_json(trial_values(self.trial))
+
+    def store(
+        self,
+        evaluation: dict[str, Any],
+        sizes: Mapping[str, int] | None = None,
+        signature: tuple[dict[str, Any], dict[str, Any]] | None = None,
+    ) -> None:
+        """The record goes last, so a trial is never there in part."""
+        settings = dataclasses.asdict(self.trial.eval)
+        files = {"evaluation": f"evaluation-{schema.fingerprint(settings)}.json"}
+        scores = {"settings": settings, **evaluation, "file_contents": ""}
+        storage.write_record(self.folder / files["evaluation"], scores)
+        if signature:
+            summary, arrays = signature
+            name = f"signature-{schema.fingerprint(summary['settings'])}"
+            checksum = storage.write_arrays(self.folder / f"{name}.npz", arrays)
+            summary = {**summary, "arrays": f"{name}.npz", "arrays_checksum": checksum}
+            files["signature"] = f"{name}.json"
+            storage.write_record(self.folder / files["signature"], summary)
+        record = {
+            "status": "complete",
+            "error": None,
+            "files": files,
+            "config": trial_values(self.trial),
+            "task": describe_task(self._like),
+            "model": {**_UNKNOWN_SIZES, **(sizes or {})},
+            "versions": versions(),
+            "outside": self._origin,
+        }
+        workdir.write_trial(self.folder, record)
+
+
+def check_workdir(root: epath.Path, trials: list[Trial]) -> None:
+    """Refuses a place whose files a report would overwrite, and settings that cannot apply."""
+    if storage.exists(root) and not storage.is_folder(root):
+        raise bad_value("workdir", str(root), "this is a file; name a folder")
+    has_report = any(storage.exists(root / n) for n in (workdir.REPORT_FILE, workdir.RESULTS_FILE))
+    if has_report and not workdir.trial_folders(root):
+        raise bad_value("workdir", str(root), "it holds another report; choose another --workdir")
+    for trial in trials:
+        if trial.eval.file:
+            raise bad_value(
+                "eval.file", trial.eval.file, "only atrpp run reads one; leave it empty"
+            )

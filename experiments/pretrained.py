@@ -1,0 +1,60 @@
+"""Scores a causal language model of the `transformers` library on a task written as text."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+
+from atrpp_jax.errors import InputError
+from atrpp_jax.tasks.wording import FORMS
+from experiments.command_line import (
+    Parser,
+    chosen_config,
+    chosen_workdir,
+    run_command,
+    whole_number,
+)
+
+# A language model is far slower than one of ours, so these replace a config's own counts.
+_COUNTS = {"eval.examples": "64", "eval.sparse_examples": "None", "signature.pairs": "32"}
+
+
+def main(flags: argparse.Namespace) -> int:
+    """Stores a trial for each task of the config, and writes the report."""
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise InputError("this needs PyTorch and transformers; install with the extra [torch]")
+    from atrpp_jax.config.resolution import resolve
+
+    flags.overrides = _COUNTS | flags.overrides
+    file, config = chosen_config(flags)
+    trials, workdir = resolve(config), chosen_workdir(flags, file)
+
+    import transformers  # These are slow to import.
+
+    from atrpp_jax.pretrained.language_model import LanguageModel
+    from atrpp_jax.running.experiment import report_on
+    from atrpp_jax.running.pretrained_trials import score_tasks
+
+    transformers.logging.set_verbosity_error()
+    model = LanguageModel(flags.model, flags.device)
+    score_tasks(model, trials, workdir, flags.form, flags.shots)
+    print(report_on(workdir))
+    return 0
+
+
+def parser() -> Parser:
+    """The command's flags."""
+    parser = Parser(prog="python -m experiments.pretrained", description=__doc__)
+    parser.add_config()
+    parser.add_argument("--model", required=True, help="a name on the hub, or a folder")
+    parser.add_argument("--workdir", help="where results go (default: runs/<config name>)")
+    parser.add_argument("--form", choices=FORMS, default="symbols", help="default: symbols")
+    parser.add_argument(
+        "--shots", type=whole_number(0, 100), default=0, help="worked examples (default: 0)"
+    )
+    parser.add_argument("--device", default="cpu", help="PyTorch's name for it (default: cpu)")
+    return parser
+
+
+if __name__ == "__main__":
+    run_command(parser(), main)

@@ -1,0 +1,96 @@
+import json
+
+import pytest
+
+import atrpp_jax
+from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.predictions import score_files
+from atrpp_jax.storage import absolute
+from tests import builders
+from tests.commands import results, run
+
+TASK = {"name": "recall", "pairs": 3}
+
+
+def lines_of(done):
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def look_up(tokens):
+    return tokens[tokens.index(tokens[-1]) + 1]
+
+
+def answered(split="test", count=12, answer=look_up):
+    task = builders.task(**TASK)
+    rows = [
+        list(map(task.token_name, row)) for row in task.examples(split, 0, count).tokens.tolist()
+    ]
+    return [{"tokens": row, "predictions": [None] * (len(row) - 1) + [answer(row)]} for row in rows]
+
+
+def scored(folder, *files, write=json.dumps):
+    paths = [str(folder / f"{number}.jsonl") for number in range(len(files))]
+    for path, rows in zip(paths, files, strict=True):
+        with open(path, "w", encoding="utf-8-sig", newline="\r\n") as file:
+            file.write("\n\n".join(map(write, rows)))
+    score_files(resolve({"task": TASK})[0], paths, "mine", 0, absolute(folder / "run"))
+    return atrpp_jax.load(folder / "run").table.set_index("split")
+
+
+@pytest.mark.slow
+def test_exported_pairs_have_their_answers_and_classes():
+    flags = ["--config=recall", "--corruption=referent_document", "--count=20"]
+    pairs = lines_of(run("experiments.data", "pairs", *flags))
+    assert len(pairs) == 20
+    for pair in pairs:
+        clean, corrupted = pair["clean"], pair["corrupted"]
+        assert look_up(clean) == pair["answer"] != look_up(corrupted)
+        assert pair["position"] == len(clean) - 1
+        edited = [at for at in range(len(clean)) if clean[at] != corrupted[at]]
+        wanted = ["document"] * (len(clean) - 2) + ["query"] * 2
+        for at in edited:
+            wanted[at : at + 2] = "edited", "anchor"
+        assert pair["classes"] == wanted and len(edited) == 2
+
+
+@pytest.mark.slow
+def test_predictions_on_sampled_rows_become_the_usual_tables(tmp_path):
+    rows = lines_of(run("experiments.data", "sample", "--config=recall", "--count=40"))
+    for row in rows:
+        row["predictions"] = [None] * (len(row["tokens"]) - 1) + [row["tokens"][1]]
+    (tmp_path / "first.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--config=recall", "--name=<b>first</b>", f"--workdir={tmp_path / 'run'}"]
+    assert (
+        "warning" not in run("experiments.data", "score", tmp_path / "first.jsonl", *flags).stderr
+    )
+    (test,) = (row for row in results(tmp_path / "run") if row["split"] == "test")
+    right = sum(row["tokens"][0] == row["tokens"][-1] for row in rows)
+    assert (test["errors"], test["floor"], test["log_loss"]) == (str(40 - right), "0.125", "")
+    assert "<b>first" not in (tmp_path / "run/report.html").read_text()
+
+
+def test_order_case_and_line_ends_change_nothing_and_a_stray_answer_is_an_error(tmp_path):
+    rows = answered(answer=lambda tokens: look_up(tokens).lower() + " ")[::-1]
+    rows[0]["predictions"][-1] = "no idea"
+    with pytest.warns(UserWarning, match="1 of 12 on test .* 'no idea'"):
+        table = scored(tmp_path, rows, answered("length", 5))
+    assert table.loc[["test", "length"], ["count", "errors"]].values.tolist() == [[12, 1], [5, 0]]
+    assert table["accuracy"].isna()["validation"]
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (lambda: [answered()[1:]], "not the first 11 of any split"),
+        (lambda: [answered("validation")], "none has rows of test"),
+        (lambda: [answered(), answered(count=5)], "another file has test"),
+        (lambda: [answered(answer=lambda tokens: 7)], "12 of 12 on test are no answer"),
+        (lambda: [[{"tokens": ["K:1"], "predictions": "V:1"}]], "line 1.*a list"),
+        (lambda: [[{"tokens": []}]], 'line 1.*"predictions"'),
+        (lambda: [[]], "it is empty"),
+    ],
+)
+def test_a_file_that_cannot_be_scored_is_refused_and_nothing_is_stored(files, cause, tmp_path):
+    with pytest.raises(atrpp_jax.InputError, match=cause):
+        scored(tmp_path, *files())
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,144 @@
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import torch
+from transformers.models.mamba2.modeling_mamba2 import Mamba2Config, Mamba2Mixer
+
+import atrpp_jax
+from atrpp_jax.interventions import cone, general
+from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.models.contract import find_breach
+from experiments.configs import load_ladder
+from tests import builders
+from tests.references import torch_modules
+
+WIDTH = 12
+
+
+def translated(make, **options):
+    return atrpp_jax.from_torch(make)(ModelConfig(width=WIDTH), **options)
+
+
+def applying(function):
+    return translated(lambda width: torch_modules.Applies(width, function))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Attention", {}),
+        ("Attention", {"fused": True, "heads": 3}),
+        ("GatedDelta", {}),
+        ("LongConvolution", {}),
+        ("LinearAttention", {}),
+    ],
+)
+def test_outputs_and_gradients_equal_those_of_pytorch(name, options):
+    make = getattr(torch_modules, name)
+    mixer, module = translated(make, **options), make(WIDTH, **options)
+    x = np.random.RandomState(0).randn(2, 7, WIDTH).astype(np.float32)
+    params = jax.jit(mixer.init)(jax.random.key(3), x, None)["params"]
+
+    def as_torch(tree):
+        flat = {
+            jax.tree_util.keystr(path, simple=True, separator="."): np.array(leaf)
+            for path, leaf in jax.tree.leaves_with_path(tree["torch"])
+        }
+        return {
+            key.replace("kernel", "weight"): leaf.T if key.endswith("kernel") else leaf
+            for key, leaf in flat.items()
+        }
+
+    module.load_state_dict({key: torch.tensor(leaf) for key, leaf in as_torch(params).items()})
+    inputs = torch.tensor(x, requires_grad=True)
+    outputs = module(inputs, None) if name == "LinearAttention" else module(inputs)
+    y = outputs[0] if isinstance(outputs, tuple) else outputs
+    y.sin().sum().backward()
+
+    def loss(params, x):
+        y = mixer.apply({"params": params}, x, None)[0]
+        return jax.numpy.sin(y).sum(), y
+
+    (by_params, by_x), ours = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, x)
+    close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
+    close(ours, y.detach())
+    close(by_x, inputs.grad)
+    for key, gradient in as_torch(by_params).items():
+        close(gradient, module.get_parameter(key).grad)
+    assert find_breach(mixer, 8) is None
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda width: torch.nn.LSTM(width, width, batch_first=True),
+        lambda width: Mamba2Mixer(
+            Mamba2Config(hidden_size=width, num_heads=2, head_dim=width, n_groups=1, chunk_size=4),
+            0,
+        ),
+    ],
+    ids=["LSTM", "Mamba2Mixer"],
+)
+def test_a_librarys_layer_passes_the_check_as_it_is(make):
+    mixer, x = translated(make), np.random.RandomState(0).randn(2, 6, WIDTH).astype(np.float32)
+    assert mixer.mistranslation(jax.jit(mixer.init)(jax.random.key(0), x, None), x) is None
+
+
+def test_each_seed_gets_the_modules_own_starting_weights():
+    mixer, x = translated(torch_modules.LinearAttention), np.ones((1, 2, WIDTH), np.float32)
+    first, again, other = (
+        mixer.init(jax.random.key(seed), x, None)["params"]["torch"]["qkv"]["kernel"]
+        for seed in (0, 0, 1)
+    )
+    assert first.shape == (WIDTH, 3 * WIDTH) and (first == again).all() and (first != other).all()
+    assert 0.95 < abs(first).max() * WIDTH**0.5 <= 1  # PyTorch draws them uniformly up to there.
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: torch.lgamma(x), "the operation aten.lgamma"),
+        (lambda x: x if x.sum() > 0 else -x, "depends on values"),
+        (lambda x: torch.nn.functional.dropout(x, 0.1), "random numbers"),
+    ],
+)
+def test_what_cannot_be_translated_is_named(function, cause):
+    with pytest.raises(atrpp_jax.InputError, match=cause):
+        jax.eval_shape(
+            applying(function).init, jax.random.key(0), np.ones((1, 2, WIDTH), "f"), None
+        )
+
+
+def test_a_gradient_that_the_graph_hides_is_caught_and_so_is_a_look_ahead():
+    def scaled(x):
+        with torch.no_grad():
+            scale = x.square()
+        return x * scale
+
+    assert "other gradients" in find_breach(applying(scaled), 8)
+    assert "not causal" in find_breach(applying(lambda x: x.flip(1)), 8)
+
+
+@pytest.mark.parametrize("site", ["block_input", "keys"])
+def test_both_patchers_agree_on_a_module_without_a_carry(site):
+    atrpp_jax.register_mixer("translated", atrpp_jax.from_torch(torch_modules.Attention))
+    model, params = builders.random_model.__wrapped__(builders.small_config("translated"))
+    clean, corrupted = builders.random_tokens(3, 6), builders.random_tokens(3, 6, seed=1)
+    pairs = atrpp_jax.Pairs(clean, corrupted, np.full(3, 5), np.arange(3))
+    fast, plain = (path.patch_layers(model, params, pairs, site) for path in (cone, general))
+    np.testing.assert_allclose(fast.patched, plain.patched, atol=1e-4)
+    assert abs(plain.patched - plain.corrupted[:, None, None]).max() > 0.01
+
+
+def test_a_module_climbs_a_ladder_in_a_sweep_and_gets_a_certificate(tmp_path):
+    atrpp_jax.register_mixer("translated", atrpp_jax.from_torch(torch_modules.Attention))
+    config = load_ladder.get_config("translated")
+    config.task.rung_records = (4, 6)
+    config.train.steps, config.signature.pairs, config.eval.examples = 1500, 16, 256
+    config.sweep = [{"model.name": "translated", "model.mixers.translated.heads": 4}]
+    config.match = "none"
+    (row,) = atrpp_jax.run(config, tmp_path).table.query("split == 'test'").itertuples()
+    assert (row.status, row.frontier, row.store) == ("complete", 6, "")
+    assert row.program.endswith("answer") and "forward(x, carry)" in row.certificate_note

@@ -1,0 +1,92 @@
+"""Mixers as their authors would write them in PyTorch, for the adapter to translate."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Attention(nn.Module):
+    def __init__(self, d_model, heads=2, fused=False, dropout=0.0, layer_idx=None, **unused):
+        super().__init__()
+        self.heads, self.fused, self.dropout = heads, fused, nn.Dropout(dropout)
+        self.qkv, self.out = nn.Linear(d_model, 3 * d_model), nn.Linear(d_model, d_model)
+        self.norm, self.site_keys = nn.LayerNorm(d_model), nn.Identity()
+        half = d_model // heads // 2
+        self.register_buffer("rates", 100.0 ** -(torch.arange(half) / half), persistent=False)
+
+    def forward(self, x):
+        batch, time, _ = x.shape
+        q, k, v = self.qkv(self.norm(x)).view(batch, time, 3, self.heads, -1).unbind(2)
+        turns = torch.polar(torch.ones(1), torch.arange(time)[:, None, None] * self.rates)
+
+        def rotated(a):
+            pairs = torch.view_as_complex(a.reshape(*a.shape[:-1], -1, 2))
+            return torch.view_as_real(pairs * turns).flatten(-2)
+
+        q, k, v = (a.transpose(1, 2) for a in (rotated(q), rotated(self.site_keys(k)), v))
+        if self.fused:
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        else:
+            future = torch.ones(time, time, dtype=torch.bool, device=x.device).triu(1)
+            scores = torch.einsum("bhtd,bhsd->bhts", q, k).masked_fill(future, float("-inf"))
+            y = self.dropout((scores / q.shape[-1] ** 0.5).softmax(-1)) @ v
+        return self.out(y.transpose(1, 2).reshape(x.shape))
+
+
+class GatedDelta(nn.Module):
+    """A loop over tokens that writes its outputs in place, after a depthwise convolution."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.conv = nn.Conv1d(width, width, 3, groups=width, padding=2)
+        self.to_all, self.norm = nn.Linear(width, 3 * width + 2), nn.RMSNorm(width)
+
+    def forward(self, x):
+        batch, time, width = x.shape
+        mixed = F.silu(self.conv(x.mT)[..., :time].mT)
+        q, k, v, decay, strength = self.to_all(mixed).split([width] * 3 + [1, 1], -1)
+        k, state, y = F.normalize(k, dim=-1), torch.zeros(batch, width, width), torch.empty_like(x)
+        for t in range(time):
+            state = state * torch.exp(-F.softplus(decay[:, t, None]))
+            error = v[:, t] - (k[:, t, None] @ state).squeeze(1)
+            state = state + k[:, t, :, None] * (strength[:, t].sigmoid() * error)[:, None]
+            y[:, t] = ((F.elu(q[:, t, None]) + 1) @ state)[:, 0]
+        return self.norm(y), state
+
+
+class LongConvolution(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.log_rate = nn.Parameter(torch.randn(width))
+        self.short, self.norm = nn.Conv1d(width, 2 * width, 2), nn.GroupNorm(2, width)
+
+    def forward(self, x):
+        time = x.shape[1]
+        u, gate = self.short(F.pad(x.transpose(1, 2), (1, 0))).chunk(2, 1)
+        taps = torch.exp(F.logsigmoid(self.log_rate)[:, None] * torch.arange(time))
+        spectrum = torch.fft.rfft(u, n=2 * time) * torch.fft.rfft(taps, n=2 * time)
+        y = (torch.fft.irfft(spectrum, n=2 * time)[..., :time] * F.gelu(gate)).permute(0, 2, 1)
+        y = self.norm(y.reshape(-1, y.shape[-1])).view(x.shape)
+        return y.clamp(-2, 2) / (1 + y.abs().amax(-1, keepdim=True).detach())
+
+
+class LinearAttention(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+
+    def forward(self, x, carry):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        states = (k[..., None] * v[..., None, :]).cumsum(1)
+        if carry is not None:
+            states = states + carry["state"][:, None]
+        return 0.1 * (q[..., None] * states).sum(-2), {"state": states[:, -1]}
+
+
+class Applies(nn.Module):
+    def __init__(self, width, function):
+        super().__init__()
+        self.inner, self.function = nn.Linear(width, width), function
+
+    def forward(self, x):
+        return self.function(self.inner(x))
