@@ -36,6 +36,7 @@ def main(flags: argparse.Namespace) -> int:
     from atrpp_jax.running.pretrained_trials import score_tasks
 
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     model = LanguageModel(flags.model, flags.device)
     score_tasks(model, trials, workdir, flags.form, flags.shots)
     print(report_on(workdir))

@@ -27,6 +27,7 @@ MAY_IMPORT = {
     "datasets": ("tasks",),
     "training": ("tasks", "models"),
     "interventions": ("tasks", "models"),
+    "pretrained": ("tasks", "interventions"),
 }
 
 
@@ -95,3 +96,19 @@ def test_only_the_tasks_and_what_is_built_for_them_name_a_task_a_split_or_a_corr
 
 def test_no_mixer_can_take_a_circuits_name():
     assert tuple(CIRCUITS) == CIRCUIT_NAMES
+
+
+def test_pytorch_is_imported_only_for_outside_models_and_the_benchmark():
+    def libraries(tree):
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [getattr(node, "module", None) or alias.name for alias in node.names]
+                yield from (name.partition(".")[0] for name in names)
+
+    users = {
+        name for name, tree in MODULES.items() if {"torch", "transformers"} & {*libraries(tree)}
+    }
+    may = re.compile(
+        r"atrpp_jax\.(pretrained|models\.pytorch)|experiments\.(pretrained|benchmarks)"
+    )
+    assert users and not [name for name in users if not may.match(name)]

@@ -29,13 +29,17 @@ CONFIGS = {
 RECALL = {"name": "recall", "pairs": 2, "num_keys": 12, "num_values": 23}
 
 
-def saved(name, folder):
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(CONFIGS[name]).save_pretrained(folder)
-    plain = tokenizers.Tokenizer(tokenizers.models.BPE(CHARACTERS, []))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=plain).save_pretrained(folder)
+def save(network, tokenizer, folder):
+    network.save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
     return str(folder)
+
+
+def saved(name, folder):
+    torch.manual_seed(0)
+    network = transformers.AutoModelForCausalLM.from_config(CONFIGS[name])
+    return save(network, tokenizers.Tokenizer(tokenizers.models.BPE(CHARACTERS, [])), folder)
 
 
 @torch.inference_mode()
@@ -93,11 +97,55 @@ def test_a_prompt_past_the_context_is_refused_before_anything_is_stored(tmp_path
     assert not (tmp_path / "run").exists()
 
 
+def trained_on_recall(task, folder):
+    """A small GPT-2 whose tokens are the task's own."""
+    words = {name: number for number, name in enumerate(task.token_names())}
+    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 16, "vocab_size": len(words)}
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(**sizes, **no_dropout, initializer_range=0.15)
+    network = transformers.GPT2LMHeadModel(config)
+    optimizer, rows = torch.optim.Adam(network.parameters(), 3e-3), task.examples("train", 1, 512)
+    tokens, targets = (torch.tensor(x, dtype=torch.long) for x in (rows.tokens, rows.targets[:, 0]))
+    for _ in range(400):
+        chosen = torch.randint(512, (64,))
+        optimizer.zero_grad()
+        logits = network(tokens[chosen]).logits[:, -1]
+        torch.nn.functional.cross_entropy(logits, targets[chosen]).backward()
+        optimizer.step()
+    plain = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "EOS"))
+    plain.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return save(network, plain, folder)
+
+
 def test_a_model_that_solves_a_task_gets_an_anchor_score_in_the_usual_report(tmp_path):
-    flags = ["--model=distilbert/distilgpt2", "--config=recall", f"--workdir={tmp_path}"]
-    flags += ["--config.task.pairs=2", "--config.eval.examples=16", "--config.signature.pairs=8"]
-    run("experiments.pretrained", *flags, "--form=words", "--shots=1")
-    print(results(tmp_path))
+    task = builders.task("recall", pairs=2, num_keys=4, num_values=4)
+    flags = [f"--model={trained_on_recall(task, tmp_path / 'model')}", "--config=recall"]
+    flags += [f"--config.task.{field}" for field in ("pairs=2", "num_keys=4", "num_values=4")]
+    run("experiments.pretrained", *flags, f"--workdir={tmp_path}")
+    (test,) = (row for row in results(tmp_path) if row["split"] == "test")
+    assert test["solved"] == "True" and int(test["pairs_kept"]) >= 16
+    assert -0.1 < float(test["anchor_low"]) <= float(test["anchor_score"]) < 1.1
+    assert "no certificate" in (tmp_path / "report.html").read_text()
     before = contents(tmp_path / "trials")
-    run("experiments.pretrained", *flags, "--form=words", "--shots=1")
+    run("experiments.pretrained", *flags, f"--workdir={tmp_path}")
     assert contents(tmp_path / "trials") == before
+
+
+def test_a_model_from_the_hub_gets_the_errors_of_a_plain_loop(tmp_path):
+    name, sizes = "distilbert/distilgpt2", ["--config.task.length=12", "--config.eval.examples=8"]
+    flags = [f"--model={name}", "--config=flipflop", "--form=words", "--config.signature.pairs=0"]
+    run("experiments.pretrained", *flags, *sizes, f"--workdir={tmp_path}")
+    (found,) = (row for row in results(tmp_path) if row["split"] == "dense")
+
+    network = transformers.AutoModelForCausalLM.from_pretrained(name)
+    encode = transformers.AutoTokenizer.from_pretrained(name).encode
+    task, losses = builders.task("flipflop", length=12), []
+    for tokens in task.examples("dense", 0, 8).tokens:
+        pieces = Wording(task, "words").pieces(tokens)
+        for at in (at for at, piece in enumerate(pieces) if piece == " Now the light is"):
+            ids = torch.tensor([encode("<|endoftext|>" + "".join(pieces[: at + 1]))])
+            logits = network(ids).logits[0, -1, encode(" off on")]
+            losses.append(-logits.log_softmax(0)[tokens[at + 1]].item())
+    assert (int(found["count"]), int(found["errors"])) == (len(losses), sum(losses > np.log(2)))
+    assert float(found["log_loss"]) == pytest.approx(np.mean(losses), abs=1e-3)
