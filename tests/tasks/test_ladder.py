@@ -78,6 +78,7 @@ def test_memory_tokens_are_on_every_rung():
         ({"rung_records": 12}, "records", [12]),
         ({"rung_hops": (1, 3)}, "hops", [1, 3]),
         ({"rung_records": (9, 9), "rung_hops": (1, 3)}, "hops", [1, 3]),
+        ({"rung_records": (6, 9), "rung_hops": (1, 3)}, "hops", [1, 3]),
         (BOTH, "rungs", [1, 2, 3, 4]),
     ],
 )

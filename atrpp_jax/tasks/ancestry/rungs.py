@@ -45,9 +45,12 @@ def rung_sizes(rung_records: Sequence[int], rung_hops: Sequence[int], own: Size)
 
 
 def unit_and_levels(sizes: Sequence[Size], hops_are_given: bool) -> tuple[str, list[int]]:
-    """A ladder is measured in whatever rises. If both do, its rungs are counted from 1."""
+    """A ladder is measured in hops if they rise on every rung, and in records if those alone do.
+
+    The rungs of any other are counted from 1.
+    """
     records, hops = map(list, zip(*sizes, strict=True))
-    if len(set(records)) == 1 and hops_are_given:
+    if len(set(hops)) == len(hops) and hops_are_given:
         return "hops", hops
     if len(set(hops)) == 1:
         return "records", records
