@@ -13,7 +13,8 @@ def ladder(model: str, layers: int) -> ConfigDict:
     config = default_config("pointer_chasing")
     config.task.update(num_types=4, record_form="fused", query_form="token")
     config.model.update(layers=layers, mlp_ratio=0)
-    config.train.update(steps=20_000, token_budget=8_000_000, decay_share=0)
+    config.train.update(steps=20_000, token_budget=4_000_000, decay_share=0)
+    config.train.validation_examples = 256
     config.eval.examples = 1024
     config.signature.pairs = 32
     config.match = "none" if model in CIRCUITS else "parameters"

@@ -2,7 +2,7 @@
 
     python -m experiments.run --config=load_ladder:transformer
 
-One seed climbs from 8 records, in about 5 minutes on 2 CPU cores. `frontier` in results.csv is the
+One seed climbs from 4 records, in about 5 minutes on 2 CPU cores. `frontier` in results.csv is the
 most that it masters. docs/ladders.md has the rules.
 """
 
@@ -14,5 +14,5 @@ from experiments.configs import _ladders
 def get_config(model: str = "transformer") -> ConfigDict:
     """The load ladder for a mixer, a pattern such as `mamba2+transformer`, or a circuit."""
     config = _ladders.ladder(model, layers=3)
-    config.task.update(num_keys=8, rung_records=(8, 16, 32, 64, 128, 256))
+    config.task.update(num_keys=8, rung_records=(4, 8, 16, 32, 64, 128, 256))
     return config
