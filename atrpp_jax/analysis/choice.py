@@ -34,6 +34,7 @@ def best(results: Results, by: str | Sequence[str] = (), split: str = "test") ->
     chosen one maximises (1 / S_v) sum_s a(v, s), where a(v, s) is the validation accuracy of seed
     s, or 0 if that seed failed or is unfinished. Ties go to the smaller share of such seeds, then
     the lower validation log-loss, then the variant's name. No other split plays a part.
+    On a ladder, the mean number of rungs that validation has passed comes before all of these.
 
     Variants that differ in `eval.*`, `model.source` or `task.source` never compete. They get
     separate rows, and a column shows the field.

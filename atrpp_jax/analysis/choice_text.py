@@ -30,7 +30,7 @@ class Chosen:
     summary: dict[str, Any]  # Its row of `stats.summary`, on the reported split.
     has_split: bool
     has_measured_floor: bool
-    parameters: int
+    parameters: int | None  # Unknown for some models from outside.
     doubts: list[str]
 
     @property
@@ -112,7 +112,7 @@ def _figure_columns(rows: Sequence[Chosen], split: str, digits: int) -> list[Col
         ("95% interval", [_interval_text(row, digits) for row in rows]),
         ("floor", [_floor_text(row, digits) for row in rows]),
         ("solved", [_solved_text(row) for row in rows]),
-        ("parameters", [f"{row.parameters:,}" for row in rows]),
+        ("parameters", ["-" if row.parameters is None else f"{row.parameters:,}" for row in rows]),
     ]
     return [Column(heading, texts, is_numeric=True) for heading, texts in cells]
 

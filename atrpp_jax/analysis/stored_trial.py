@@ -73,6 +73,13 @@ class StoredTrial:
             **schema.result_fields(self.trial.eval, "eval."),
             **signature,
         }
+        if self.is_outside:  # Our settings of a model and its training say nothing of it.
+            fields = {
+                name: value
+                for name, value in fields.items()
+                if name in ("model.name", "model.source")
+                or not name.startswith(("model.", "train."))
+            }
         if self.trial.task.source:
             fields["task.analysis_source"] = self.trial.task.analysis_source
         if self.trial.eval.file and self.evaluation:
@@ -88,6 +95,8 @@ class StoredTrial:
         A record lacks the options that were added since, and one of format 1 lacks them all. Those
         of the backbone and the shipped mixers are known without it.
         """
+        if self.is_outside:
+            return {}
         model = self.trial.model
         is_surely_ours = RESERVED.__contains__ if model.source else is_shipped
         known = options_in_force(model, list(filter(is_surely_ours, model.pattern)))

@@ -7,6 +7,7 @@ import itertools
 import numpy as np
 
 from atrpp_jax.circuits.blueprint import Circuit, Language
+from atrpp_jax.circuits.records import kept_layers
 from atrpp_jax.circuits.rules import RuleCircuit, automata_task
 from atrpp_jax.models.config import CircuitConfig
 from atrpp_jax.tasks.automata import algebra
@@ -29,8 +30,8 @@ def log_depth(language: Language, config: CircuitConfig) -> Circuit:
     own = [plan.by_input(row, count) for row in table]  # own[q] is f(q).
     earlier = [plan.variable(count) for _ in own]
 
-    doublings = (language.length - 1).bit_length() - config.missing_layers
-    for distance in 2 ** np.arange(max(doublings, 0)):
+    doublings = kept_layers((language.length - 1).bit_length(), config)
+    for distance in 2 ** np.arange(doublings):
         is_late = (plan.by_position(np.arange(language.length) >= distance),)
         plan.attend(plan.from_earlier(distance, dict(zip(own, earlier, strict=True))))
         for state, middle in itertools.product(range(count), repeat=2):

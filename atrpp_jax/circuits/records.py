@@ -96,6 +96,6 @@ def check_task(language: Language, name: str, *, unfused: bool = False) -> None:
 def kept_layers(needed: int, config: CircuitConfig) -> int:
     """How many hop layers to build: those that are needed, less `config.missing_layers`."""
     if config.missing_layers > needed:
-        remedy = f"the circuit has {needed} hop layers; use at most that"
+        remedy = f"the circuit has {needed} such layers; use at most that"
         raise bad_value("model.circuit.missing_layers", config.missing_layers, remedy)
     return needed - config.missing_layers

@@ -15,6 +15,7 @@ from atrpp_jax.circuits.pointer_jumping import pointer_doubling, pointer_jumping
 from atrpp_jax.circuits.position_lookup import position_lookup
 from atrpp_jax.circuits.state_machines import flipflop_solver, mod_counter
 from atrpp_jax.circuits.streaming_table import sealed_table, streaming_table
+from atrpp_jax.errors import bad_value
 from atrpp_jax.models.config import CircuitConfig, ModelConfig
 from atrpp_jax.models.registry import MIXERS
 from atrpp_jax.tasks.ancestry.task import AncestryTask
@@ -59,4 +60,7 @@ def settled_circuit(config: ModelConfig) -> ModelConfig:
     changes = config.circuit
     if config.name not in ("streaming_table", "sealed_table"):
         changes = dataclasses.replace(changes, table_size=None)
+    if config.name in ("krohn_rhodes", "boundary_detector") and changes.missing_layers:
+        remedy = f"{config.name} has no layer to leave out; use 0"
+        raise bad_value("model.circuit.missing_layers", changes.missing_layers, remedy)
     return ModelConfig(name=config.name, circuit=changes)

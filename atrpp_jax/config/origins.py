@@ -63,6 +63,7 @@ def check_can_continue(trial: Trial) -> None:
     if steps >= trial.train.steps:
         remedy = f"{folder.name} has taken {steps} steps, and they count; use more than that"
         raise bad_value("train.steps", trial.train.steps, remedy)
+    _check_tokens_add_up(trial, folder.name, record)
     stopped_early = steps < earlier["steps"] and not earlier.get("token_budget")
     same_stop = earlier["stop_accuracy"] == trial.train.stop_accuracy
     if stopped_early and same_stop and trial.train.stop_accuracy is not None:
@@ -71,6 +72,22 @@ def check_can_continue(trial: Trial) -> None:
             "takes no more steps; to go on, raise that or set it to None",
             stacklevel=3,
         )
+
+
+def _check_tokens_add_up(trial: Trial, name: str, record: workdir.Row) -> None:
+    """The earlier steps count towards a budget, and towards a rung's cost, at today's size."""
+    train, task, training = trial.train, trial.assembly.task, record["training"]
+    if not (train.token_budget or task.ladder):
+        return
+    if (batch_size := record["config"]["train"]["batch_size"]) != train.batch_size:
+        remedy = f"tokens are counted across both runs; keep it at {batch_size}"
+        raise bad_value("train.batch_size", train.batch_size, remedy)
+    spent = training["steps"] * batch_size * task.sequence_length("train")
+    if task.ladder:
+        spent = sum(rung["tokens"] for rung in training["rungs"])
+    if train.token_budget and train.token_budget < spent:
+        remedy = f"{name} has read {spent:,} tokens, and they count; use more than that"
+        raise bad_value("train.token_budget", train.token_budget, remedy)
 
 
 def forget_stored_trials() -> None:

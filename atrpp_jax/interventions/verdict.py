@@ -94,7 +94,7 @@ def rungs_passed(evaluation: Row) -> int:
     """How many rungs of a ladder are solved, from the lowest up to the first that is not."""
     rungs = evaluation.get("rungs", ())
     for count, row in enumerate(rungs):
-        if why_unsolved([Score("accuracy", row["accuracy"], row["floor"], row["count"])]):
+        if why_unsolved(scores({"splits": [row], "breakdown": row["answers"]}, "test")):
             return count
     return len(rungs)
 

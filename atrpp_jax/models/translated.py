@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import flax.linen as nn
 import numpy as np
@@ -11,14 +11,15 @@ from atrpp_jax.models.mixer import Mixer
 
 
 class TranslatedMixer(Mixer):
-    """A mixer that runs a translation of its author's code.
+    """A mixer that runs a translation of its author's code."""
 
-    Attributes:
-      replays_inputs: That code has no carry. So the carry here is all earlier inputs, and says
-        nothing of how the mixer remembers them.
-    """
+    @property
+    def replays_inputs(self) -> bool:
+        """Whether that code has no carry.
 
-    replays_inputs: ClassVar[bool] = False
+        The carry here is then all earlier inputs, and says nothing of how the mixer remembers them.
+        """
+        raise NotImplementedError
 
     @nn.nowrap
     def mistranslation(self, variables: Any, x: np.ndarray) -> str | None:

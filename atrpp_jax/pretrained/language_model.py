@@ -24,6 +24,10 @@ class LanguageModel:
 
     def __init__(self, name: str, device: str = "cpu") -> None:
         self.name, self._device = name, device
+        try:
+            torch.empty(0, device=device)
+        except (AssertionError, RuntimeError):
+            raise bad_value("device", device, "PyTorch has no such device here; use cpu") from None
         with self._opening():
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(

@@ -59,6 +59,9 @@ class OpenedTrial:
         if not workdir.is_trial(path):
             raise bad_value("folder", str(path), "name a trial's folder: WORKDIR/trials/NAME")
         record = workdir.read_trial(path)
+        if "outside" in record:
+            remedy = "its model was only scored here, so it has no weights; name a trained trial"
+            raise bad_value("folder", str(path), remedy)
         stored = stored_trial(path, record)
         forget_traced_code([stored])
         trial = _with_present_task(stored, record)

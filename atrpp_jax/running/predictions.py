@@ -34,6 +34,9 @@ def score_files(
 ) -> None:
     """Stores one trial. Each file answers the first rows of one split, in any order."""
     task = make_task(trial.task)
+    if task.feeds_back:
+        remedy = "its rows show the true states, where our models read their own; turn it off"
+        raise bad_value("task.scratchpad", True, remedy)
     check_workdir(workdir, [trial])
     by_split: dict[str, list[Line]] = {}
     for path in paths:

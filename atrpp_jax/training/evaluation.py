@@ -72,13 +72,7 @@ def evaluate(
 
     calibration = next(_pages(task, "validation", config, batches))
     temperature = fit_temperature(predict(calibration.tokens, calibration.positions), calibration)
-
-    def logits_of(page: Example) -> Logits:
-        logits = predict(page.tokens, page.positions)
-        on_progress(len(page.tokens))
-        return logits
-
-    splits, breakdown = [], []
+    splits, breakdown, logits_of = [], [], _with_progress(predict, on_progress)
     for split, floor in floors.items():
         pages = _pages(task, split, config, batches)
         whole, parts = score_split(task, split, floor, pages, logits_of, temperature)
@@ -118,16 +112,12 @@ def evaluate_rungs(
     on_progress: Callable[[int], object] = lambda examples: None,
 ) -> list[dict[str, Any]]:
     """One row for each rung, on that rung's own test examples."""
-    rows = []
+    rows, logits_of = [], _with_progress(predict, on_progress)
     for level, task in ladder.rungs:
-        totals: Any = 0
-        for page in _pages(task, "test", config, None):
-            scores = _scores(predict(page.tokens, page.positions), page, temperature=1.0)
-            totals += _added(scores, page.scored, task.floor("test"))
-            on_progress(len(page.tokens))
-        figures = _figures(totals)
-        del figures["calibrated_log_loss"]
-        rows.append({"level": level, **figures})
+        pages = _pages(task, "test", config, None)
+        whole, parts = score_split(task, "test", task.floor("test"), pages, logits_of)
+        answers = [part for part in parts if part["group"] == "answer"]  # `solved` reads these.
+        rows.append({"level": level, **whole, "calibrated_log_loss": None, "answers": answers})
     return rows
 
 
@@ -139,6 +129,17 @@ def validate(task: Task, predict: Predict, seed: int, count: int) -> dict[str, f
         totals += _added(scores, page.scored, floor=0)
     figures = _figures(totals)
     return {"validation_accuracy": figures["accuracy"], "validation_log_loss": figures["log_loss"]}
+
+
+def _with_progress(
+    predict: Predict, on_progress: Callable[[int], object]
+) -> Callable[[Example], Logits]:
+    def logits_of(page: Example) -> Logits:
+        logits = predict(page.tokens, page.positions)
+        on_progress(len(page.tokens))
+        return logits
+
+    return logits_of
 
 
 def _pages(task: Task, split: str, config: EvalConfig, stored: Batches | None) -> Iterator[Example]:

@@ -6,6 +6,7 @@ import atrpp_jax
 from atrpp_jax.config.resolution import resolve
 from atrpp_jax.running.predictions import score_files
 from atrpp_jax.storage import absolute
+from experiments import EXAMPLE_RESULTS
 from tests import builders
 from tests.commands import results, run
 
@@ -94,3 +95,14 @@ def test_a_file_that_cannot_be_scored_is_refused_and_nothing_is_stored(files, ca
     with pytest.raises(atrpp_jax.InputError, match=cause):
         scored(tmp_path, *files())
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_an_outside_trial_stands_beside_trained_ones_without_their_settings(tmp_path):
+    scored(tmp_path, answered())
+    run("experiments.report", EXAMPLE_RESULTS, tmp_path / "run", f"--output={tmp_path}/both")
+    both = atrpp_jax.load(EXAMPLE_RESULTS, tmp_path / "run")
+    assert both.table.query("model == 'mine'")["model.heads"].isna().all()
+    assert "mine" in str(atrpp_jax.stats.best(both))
+    with pytest.raises(atrpp_jax.InputError, match="no weights"):
+        atrpp_jax.load_model(*both.select(model="mine").folders.values())

@@ -4,6 +4,7 @@ import pytest
 
 from atrpp_jax import InputError
 from atrpp_jax.circuits.blueprint import ANSWER_LOGIT
+from atrpp_jax.config.resolution import resolve
 from atrpp_jax.tasks.automata import algebra
 from tests import builders
 
@@ -118,3 +119,10 @@ def test_the_boundary_detector_is_exact(fields):
 def test_a_circuit_refuses_what_it_cannot_simulate(circuit, fields, cause):
     with pytest.raises(InputError, match=cause):
         assembled(circuit, **fields)
+
+
+@pytest.mark.parametrize("circuit", ["log_depth", "krohn_rhodes", "boundary_detector"])
+def test_layers_that_a_circuit_cannot_leave_out_are_refused(circuit):
+    model = {"name": circuit, "circuit": {"missing_layers": 9}}
+    with pytest.raises(InputError, match="missing_layers=9"):
+        resolve({"task": {"name": "automata", "automaton": "Grid4"}, "model": model})

@@ -85,7 +85,9 @@ def test_a_patch_of_the_first_input_equals_a_change_of_the_text(name, tmp_path):
     assert (found.patched[:, 1, 1] != found.corrupted).all()  # A value has read its edited key.
 
 
-def test_an_encoder_is_refused(tmp_path):
+def test_an_encoder_and_an_unknown_device_are_refused(tmp_path):
+    with pytest.raises(atrpp_jax.InputError, match="no such device"):
+        LanguageModel("any", "gpu")
     with pytest.raises(atrpp_jax.InputError, match="sees later tokens"):
         _ = LanguageModel(saved("bert", tmp_path)).network
 

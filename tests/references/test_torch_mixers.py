@@ -111,6 +111,24 @@ def test_what_cannot_be_translated_is_named(function, cause):
         )
 
 
+def test_a_random_buffer_is_refused_and_a_function_may_build_a_module_with_a_carry():
+    def with_features(width):
+        features = torch.randn(width, width)
+        return torch_modules.Applies(width, lambda x: x @ features)
+
+    assert "random buffer" in find_breach(translated(with_features), 8)
+    assert not translated(lambda width: torch_modules.LinearAttention(width)).replays_inputs
+
+
+@pytest.mark.parametrize(
+    "function", [torch.abs, torch.relu, torch.nn.functional.leaky_relu, lambda x: x.clamp(0, 1)]
+)
+def test_the_gradient_at_a_kink_is_that_of_pytorch(function):
+    mixer, x = applying(function), np.ones((1, 2, WIDTH), np.float32)
+    zeros = jax.tree.map(np.zeros_like, mixer.init(jax.random.key(0), x, None))
+    assert mixer.mistranslation(zeros, x) is None
+
+
 def test_a_gradient_that_the_graph_hides_is_caught_and_so_is_a_look_ahead():
     def scaled(x):
         with torch.no_grad():
@@ -135,10 +153,10 @@ def test_both_patchers_agree_on_a_module_without_a_carry(site):
 def test_a_module_climbs_a_ladder_in_a_sweep_and_gets_a_certificate(tmp_path):
     atrpp_jax.register_mixer("translated", atrpp_jax.from_torch(torch_modules.Attention))
     config = load_ladder.get_config("translated")
-    config.task.rung_records = (4, 6)
+    config.task.rung_records = (4, 8)
     config.train.steps, config.signature.pairs, config.eval.examples = 1500, 16, 256
     config.sweep = [{"model.name": "translated", "model.mixers.translated.heads": 4}]
     config.match = "none"
     (row,) = atrpp_jax.run(config, tmp_path).table.query("split == 'test'").itertuples()
-    assert (row.status, row.frontier, row.store) == ("complete", 6, "")
+    assert (row.status, row.frontier, row.store) == ("complete", 8, "")
     assert row.program.endswith("answer") and "forward(x, carry)" in row.certificate_note

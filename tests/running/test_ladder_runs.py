@@ -5,7 +5,7 @@ import shutil
 import chex
 import pytest
 
-from atrpp_jax import load, load_model, plots, run
+from atrpp_jax import InputError, load, load_model, plots, run
 from atrpp_jax.config.overrides import with_overrides
 from atrpp_jax.config.resolution import resolve
 from atrpp_jax.interventions.verdict import rungs_passed
@@ -93,6 +93,11 @@ def test_the_budget_is_never_passed_and_a_larger_one_goes_on(whole, tmp_path):
     assert between.curves["step"].tolist() == [2, 4, 5]
     more = {"train.token_budget": 10_000, "train.continue_from": str(tmp_path / "short")}
     chex.assert_trees_all_equal(weights(train(tmp_path / "long", more)), weights(whole))
+    named = {"train.continue_from": next(iter(short.folders.values())), "train.steps": 40}
+    with pytest.raises(InputError, match="has read 312 tokens"):
+        train(tmp_path / "less", {**named, "train.token_budget": 300})
+    with pytest.raises(InputError, match="keep it at 4"):
+        train(tmp_path / "wider", {**named, "train.batch_size": 8})
 
 
 def test_trials_of_one_pack_climb_at_their_own_pace(whole, tmp_path):
@@ -116,8 +121,10 @@ def test_a_token_budget_also_ends_a_task_without_a_ladder(tmp_path):
     ("accuracies", "passed"), [([1, 0.9, 0.899], 2), ([1, 0.5, 1], 1), ([0.8, 1], 0), ([1, 1], 2)]
 )
 def test_a_rung_counts_only_if_all_below_it_do(accuracies, passed):
-    rungs = [{"accuracy": accuracy, "floor": 0.25, "count": 1000} for accuracy in accuracies]
-    assert rungs_passed({"rungs": rungs}) == passed
+    row = {"split": "test", "floor": 0.25, "count": 1000, "answers": []}
+    assert rungs_passed({"rungs": [{**row, "accuracy": share} for share in accuracies]}) == passed
+    typed = {**row, "group": "answer", "value": "non-NULL", "accuracy": 0.89}
+    assert rungs_passed({"rungs": [{**row, "accuracy": 0.901, "answers": [typed]}]}) == 0
 
 
 def test_a_table_holds_as_many_records_as_it_has_rows(tmp_path):

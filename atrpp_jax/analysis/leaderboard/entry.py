@@ -44,6 +44,8 @@ def make_entry(trials: Sequence[StoredTrial]) -> Entry:
 
 
 def _check_ready(stored: StoredTrial) -> None:
+    if stored.is_outside:
+        raise InputError(f"{stored.name} was only scored here; enter a workdir without it")
     if stored.status == "running" or (stored.status == "complete" and not stored.components):
         raise InputError(
             f"{stored.name} has no signature yet; finish the run, with signature.pairs set"

@@ -23,7 +23,7 @@ def least_depth(results: Results, accuracy: float = 0.99) -> Figure:
         results: Such as those of `automata_depth`, which has circuits beside the trained models.
         accuracy: The pass mark.
     """
-    finished = [stored for stored in results if stored.evaluation]
+    finished = [stored for stored in results if stored.evaluation and not stored.is_outside]
     if not finished:
         raise InputError("no trial has been evaluated yet; finish a run first")
     tasks = list(grouped(finished, lambda stored: stored.task_name))

@@ -21,7 +21,7 @@ def from_torch(make: Callable[..., Any]) -> type[Mixer]:
     Args:
       make: A subclass of `torch.nn.Module`, or a function that builds one. It is called with the
         width, and its other arguments become options if their defaults are numbers, text or True
-        or False. `forward(x)` maps `[batch, time, width]` to the same shape, causally. A class
+        or False. `forward(x)` maps `[batch, time, width]` to the same shape, causally. A module
         with `forward(x, carry)` keeps the contract of `Mixer` instead.
     """
     if not importlib.util.find_spec("torch"):
@@ -43,12 +43,10 @@ def from_torch(make: Callable[..., Any]) -> type[Mixer]:
         if isinstance(argument.default, _OPTION_TYPES) and is_free:
             options[argument.name] = argument.default
 
-    forward = getattr(make, "forward", lambda: None)
     members = {
         "__module__": make.__module__,
         "__annotations__": {option: type(default) for option, default in options.items()},
         **options,
         "make": staticmethod(make),
-        "replays_inputs": "carry" not in inspect.signature(forward).parameters,
     }
     return type(name, (TorchMixer,), members)

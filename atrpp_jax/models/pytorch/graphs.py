@@ -58,7 +58,9 @@ def record(module: torch.nn.Module, arguments: Any) -> Graph:
     weights = [weight.detach() for weight in module.parameters()]
     trace = partial(make_fx, tracing_mode="fake", _allow_non_fake_inputs=True)
     try:
-        with _marked_sites(module), torch.backends.mkldnn.flags(enabled=False):  # No fused LSTM.
+        # With oneDNN on, an LSTM would be one operation that nothing breaks down.
+        without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+        with _marked_sites(module), without_onednn:
             written = trace(flat)(*weights, *inputs)
         # JAX has no writing in place, and fewer operations than PyTorch.
         pure = torch.func.functionalize(written, remove="mutations")

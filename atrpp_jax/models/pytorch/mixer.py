@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable
 from functools import lru_cache
@@ -33,6 +34,11 @@ class TorchMixer(TranslatedMixer):
     """
 
     make: ClassVar[Callable[..., torch.nn.Module]]
+
+    @property
+    def replays_inputs(self) -> bool:
+        """Whether the module's `forward` lacks an argument named `carry`."""
+        return "carry" not in inspect.signature(self._module().forward).parameters
 
     @nn.compact
     def __call__(
@@ -75,6 +81,11 @@ class TorchMixer(TranslatedMixer):
         arguments = (torch_x,) if self.replays_inputs else (torch_x, None)
         by_name = dict(zip(names, weights, strict=True))
         torch_y = _first(torch.func.functional_call(module, by_name, arguments))
+        reseeded = _first(torch.func.functional_call(self._module(seed=1), by_name, arguments))
+        if not torch.allclose(reseeded, torch_y):
+            return (
+                "has a random buffer, which all seeds and layers would share; make it a parameter"
+            )
         total = (torch_y * torch.tensor(direction)).sum()
         gradients = torch.autograd.grad(total, [torch_x, *weights], materialize_grads=True)
         theirs = [tensor.numpy(force=True) for tensor in (torch_y, *gradients)]

@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array
 
 _SAME_NAME = (
-    "abs", "acos", "asin", "atan", "atan2", "bitwise_and", "bitwise_not", "bitwise_or", "ceil",
+    "acos", "asin", "atan", "atan2", "bitwise_and", "bitwise_not", "bitwise_or", "ceil",
     "cos", "cosh", "exp", "exp2", "expm1", "floor", "isinf", "isnan", "log", "log1p", "log2",
     "logaddexp", "logical_and", "logical_not", "logical_or", "maximum", "minimum", "pow",
     "reciprocal", "remainder", "round", "sign", "sin", "sinh", "sqrt", "tan", "tanh", "where",
@@ -60,6 +60,12 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return jnp.floor_divide(a, b)
     return jnp.trunc(jnp.divide(a, b)) if rounding_mode else jnp.divide(a, b)
+
+
+def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
+    """As in PyTorch, a value that is at a bound keeps its whole gradient."""
+    x = x if min is None else jnp.where(x < min, min, x)
+    return x if max is None else jnp.where(x > max, max, x)
 
 
 def _expand(x: Array, sizes: Sequence[int], implicit: bool = False) -> Array:
@@ -174,13 +180,14 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=1: a + (b if alpha == 1 else alpha * b),
     "sub": lambda a, b, alpha=1: a - (b if alpha == 1 else alpha * b),
     "div": _divide,
-    "clamp": jnp.clip,
+    "abs": lambda x: abs(x) if jnp.iscomplexobj(x) else x * jnp.sign(x),  # Its slope at 0 is 0.
+    "clamp": _clamp,
     "erf": lax.erf,
     "rsqrt": lambda x: lax.rsqrt(1.0 * x),
     "sigmoid": jax.nn.sigmoid,
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
-    "leaky_relu": jax.nn.leaky_relu,
+    "leaky_relu": lambda x, slope=0.01: jnp.where(x > 0, x, slope * x),
     "elu": lambda x, alpha=1, scale=1, inner=1: (
         scale * jnp.where(x > 0, x, jax.nn.elu(inner * x, alpha))
     ),

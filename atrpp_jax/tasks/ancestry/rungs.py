@@ -44,6 +44,17 @@ def rung_sizes(rung_records: Sequence[int], rung_hops: Sequence[int], own: Size)
     return sizes
 
 
+def check_task_is_trained(sizes: Sequence[Size], records: int, hops: Sequence[int]) -> None:
+    """The task's own fields shape `test`, so the rungs must cover them."""
+    trained = sorted({size.hops for size in sizes})
+    if sizes and not set(hops) <= set(trained):
+        remedy = f"the rungs train only {trained}; use some of those, or add to task.rung_hops"
+        raise bad_value("task.hops", tuple(hops), remedy)
+    if sizes and records > sizes[-1].records:
+        remedy = f"the task's own documents have up to {records} records; add a rung of that size"
+        raise bad_value("task.rung_records", tuple(size.records for size in sizes), remedy)
+
+
 def unit_and_levels(sizes: Sequence[Size], hops_are_given: bool) -> tuple[str, list[int]]:
     """A ladder is measured in hops if they rise on every rung, and in records if those alone do.
 

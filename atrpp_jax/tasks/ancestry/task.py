@@ -123,6 +123,7 @@ class AncestryTask(Task):
             raise bad_value("task.active_types", self.active_types, remedy)
         own_size = rungs.Size(self.capacity("train"), max(self.hops))
         self._rung_sizes = rungs.rung_sizes(self.rung_records, self.rung_hops, own_size)
+        rungs.check_task_is_trained(self._rung_sizes, own_size.records, self.scored_hops)
         self._rungs_so_far: Sequence[AncestryTask] = ()  # A rung's task has those up to its own.
         sizes = [own_size, *self._rung_sizes]
         self.encoding = Encoding(
