@@ -46,7 +46,8 @@ def krohn_rhodes(language: Language, config: CircuitConfig) -> Circuit:
             _add_part(plan, part, symbol, first_states, handed, answer)
         else:
             images = {image for choices in _tiles(part).values() for image in choices.values()}
-            handed_on = _Numbered(plan, sorted(images, key=sorted))
+            in_order = sorted(images, key=sorted)
+            handed_on = _Numbered(plan, in_order)
             _add_part(plan, part, symbol, first_states, handed, handed_on.bits)
             handed = handed_on
     return plan.compile()

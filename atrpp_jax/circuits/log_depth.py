@@ -31,7 +31,7 @@ def log_depth(language: Language, config: CircuitConfig) -> Circuit:
     earlier = [plan.variable(count) for _ in own]
 
     doublings = kept_layers((language.length - 1).bit_length(), config)
-    for distance in 2 ** np.arange(doublings):
+    for distance in (2**power for power in range(doublings)):
         is_late = (plan.by_position(np.arange(language.length) >= distance),)
         plan.attend(plan.from_earlier(distance, dict(zip(own, earlier, strict=True))))
         for state, middle in itertools.product(range(count), repeat=2):

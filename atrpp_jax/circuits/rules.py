@@ -143,7 +143,8 @@ class RuleCircuit(Blueprint):
 
         Attention gives a mean. So position 0 takes whatever weight makes the divisor a constant.
         """
-        copies = [(source, total, self.language.length) for source, total in totals.items()]
+        length = float(self.language.length)
+        copies = [(source, total, length) for source, total in totals.items()]
         return Head([(self._log_spare_weight, self.is_first, 1.0)], copies)
 
     def rule(self, when: Mapping[Variable, int], add: Amounts) -> None:
@@ -152,7 +153,7 @@ class RuleCircuit(Blueprint):
         if any(add.values()):
             # Their sum is the count of wanted ones, less 1 for each bit that is wrong.
             signs = {channel: 2.0 * bit - 1 for channel, bit in wanted.items()}
-            self._from_threshold(signs, sum(wanted.values()), add)
+            self._from_threshold(signs, round(sum(wanted.values())), add)
 
     def by_value(self, number: Amounts, values: range, outputs: Sequence[Amounts]) -> None:
         """Adds `outputs[n % len(outputs)]`, where n is a weighted sum of channels, in `values`."""

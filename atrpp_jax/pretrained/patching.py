@@ -46,7 +46,7 @@ def patcher(model: Any, prompts: Prompts, on_progress: Callable[[float], object]
                 spelled = masks[row][:, clean.owners] & (clean.owners >= 0)
                 *plain[:, row], patched[row] = _patch_pair(model, clean, corrupted, answer, spelled)
             on_progress(1)
-        return Patched(*plain, patched)
+        return Patched(plain[0], plain[1], patched)
 
     return Patcher(patch)
 

@@ -43,7 +43,8 @@ def answer_scores(
         numbers, answers, places, tokens = np.array(entries).T
         distinct, index = np.unique(places, return_inverse=True)
         found = _log_probabilities(model, run, distinct, copies)[:, index, tokens]
-        np.add.at(scores, (slice(None), numbers, answers), found)
+        for of_copy, values in zip(scores, found, strict=True):
+            np.add.at(of_copy, (numbers, answers), values)
     return scores
 
 

@@ -126,7 +126,8 @@ def _scores(task: Task, split: str, lines: Sequence[Line], seed: int) -> tuple[A
             answers = waiting[names].pop()
             for output in np.flatnonzero(rows.scored[row]):
                 answer = answers[rows.positions[row, output]]
-                number = number_of.get(answer, number_of.get((answer or "").casefold()))
+                text = answer or ""
+                number = number_of.get(text, number_of.get(text.casefold()))
                 if number is None:
                     unknown.append(answer)
                     logits[row, output] = np.nan  # This counts as an error.

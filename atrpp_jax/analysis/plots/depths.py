@@ -43,7 +43,8 @@ def least_depth(results: Results, accuracy: float = 0.99) -> Figure:
         origin = "hand-set" if trials[0].trial.is_circuit else "trained"
         axes.plot([], [], label=wrapped(f"{name}, {origin}"), **marks(look))
     if any_failed:
-        style = marks(Look(), filled=False) | {"color": "#555555"}
+        style = marks(Look(), filled=False)
+        style["color"] = "#555555"
         axes.plot([], [], label="not reached by this depth", **style)
 
     axes.set_yticks(np.arange(len(tasks)), map(wrapped, tasks))

@@ -103,7 +103,8 @@ class TorchMixer(TranslatedMixer):
     @nn.nowrap
     def _module(self, seed: int = 0) -> torch.nn.Module:
         options = tuple((name, getattr(self, name)) for name in mixer_options(type(self)))
-        return _built(type(self), self.config.width, options, seed)
+        kind: Any = type(self)  # A new one is made whenever code may have been edited.
+        return _built(kind, self.config.width, options, seed)
 
     @nn.nowrap
     def _initial_weights(self, key: Array) -> Any:
@@ -114,7 +115,7 @@ class TorchMixer(TranslatedMixer):
 
 
 @lru_cache(maxsize=64)
-def _built(kind: type[TorchMixer], width: int, options: Any, seed: int) -> torch.nn.Module:
+def _built(kind: Any, width: int, options: Any, seed: int) -> torch.nn.Module:
     with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         module = kind.make(width, **dict(options))

@@ -218,7 +218,8 @@ class AncestryTask(Task):
 
     def training_example(self, key: PRNGKeyArray, aids: Aids) -> Example:
         """A document with `queries` queries, of which the aids turn some into 0-hop ones."""
-        conditions, asked = self.conditions("train"), self.hop_chances(self.hops)
+        conditions = self.conditions("train")
+        asked: Any = self.hop_chances(self.hops)
         if len(self._rungs_so_far) > 1:
             key, rung_key = jax.random.split(key)
             conditions, asked = self._from_any_rung(rung_key)
