@@ -123,7 +123,6 @@ class AncestryTask(Task):
             raise bad_value("task.active_types", self.active_types, remedy)
         own_size = rungs.Size(self.capacity("train"), max(self.hops))
         self._rung_sizes = rungs.rung_sizes(self.rung_records, self.rung_hops, own_size)
-        rungs.check_task_is_trained(self._rung_sizes, own_size.records, self.scored_hops)
         self._rungs_so_far: Sequence[AncestryTask] = ()  # A rung's task has those up to its own.
         sizes = [own_size, *self._rung_sizes]
         self.encoding = Encoding(
@@ -138,6 +137,7 @@ class AncestryTask(Task):
             remedy = f"{self.encoding.size:,} tokens are past the limit of {MAX_VOCABULARY:,}"
             raise bad_value("task.record_form", "fused", f"{remedy}; use fewer keys or types")
         self.scored_hops = tuple(sorted(hops for hops in self.hops if hops))
+        rungs.check_task_is_trained(self._rung_sizes, own_size.records, self.scored_hops)
         self.has_anchors = not self.encoding.fused_records
         self.query_marker = self.encoding.token("EOS")
         self.missing_splits: dict[str, str] = {}
