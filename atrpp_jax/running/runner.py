@@ -135,16 +135,23 @@ class _Worker:
         engine = self.engine(group, runs[0])
         jobs = {run.job(partial(self.tracking.metrics, run)): run for run in runs}
         reached = dict.fromkeys(jobs, 0)
-        with progress_bar("Training", sum(job.config.steps for job in jobs), "step") as advance:
+        # A budget usually ends a ladder long before its steps do.
+        in_tokens = bool(group.program.task.ladder) and all(j.config.token_budget for j in jobs)
+        ends = {job: (in_tokens and job.config.token_budget) or job.config.steps for job in jobs}
+        unit = "token" if in_tokens else "step"
+        with progress_bar("Training", sum(ends.values()), unit) as advance:
+
+            def reach(job: Job, amount: int, row: Row) -> None:
+                if amount > reached[job]:
+                    advance(amount - reached[job], _progress_note(jobs[job], row))
+                    reached[job] = amount
 
             def show(job: Job, step: int, row: Row) -> None:
-                if step > reached[job]:
-                    advance(step - reached[job], _progress_note(jobs[job], row))
-                    reached[job] = step
+                reach(job, row.get("tokens", 0) if in_tokens else step, row)
 
             with contextlib.closing(train(engine, jobs, show)) as outcomes:
                 for job, outcome in outcomes:
-                    show(job, job.config.steps, {})
+                    reach(job, ends[job], {})
                     self._after_training(jobs[job], outcome, group.layout.spans_hosts)
         return engine.dismiss()
 

@@ -25,7 +25,8 @@ def test_the_full_size_passes_a_dry_run(name, tmp_path):
 @pytest.mark.parametrize("name", UNPUBLISHED)
 def test_a_study_without_published_results_trains_a_few_steps(name, tmp_path):
     config = load_config(find_config(f"{name}:small"))
-    config.update(seeds=(0,), sweep=[config.sweep[len(config.sweep) // 2 - 1], config.sweep[-1]])
+    trained = [entry for entry in config.sweep if entry.get("model.name") not in CIRCUITS]
+    config.update(seeds=(0,), sweep=[trained[len(trained) // 2 - 1], trained[-1]])
     short = {
         "train.steps": 4,
         "train.validation_examples": 8,
