@@ -22,7 +22,15 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 SECTIONS = {
     "Running": ("default_config", "run", "InputError", "read_table"),
-    "Your own code": ("Mixer", "register_mixer", "Site", "Task", "register_task", "option"),
+    "Your own code": (
+        "Mixer",
+        "register_mixer",
+        "from_torch",
+        "Site",
+        "Task",
+        "register_task",
+        "option",
+    ),
     "Opening results": ("load", Results, "load_model", TrainedModel, "over_training"),
     "Patching": ("Pairs", "attribution", "Inspector", "At", Subspace, "patch_module"),
 }
