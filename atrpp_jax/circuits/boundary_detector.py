@@ -13,7 +13,7 @@ from atrpp_jax.models.config import CircuitConfig
 
 
 def boundary_detector(language: Language, config: CircuitConfig) -> Circuit:
-    """Gridworld in constant depth, after Liu et al. (2023), Theorem 3.
+    """Gridworld in constant depth, after Liu et al. (2023).
 
     Let z[t] be the sum of the steps so far, as if there were no walls. On a grid of n cells the
     walker is at j or above exactly if, looking back, z was at z[t] - j more recently than at

@@ -17,7 +17,7 @@ from atrpp_jax.tasks.automata.holonomy import Image, Move, Part, Permutation
 
 
 def krohn_rhodes(language: Language, config: CircuitConfig) -> Circuit:
-    """The shortcut of Liu et al. (2023), Theorem 2: the holonomy cascade, part by part.
+    """The shortcut of Liu et al. (2023): the holonomy cascade, part by part.
 
     A part takes two blocks, and two more for each step of its group's derived series. Every
     position holds the image that the parts so far hand on, and the last image is a single state.

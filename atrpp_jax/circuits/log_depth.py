@@ -15,7 +15,7 @@ from atrpp_jax.tasks.automata.automaton import Automaton
 
 
 def log_depth(language: Language, config: CircuitConfig) -> Circuit:
-    """The shortcut of Liu et al. (2023), Theorem 1, in ceil(log2(length)) + 1 blocks.
+    """The shortcut of Liu et al. (2023), in ceil(log2(length)) + 1 blocks.
 
     An input is a map on states. Before block l, position t holds the map f of its last 2^l inputs.
     The block fetches g, the map at t - 2^l, and replaces f by "first g, then f". A last block reads

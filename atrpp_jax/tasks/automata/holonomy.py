@@ -1,6 +1,6 @@
 """The holonomy decomposition: any automaton as a cascade of permutation-reset parts.
 
-This is the constructive form of the Krohn-Rhodes theorem (Zeiger, 1967; Eilenberg, 1976). The
+This is the constructive form of the Krohn-Rhodes theorem. The
 cascade narrows the state down from the set of all states to a single one, a part at a time.
 
 - An **image** is a set that some word maps all the states onto. Single states count as images too.
