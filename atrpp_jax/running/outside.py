@@ -16,6 +16,7 @@ from atrpp_jax.config.trials import Trial, trial_values
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.running.description import describe_task, versions
+from atrpp_jax.running.placement import stored_folders
 from atrpp_jax.storage import workdir
 
 _UNKNOWN_SIZES = dict.fromkeys(("parameters", "flops_per_token", "state_size"))
@@ -83,11 +84,7 @@ class OutsideTrial:
 
 def check_workdir(root: epath.Path, trials: list[Trial]) -> None:
     """Refuses a place whose files a report would overwrite, and settings that cannot apply."""
-    if storage.exists(root) and not storage.is_folder(root):
-        raise bad_value("workdir", str(root), "this is a file; name a folder")
-    has_report = any(storage.exists(root / n) for n in (workdir.REPORT_FILE, workdir.RESULTS_FILE))
-    if has_report and not workdir.trial_folders(root):
-        raise bad_value("workdir", str(root), "it holds another report; choose another --workdir")
+    stored_folders(root)
     for trial in trials:
         if trial.eval.file:
             raise bad_value(

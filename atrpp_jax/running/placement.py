@@ -24,9 +24,7 @@ def place(trials: Sequence[Trial], workdir: epath.Path) -> dict[Trial, epath.Pat
     Stored trials are matched by their configs, never by their names, so a release that adds a
     field still finds them. One of a user's mixer or task may come back with another `source`.
     """
-    if storage.exists(workdir) and not storage.is_folder(workdir):
-        raise bad_value("workdir", str(workdir), "this is a file; name a folder")
-    folders = layout.trial_folders(workdir)
+    folders = stored_folders(workdir)
     records = zip(folders, storage.for_each(layout.read_trial, folders), strict=True)
     stored = {folder: stored_trial(folder, record) for folder, record in records}
     if any(trial.task.source for trial in stored.values()):
@@ -34,18 +32,26 @@ def place(trials: Sequence[Trial], workdir: epath.Path) -> dict[Trial, epath.Pat
     if any(trial.model.source for trial in stored.values()):
         trials = with_code_versions(trials, stored)
     known = {trial.identity: folder for folder, trial in stored.items()}
-    if not stored:
-        for name in (layout.REPORT_FILE, layout.RESULTS_FILE):
-            if storage.exists(workdir / name):
-                remedy = f"it holds another experiment's {name}; choose another --workdir"
-                raise bad_value("workdir", str(workdir), remedy)
-    elif {recipe for recipe, _ in known}.isdisjoint(_recipes_in_use(trials)):
+    if stored and {recipe for recipe, _ in known}.isdisjoint(_recipes_in_use(trials)):
         raise _another_experiment(trials[0], list(stored.values()), workdir)
     _warn_of_earlier_code(trials, list(stored.values()))
     return {
         trial: known.get(trial.identity) or workdir / layout.TRIALS_FOLDER / _name(trial)
         for trial in trials
     }
+
+
+def stored_folders(workdir: epath.Path) -> list[epath.Path]:
+    """The workdir's trials. It refuses a file, and a folder whose report would be overwritten."""
+    if storage.exists(workdir) and not storage.is_folder(workdir):
+        raise bad_value("workdir", str(workdir), "this is a file; name a folder")
+    folders = layout.trial_folders(workdir)
+    if not folders:
+        for name in (layout.REPORT_FILE, layout.RESULTS_FILE):
+            if storage.exists(workdir / name):
+                remedy = f"it holds another experiment's {name}; choose another --workdir"
+                raise bad_value("workdir", str(workdir), remedy)
+    return folders
 
 
 def _recipes_in_use(trials: Sequence[Trial]) -> set[str]:
