@@ -34,12 +34,7 @@ def make_optimizer(config: TrainConfig, model: Backbone) -> optax.GradientTransf
 
     direction = optax.scale_by_adam(b1=config.momentum, b2=_SECOND_BETA)
     if config.optimizer == "muon":
-        shapes = optax.contrib.MuonDimensionNumbers()
-        muon = optax.contrib.scale_by_muon(
-            beta=config.momentum,
-            weight_dimension_numbers=lambda params: jax.tree.map(lambda _: shapes, params),
-        )
-        direction = optax.partition({"muon": muon, "adam": direction}, labels)
+        direction = optax.partition({"muon": _muon(config.momentum), "adam": direction}, labels)
 
     return optax.chain(
         optax.clip_by_global_norm(jnp.where(config.clip_norm > 0, config.clip_norm, _NO_LIMIT)),
@@ -47,3 +42,34 @@ def make_optimizer(config: TrainConfig, model: Backbone) -> optax.GradientTransf
         optax.add_decayed_weights(config.weight_decay, partial(decay_mask, mixers)),
         optax.scale_by_learning_rate(partial(learning_rate, config)),
     )
+
+
+def _muon(momentum: float) -> optax.GradientTransformation:
+    """Optax's Muon, on one stack of matrices for each shape.
+
+    Each matrix is still orthogonalised alone. But Optax gives each array a loop of its own, and a
+    few loops compile and run faster than dozens.
+    """
+    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+    muon = optax.contrib.scale_by_muon(
+        beta=momentum,
+        weight_dimension_numbers=lambda stacks: jax.tree.map(lambda _: axes, stacks),
+    )
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates, state = muon.update(_stacked(gradients), state._replace(mu=_stacked(state.mu)))
+        return _unstacked(updates, gradients), state._replace(mu=_unstacked(state.mu, gradients))
+
+    return optax.GradientTransformation(muon.init, update)
+
+
+def _stacked(matrices: Any) -> dict[tuple[int, ...], Array]:
+    by_shape: dict[tuple[int, ...], list[Array]] = {}
+    for matrix in jax.tree.leaves(matrices):
+        by_shape.setdefault(matrix.shape, []).append(matrix)
+    return {shape: jnp.stack(alike) for shape, alike in by_shape.items()}
+
+
+def _unstacked(stacks: Any, like: Any) -> Any:
+    remaining = {shape: iter(stack) for shape, stack in stacks.items()}
+    return jax.tree.map(lambda matrix: next(remaining[matrix.shape]), like)

@@ -22,6 +22,7 @@ from atrpp_jax.tasks.ancestry.breakdown import ancestry_subsets
 from atrpp_jax.tasks.ancestry.documents import Document, Graph, Instance
 from atrpp_jax.tasks.ancestry.encoding import Encoding
 from atrpp_jax.tasks.ancestry.reading import diagram_of
+from atrpp_jax.tasks.ancestry.rejection import first_accepted
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.curriculum import Aids, CurriculumConfig
 from atrpp_jax.tasks.examples import (
@@ -41,8 +42,7 @@ OTHER_TYPE = "any type but the referent's own"
 _SHORTCUT_EXAMPLES = 1024
 _SHORTCUT_SHOWN_FROM = 0.01  # Above the floor.
 
-# A config is accepted if about 1 attempt in 100 succeeds, so 10,000 failures in a row do not occur.
-_MAX_ATTEMPTS = 10_000
+# A config is accepted if about 1 attempt in 100 succeeds.
 _PROBE_BATCH, _PROBE_BATCHES, _PROBE_SUCCESSES = 32, 32, 10
 
 
@@ -57,12 +57,6 @@ class Conditions(NamedTuple):
     max_nodes: Any = None
     num_keys: Any = None
     hops: Any = None  # The hop counts at which every active type must be a possible answer.
-
-
-class _Attempt(NamedTuple):
-    count: Any
-    accepted: Any
-    graph: Any
 
 
 class AncestryTask(Task):
@@ -372,19 +366,12 @@ class AncestryTask(Task):
     def _accepted_graph(
         self, key: PRNGKeyArray, conditions: Conditions, capacity: int
     ) -> tuple[Graph, Bool[Array, ""]]:
-        def attempt(last: _Attempt) -> _Attempt:
-            draws = jax.random.uniform(jax.random.fold_in(key, last.count), (capacity, 6))
+        def attempt(number: Any) -> tuple[Graph, Bool[Array, ""]]:
+            draws = jax.random.uniform(jax.random.fold_in(key, number), (capacity, 6))
             graph = self.propose(draws, conditions)
-            return _Attempt(last.count + 1, self._accepts(graph, conditions), graph)
+            return graph, self._accepts(graph, conditions)
 
-        def goes_on(last: _Attempt) -> Bool[Array, ""]:
-            return ~last.accepted & (last.count < _MAX_ATTEMPTS)
-
-        shapes = jax.eval_shape(attempt, _Attempt(jnp.int32(0), None, None))
-        _, accepted, graph = jax.lax.while_loop(
-            goes_on, attempt, jax.tree.map(jnp.zeros_like, shapes)
-        )
-        return graph, accepted
+        return first_accepted(attempt)
 
     def _example(
         self,
