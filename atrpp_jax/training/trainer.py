@@ -101,7 +101,8 @@ def _take_turns(
             yield ended.job, ended.outcome  # type: ignore[misc]
             continue
         by_step = sorted(running, key=lambda open_job: open_job.step)
-        rung = by_step[0].climb.rung  # Each rung is a compiled program of its own.
+        # Each rung is a compiled program of its own. Those ahead wait, so that packs stay full.
+        rung = min(open_job.climb.rung for open_job in running)
         active = [open_job for open_job in by_step if open_job.climb.rung == rung][:slots]
 
         def report(steps: list[int], active: list[_OpenJob] = active) -> None:

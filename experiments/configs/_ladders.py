@@ -1,22 +1,39 @@
-"""What the two ladders share: the task, the recipe, and one size for every model."""
+"""What the ladders and their studies share: the leaderboard's protocol, as a config."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
-from atrpp_jax import default_config
+from atrpp_jax import default_config, sweep
 from atrpp_jax.circuits.registry import CIRCUITS
+from atrpp_jax.models.registry import SHIPPED
+from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
+
+ENTRANTS = (*SHIPPED, "mamba2+transformer", "gated_deltanet+transformer")
+SEEDS = (0, 1, 2, 3, 4)
+RATES = sweep.values("train.learning_rate", FRONTIER["learning_rates"])
 
 
-def ladder(model: str, layers: int) -> ConfigDict:
-    """A config without rungs. The model gets as many parameters as a Transformer of width 64."""
-    config = default_config("pointer_chasing")
-    config.task.update(num_types=4, record_form="fused", query_form="token")
-    config.model.update(layers=layers, mlp_ratio=0)
-    config.train.update(steps=20_000, token_budget=4_000_000, decay_share=0)
-    config.train.validation_examples = 256
-    config.eval.examples = 1024
-    config.signature.pairs = 32
+def ladder(name: str, model: str = "transformer") -> ConfigDict:
+    """The `load` or `hop` ladder. The model gets the parameters of a Transformer of width 64."""
+    protocol = FRONTIER["ladders"][name]
+    config = default_config(protocol["task"]["name"])
+    config.update(protocol)
     config.match = "none" if model in CIRCUITS else "parameters"
-    config.sweep = [{"model.name": model, "model.heads": 4 if "transformer" in model else 2}]
+    config.sweep = [architecture(model)]
     return config
+
+
+def study(name: str, models: list[dict[str, Any]]) -> ConfigDict:
+    """That ladder for each of the models as it is given, with every rate and five seeds."""
+    config = ladder(name)
+    config.update(match="none", seeds=SEEDS)
+    config.sweep = sweep.product(models, RATES)
+    return config
+
+
+def architecture(model: str) -> dict[str, Any]:
+    """A sweep's entry. A recurrent model's state grows with its heads' size, so it gets fewer."""
+    return {"model.name": model, "model.heads": 4 if "transformer" in model else 2}

@@ -13,9 +13,4 @@ from experiments.configs import _ladders
 
 def get_config(model: str = "transformer") -> ConfigDict:
     """The hop ladder for a mixer, a pattern such as `mamba2+transformer`, or a circuit."""
-    config = _ladders.ladder(model, layers=6)
-    hops = (1, 2, 3, 4, 5, 6)
-    # On a cycle of 2k + 2 records, the way back to the answer is longer than the k hops forward.
-    config.task.update(num_keys=4, rung_hops=hops, rung_records=tuple(2 * k + 2 for k in hops))
-    config.train.curriculum.early_exit_share = 0.6  # Early lookups leave layers for later ones.
-    return config
+    return _ladders.ladder("hop", model)

@@ -13,6 +13,4 @@ from experiments.configs import _ladders
 
 def get_config(model: str = "transformer") -> ConfigDict:
     """The load ladder for a mixer, a pattern such as `mamba2+transformer`, or a circuit."""
-    config = _ladders.ladder(model, layers=3)
-    config.task.update(num_keys=8, rung_records=(4, 8, 16, 32, 64, 128, 256))
-    return config
+    return _ladders.ladder("load", model)

@@ -1,0 +1,23 @@
+"""Does local mixing move the load frontier, and only as far as it reaches?
+
+    python -m experiments.run --config=local_frontier
+
+Attention over a window of 2, 8 or 32 tokens, alone and ahead of Mamba-2 in each block, beside
+Mamba-2 alone. Each has three rates and five seeds.
+"""
+
+from ml_collections import ConfigDict
+
+from experiments.configs import _ladders
+
+_RADII = (2, 8, 32)
+
+
+def get_config() -> ConfigDict:
+    """A sweep over the window's radius."""
+    window, mamba2 = _ladders.architecture("window"), _ladders.architecture("mamba2")
+    alone = [{**window, "model.radius": radius} for radius in _RADII]
+    mixed = [
+        {**mamba2, "model.local.kind": "window", "model.local.radius": radius} for radius in _RADII
+    ]
+    return _ladders.study("load", [*alone, mamba2, *mixed])
