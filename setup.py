@@ -19,7 +19,7 @@ setup(
     packages=find_packages(include=["atrpp_jax*", "experiments*", "launch*"]),
     entry_points={"console_scripts": ["atrpp = atrpp_jax.__main__:main"]},
     package_data={
-        "atrpp_jax": ["py.typed", "analysis/templates/*"],
+        "atrpp_jax": ["py.typed", "analysis/templates/*", "analysis/frontier/entries/*"],
         "experiments": ["notebooks/**/*"],
     },
     # The lower bounds admit the versions in tests/colab, so that Colab needs no upgrade.

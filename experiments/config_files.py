@@ -72,11 +72,13 @@ def find_config(source: str) -> ConfigFile:
     return ConfigFile(path.resolve(), argument or None)
 
 
-def load_config(file: ConfigFile) -> Mapping[str, Any] | ConfigDict:
-    """Runs the file, and calls its `get_config`."""
+def load_config(
+    file: ConfigFile, default: Mapping[str, Any] | None = None
+) -> Mapping[str, Any] | ConfigDict:
+    """Runs the file, and calls its `get_config`. Given a `default`, it need not have one."""
     try:
         with contextlib.nullcontext() if file.is_shipped else _importing_from(file):
-            config = _call_get_config(file)
+            config = _call_get_config(file, default)
     except (AttributeError, KeyError) as error:
         # A misspelt group, as in `config.trian.steps = 5`, is a bad setting and no fault in code.
         frames = users_frames(error)
@@ -120,7 +122,7 @@ def _importing_from(file: ConfigFile) -> Iterator[None]:
         sys.path.append(folder)
 
 
-def _call_get_config(file: ConfigFile) -> Any:
+def _call_get_config(file: ConfigFile, default: Mapping[str, Any] | None) -> Any:
     # The module is registered because dataclasses, and so Linen modules, look theirs up by name.
     name = _module_name(file)
     module = sys.modules[name] = types.ModuleType(name)
@@ -130,6 +132,8 @@ def _call_get_config(file: ConfigFile) -> Any:
         compile(file.path.read_bytes(), str(file.path), "exec", dont_inherit=True), module.__dict__
     )
     if not callable(getattr(module, "get_config", None)):
+        if default is not None:
+            return default
         raise bad_value("config", str(file.path), "define get_config() in it")
     if file.argument is None:
         return module.get_config()

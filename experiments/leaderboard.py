@@ -9,6 +9,7 @@ from typing import Any
 
 from atrpp_jax import storage
 from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
 from experiments.command_line import Parser, run_command
 
 _LONGEST_FILE_NAME = 120
@@ -18,19 +19,24 @@ def entry(flags: argparse.Namespace) -> int:
     """Writes an entry for each variant of the workdirs, or none if any cannot be made."""
     # pandas and matplotlib are slow to import.
     from atrpp_jax.analysis import leaderboard, loading, naming
+    from atrpp_jax.analysis.frontier import entry as frontier
 
     trials, skipped = loading.load_trials(flags.paths)
     if skipped:
         raise InputError(
             "an entry needs every seed, and a trial was skipped; see the warning above"
         )
-    variants = naming.by_variant(trials)
-    if len(set(map(_file_name, variants))) < len(variants):
-        remedy = "two would share a file; give shorter, distinct labels"
-        raise bad_value("label", list(variants), remedy)
-    entries = {variant: leaderboard.make_entry(seeds) for variant, seeds in variants.items()}
-    for variant, contents in entries.items():
-        path = storage.absolute(flags.output) / _file_name(variant)
+    if any(stored.ladder_unit for stored in trials):
+        entries = [frontier.make_entry(group) for group in frontier.by_architecture(trials)]
+        for contents in entries:
+            leaderboard.validate(contents, contents["name"])
+    else:
+        entries = [leaderboard.make_entry(seeds) for seeds in naming.by_variant(trials).values()]
+    names = [contents["name"] for contents in entries]
+    if len(set(map(_file_name, names))) < len(names):
+        raise bad_value("label", names, "two would share a file; give shorter, distinct labels")
+    for contents in entries:
+        path = storage.absolute(flags.output) / _file_name(contents["name"])
         storage.write_json(path, contents)
         print(path)
     return 0
@@ -39,18 +45,33 @@ def entry(flags: argparse.Namespace) -> int:
 def validate(flags: argparse.Namespace) -> int:
     """Checks each entry against the protocol, and says that it is valid."""
     for valid in _valid_entries(flags.paths):
-        print(f"{valid['name']}: valid, with {len(valid['seeds'])} seed(s)")
+        seeds = valid["load"]["config"]["seeds"] if _is_of_frontiers(valid) else valid["seeds"]
+        print(f"{valid['name']}: valid, with {len(seeds)} seed(s)")
     return 0
 
 
 def page(flags: argparse.Namespace) -> int:
-    """Checks the entries, and writes the page that ranks them."""
-    from atrpp_jax.analysis.leaderboard import render_page
+    """Checks the entries, and writes the page that ranks them. Given none, the shipped ones."""
+    from atrpp_jax.analysis import leaderboard
+    from atrpp_jax.analysis.frontier.entry import shipped_entries
+    from atrpp_jax.analysis.frontier.page import render_page
 
+    entries = _valid_entries(flags.paths)
+    if all(map(_is_of_frontiers, entries)):
+        shipped = [known for known in shipped_entries() if known not in entries]
+        text = render_page([*shipped, *entries])
+    elif not any(map(_is_of_frontiers, entries)):
+        text = leaderboard.render_page(entries)
+    else:
+        raise InputError("these entries are of two protocols; make a page for each")
     path = storage.absolute(flags.output)
-    storage.write_text(path, render_page(_valid_entries(flags.paths)))
+    storage.write_text(path, text)
     print(path)
     return 0
+
+
+def _is_of_frontiers(entry: dict[str, Any]) -> bool:
+    return entry["protocol"]["name"] == FRONTIER["name"]
 
 
 def _file_name(variant: str) -> str:
@@ -82,7 +103,7 @@ def parser() -> Parser:
         (page, "ENTRY", "FILE.html", "rank entries on one page"),
     ):
         command = commands.add_parser(main.__name__, help=summary)
-        command.add_argument("paths", nargs="+", metavar=takes)
+        command.add_argument("paths", nargs="*" if main is page else "+", metavar=takes)
         if output:
             command.add_argument("--output", required=True, metavar=output)
         command.set_defaults(main=main)

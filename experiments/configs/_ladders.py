@@ -16,11 +16,17 @@ SEEDS = (0, 1, 2, 3, 4)
 RATES = sweep.values("train.learning_rate", FRONTIER["learning_rates"])
 
 
+def protocol_part(name: str) -> ConfigDict:
+    """The `load`, `hop` or `easy` part of the protocol, for a Transformer."""
+    part = FRONTIER["parts"][name]
+    config = default_config(part["task"]["name"])
+    config.update(part)
+    return config
+
+
 def ladder(name: str, model: str = "transformer") -> ConfigDict:
     """The `load` or `hop` ladder. The model gets the parameters of a Transformer of width 64."""
-    protocol = FRONTIER["ladders"][name]
-    config = default_config(protocol["task"]["name"])
-    config.update(protocol)
+    config = protocol_part(name)
     config.match = "none" if model in CIRCUITS else "parameters"
     config.sweep = [architecture(model)]
     return config

@@ -85,4 +85,4 @@ def test_equal_entries_share_a_rank(entry):
     circuit = json.loads((ROOT / "leaderboard/pointer_jumping.json").read_text())
     page = leaderboard.render_page([entry, circuit, {**circuit, "name": "twin"}])
     ranks = re.findall(r"<tr><td>(\d)<td>(\w+)", page)
-    assert ranks == 2 * [("1", "pointer_jumping"), ("1", "twin"), ("3", "mamba2")]
+    assert ranks == [("1", "pointer_jumping"), ("1", "twin"), ("3", "mamba2")]

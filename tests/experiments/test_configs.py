@@ -12,7 +12,8 @@ from tests.commands import results, run
 def test_a_shipped_config_resolves_and_has_every_split(name):
     trials = resolve(load_config(find_config(name)))
     missing = {split for trial in trials for split in make_task(trial.task).missing_splits}
-    assert trials and missing == ({"heldout_bindings"} if "ladder" in name else set())
+    has_few_types = name.endswith(("_ladder", "_frontier"))
+    assert trials and missing == ({"heldout_bindings"} if has_few_types else set())
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if "published" in name])

@@ -18,8 +18,8 @@ _MOST_HEATMAPS = 5
 
 
 def render_page(entries: Sequence[Entry]) -> str:
-    """One HTML page that ranks valid entries by shifted accuracy, and by anchor score."""
-    rows = [{**page_row(entry), "image": _image(entry)} for entry in entries]
+    """One HTML page that ranks valid entries by shifted accuracy, and lists their mechanisms."""
+    rows = _ranked([{**page_row(entry), "image": _image(entry)} for entry in entries])
     return pages.render(
         "leaderboard.html",
         title=f"Leaderboard {LEADERBOARD['name']}",
@@ -27,8 +27,8 @@ def render_page(entries: Sequence[Entry]) -> str:
         fingerprint=scoring.FINGERPRINT,
         shifted=scoring.SHIFTED_SPLITS,
         most_heatmaps=_MOST_HEATMAPS,
-        by_generalisation=_ranked(rows, "shifted", digits=3),
-        by_mechanism=_ranked([row for row in rows if row["anchor"]], "anchor", digits=2),
+        by_generalisation=rows,
+        with_verdict=[row for row in rows if row["anchor"]],
         unsolved=[row["name"] for row in rows if not row["anchor"]],
     )
 
@@ -61,10 +61,10 @@ def _image(entry: Entry) -> str | None:
     return pages.image(pages.as_file(titled_heatmaps(heatmaps))) if heatmaps else None
 
 
-def _ranked(rows: list[dict[str, Any]], by: str, digits: int) -> list[dict[str, Any]]:
-    """Highest first. Rows share a rank if their means are equal to the `digits` that are shown."""
-    rows = sorted(rows, key=lambda row: -row[by]["mean"])
-    shown = [tables.figure(row[by]["mean"], digits) for row in rows]
+def _ranked(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Highest first. Rows share a rank if their means are equal to the digits that are shown."""
+    rows = sorted(rows, key=lambda row: -row["shifted"]["mean"])
+    shown = [tables.figure(row["shifted"]["mean"], 3) for row in rows]
     return [
         {**row, "rank": shown.index(score) + 1, "score": score}
         for row, score in zip(rows, shown, strict=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from atrpp_jax import storage
 from atrpp_jax.analysis import inference
+from atrpp_jax.analysis.frontier.validation import check_entry
 from atrpp_jax.analysis.leaderboard import scoring
 from atrpp_jax.analysis.leaderboard.page import page_row
 from atrpp_jax.analysis.leaderboard.scoring import Entry, Seed
@@ -17,7 +18,7 @@ from atrpp_jax.config import schema
 from atrpp_jax.config.trials import Trial, parse_trials
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.interventions import verdict
-from atrpp_jax.tasks.ancestry.leaderboard import LEADERBOARD
+from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER, LEADERBOARD
 from atrpp_jax.tasks.registry import SHIPPED_TASKS
 
 _PROTOCOL = f"the leaderboard's protocol is {LEADERBOARD['name']}"
@@ -25,9 +26,12 @@ _TOLERANCE = 1e-4
 
 
 def validate(entry: Any, source: str) -> None:
-    """Raises an InputError that names `source`, unless the entry is whole and valid."""
+    """Raises an InputError that names `source`, unless it is a valid entry of either protocol."""
     try:
-        _validate(entry)
+        if entry["protocol"]["name"] == FRONTIER["name"]:
+            check_entry(entry)
+        else:
+            _validate(entry)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     except KeyError as error:

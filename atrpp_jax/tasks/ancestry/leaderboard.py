@@ -49,11 +49,12 @@ _LADDER_ANALYSES = {
     "signature": {"pairs": 32, "seed": 0},
 }
 
-# Each ladder is a config. Its `model` is the Transformer whose parameters every entrant gets.
+# Each part is a config. A ladder's `model` is the Transformer whose parameters every entrant gets.
 FRONTIER: dict[str, Any] = {
     "name": "atrpp-frontier-1",
     "learning_rates": (0.01, 0.02, 0.04),
-    "ladders": {
+    "parameters": {"load": 83_392, "hop": 102_720},
+    "parts": {
         "load": {
             "task": {**_LADDER_TASK, "num_keys": 8, "rung_records": (4, 8, 16, 32, 64, 128, 256)},
             "model": {"layers": 3, "width": 64, "mlp_ratio": 0},
@@ -72,6 +73,12 @@ FRONTIER: dict[str, Any] = {
             # Early lookups leave layers for later ones.
             "train": {**_LADDER_TRAINING, "curriculum": {"early_exit_share": 0.6}},
             **_LADDER_ANALYSES,
+        },
+        # The certificate is taken here, since a ladder's records of one token need no binding.
+        "easy": {
+            **{section: LEADERBOARD[section] for section in ("task", "eval", "signature")},
+            "model": {"layers": 4, "width": 64, "mlp_ratio": 0},
+            "train": {"stop_accuracy": 0.985},
         },
     },
 }

@@ -1,0 +1,91 @@
+"""Checks that an entry follows the protocol of frontiers, and that its figures fit together."""
+
+from __future__ import annotations
+
+import statistics
+
+from atrpp_jax.analysis import inference
+from atrpp_jax.analysis.frontier import parts, standings
+from atrpp_jax.analysis.frontier.entry import FORMAT_VERSION
+from atrpp_jax.analysis.frontier.page import table_row
+from atrpp_jax.analysis.frontier.parts import Entry
+from atrpp_jax.config.trials import parse_trials
+from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.interventions.protocol import SOLVED_ACCURACY
+
+
+def check_entry(entry: Entry) -> None:
+    """Raises an InputError for a broken rule, and a KeyError or the like for a missing field."""
+    _check_heading(entry)
+    _check_configs(entry)
+    _check_seeds(entry)
+    for ladder in parts.LADDERS:
+        _check_runs(entry, ladder)
+        _check_choice_of_rate(entry, ladder)
+    table_row(standings.standings([entry])[0])  # The page reads more than the checks above do.
+
+
+def _check_heading(entry: Entry) -> None:
+    if entry["format_version"] != FORMAT_VERSION:
+        remedy = f"this release reads {FORMAT_VERSION}; upgrade"
+        raise bad_value("format_version", entry["format_version"], remedy)
+    if not isinstance(entry.get("name"), str) or not entry["name"].strip():
+        raise bad_value("name", entry.get("name"), "give it as text")
+    if (stated := entry["protocol"]["fingerprint"]) != parts.FINGERPRINT:
+        remedy = f"that of {parts.NAME} is {parts.FINGERPRINT}; make the entry again"
+        raise bad_value("protocol.fingerprint", stated, remedy)
+
+
+def _check_configs(entry: Entry) -> None:
+    trials = {part: parse_trials(entry[part]["config"])[0] for part in parts.PARTS}
+    architecture = parts.architecture_of(trials[parts.EASY])
+    for part, trial in trials.items():
+        parts.check_follows(part, trial, entry[part]["parameters"])
+        if parts.architecture_of(trial) != architecture:
+            raise InputError(f"the {part} part has another model than the others; use one for all")
+
+
+def _check_seeds(entry: Entry) -> None:
+    """Both ladders have the same seeds, each at every rate."""
+    for part in parts.PARTS:
+        seeds = entry[part]["config"]["seeds"]
+        if len(seeds) < inference.FEWEST_SEEDS:
+            raise bad_value("seeds", seeds, f"too few; run {inference.FEWEST_SEEDS} or more")
+    easy = entry[parts.EASY]
+    if (found := [run["seed"] for run in easy["runs"]]) != easy["config"]["seeds"]:
+        raise bad_value("seeds", found, f"give every seed of the {parts.EASY} part, once")
+
+    seeds = entry[parts.LADDERS[0]]["config"]["seeds"]
+    for ladder in parts.LADDERS:
+        runs = [(run["learning_rate"], run["seed"]) for run in entry[ladder]["runs"]]
+        if runs != [(rate, seed) for rate in parts.RATES for seed in seeds]:
+            remedy = f"on the {ladder} ladder, run each once at every rate of {parts.RATES}"
+            raise bad_value("seeds", seeds, remedy)
+
+
+def _check_runs(entry: Entry, ladder: str) -> None:
+    rungs = len(parts.levels(ladder))
+    for run in entry[ladder]["runs"]:
+        accuracies = run["accuracies"]
+        # On the ladders' thousand examples, and with their floor, this is the rule for `solved`.
+        solved = [accuracy >= SOLVED_ACCURACY for accuracy in accuracies]
+        fits = (
+            len(accuracies) == (rungs if run["status"] == "complete" else 0)
+            and all(0 <= accuracy <= 1 for accuracy in accuracies)
+            and run["passed"] == [*solved, False].index(False)
+            and 0 <= run["climbed"] <= len(accuracies)
+        )
+        if not fits:
+            remedy = f"its figures on the {ladder} ladder do not fit together; make the entry again"
+            raise bad_value("seed", run["seed"], remedy)
+
+
+def _check_choice_of_rate(entry: Entry, ladder: str) -> None:
+    runs, chosen = entry[ladder]["runs"], standings.chosen_rate(entry, ladder)
+    climbed = {
+        rate: statistics.mean(run["climbed"] for run in runs if run["learning_rate"] == rate)
+        for rate in parts.RATES
+    }
+    if climbed[chosen] < max(climbed.values()):
+        remedy = f"validation prefers another on the {ladder} ladder; make the entry again"
+        raise bad_value("train.learning_rate", chosen, remedy)

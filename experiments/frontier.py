@@ -1,0 +1,90 @@
+"""Gives one page for a mixer: its certificate and both frontiers, among the shipped entries."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from etils import epath
+
+from atrpp_jax import devices, storage
+from atrpp_jax.progress import say
+from experiments.command_line import Parser, run_command
+
+if TYPE_CHECKING:
+    from atrpp_jax.config.trials import Trial
+
+PAGE_FILE = "frontier.html"
+ENTRY_FILE = "entry.json"
+
+# Most imports below stand in the functions. They are slow, and `--help` needs none of them.
+
+
+def main(flags: argparse.Namespace) -> int:
+    """Returns 1 if any trial failed. The same command again resumes."""
+    from atrpp_jax.config.resolution import resolve
+    from atrpp_jax.running.placement import place
+    from atrpp_jax.running.preparation import prepare_jax
+    from atrpp_jax.running.runner import run_trials
+    from experiments import entrants
+
+    model = entrants.chosen_model(flags.config, flags.model, flags.overrides)
+    workdir = storage.absolute(flags.workdir or f"runs/frontier-{model['model.name']}")
+    configs = entrants.configs(model, flags.full)
+    trials = {part: resolve(config, prepare_jax) for part, config in configs.items()}
+    for part in trials:  # Whatever can be refused is refused before any training.
+        place(trials[part], workdir / part)
+    devices.require(flags.platform)
+
+    failures = 0
+    for number, part in enumerate(trials, 1):
+        say(f"Part {number} of {len(trials)}: {part}")
+        failures += run_trials(trials[part], workdir / part)
+    _write_page(trials, workdir, flags.full)
+    return 1 if failures else 0
+
+
+def _write_page(trials: Mapping[str, Sequence[Trial]], workdir: epath.Path, is_full: bool) -> None:
+    """Of these trials alone: the workdir may also hold those of a mixer's earlier code."""
+    from atrpp_jax.analysis import leaderboard, naming
+    from atrpp_jax.analysis.frontier import page
+    from atrpp_jax.analysis.frontier.entry import make_entry, shipped_entries
+    from atrpp_jax.analysis.frontier.standings import standings
+    from atrpp_jax.analysis.loading import load_trial
+    from atrpp_jax.analysis.results import Results
+    from atrpp_jax.running.placement import place
+
+    results = {}
+    for part in trials:
+        folders = place(trials[part], workdir / part).values()
+        results[part] = Results(naming.named_and_sorted([load_trial(folder) for folder in folders]))
+    entry = make_entry([stored for part in results for stored in results[part]])
+    shipped = shipped_entries()
+    storage.write_text(workdir / PAGE_FILE, page.render_page(shipped, entry, results))
+    print("\n".join(page.summary(standings(shipped, entry))))
+    say(f"Wrote {workdir / PAGE_FILE}")
+    if is_full:
+        leaderboard.validate(entry, entry["name"])
+        storage.write_json(workdir / ENTRY_FILE, entry)
+        say(f"Wrote {workdir / ENTRY_FILE}")
+
+
+def parser() -> Parser:
+    """The command's flags."""
+    parser = Parser(prog="python -m experiments.frontier", description=__doc__)
+    parser.add_argument("--config", help="the path of a .py file that registers your mixer")
+    parser.add_argument("--model", help="a mixer or a pattern (default: the one in your file)")
+    parser.add_argument("--workdir", help="where results go (default: runs/frontier-<model>)")
+    parser.add_argument(
+        "--full", action="store_true", help="three seeds and three rates, which make an entry"
+    )
+    parser.add_argument(
+        "--platform", choices=devices.PLATFORMS, help="stop unless JAX runs on this"
+    )
+    parser.epilog = "Set a field of the model with a flag such as --config.model.heads=4."
+    return parser
+
+
+if __name__ == "__main__":
+    run_command(parser(), main)
