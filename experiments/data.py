@@ -152,7 +152,7 @@ def _tasks(flags: argparse.Namespace) -> list[Task]:
 def _describe(result: shortcuts.Audit) -> str:
     lines = [f"{result.split}, {result.hops} hop(s), non-NULL queries: floor {result.floor:.1%}"]
     lines += [
-        f"  {rule.name:32}{rule.accuracy:6.1%} +/- {rule.margin:.1%}"
+        f"  {rule.name:42}{rule.accuracy:6.1%} +/- {rule.margin:.1%}"
         + ("  LEAK" if rule in result.leaks else "")
         for rule in result.shortcuts
     ]

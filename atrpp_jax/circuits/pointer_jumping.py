@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from atrpp_jax.circuits.blueprint import Channels, Circuit, Language, Link
-from atrpp_jax.circuits.records import Records, check_task, kept_layers
+from atrpp_jax.circuits.records import SLOPE, Records, check_task, kept_layers
+from atrpp_jax.circuits.route_following import route_following
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.config import CircuitConfig
-
-SLOPE = 32.0  # A token one place further away gets e^-32 of the weight.
+from atrpp_jax.tasks.ancestry.extended.task import ExtendedAtrpp
+from atrpp_jax.tasks.registry import make_task
 
 
 def pointer_jumping(language: Language, config: CircuitConfig) -> Circuit:
@@ -21,6 +22,8 @@ def pointer_jumping(language: Language, config: CircuitConfig) -> Circuit:
 
     Three-token records need one more before those, to bind.
     """
+    if isinstance(task := make_task(language.settings), ExtendedAtrpp):
+        return route_following(language, config, task.encoding)
     check_task(language, "pointer_jumping")
     hop_layers = kept_layers(max(language.hop_counts), config)
     plan = BoundRecords(language, lambda hops: [hops > step for step in range(hop_layers)])

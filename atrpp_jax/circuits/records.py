@@ -10,6 +10,9 @@ from jaxtyping import Float
 from atrpp_jax.circuits.blueprint import Blueprint, Language
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.config import CircuitConfig
+from atrpp_jax.tasks.ancestry.extended.task import is_extended
+
+SLOPE = 32.0  # Of ALiBi. A token one place further away gets e^-32 of the weight.
 
 
 class Records(Blueprint):
@@ -89,6 +92,9 @@ def check_task(language: Language, name: str, *, unfused: bool = False) -> None:
     task = language.settings
     if task.name not in ("atrpp", "pointer_chasing"):
         raise bad_value("model.name", name, "this circuit needs task.name=atrpp or pointer_chasing")
+    if is_extended(task):
+        remedy = "this circuit solves the plain form of atrpp alone; use pointer_jumping"
+        raise bad_value("model.name", name, remedy)
     if unfused and task.record_form == "fused":
         raise bad_value("model.name", name, "this circuit needs task.record_form=tokens")
 

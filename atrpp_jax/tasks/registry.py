@@ -12,6 +12,7 @@ from atrpp_jax.config.options import Option, checked_options, declared_options
 from atrpp_jax.config.schema import Values, check_is_group
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.tasks.ancestry.atrpp import Atrpp
+from atrpp_jax.tasks.ancestry.extended.task import ExtendedAtrpp, is_extended
 from atrpp_jax.tasks.ancestry.pointer_chasing import PointerChasing
 from atrpp_jax.tasks.automata.task import Automata
 from atrpp_jax.tasks.base import HOOKS, Task
@@ -127,6 +128,8 @@ def make_task(config: TaskConfig) -> Task:
     kind: Any = SHIPPED_TASKS[config.name] if is_shipped_task(config) else _own_class(config.name)
     if kind is Treecall and "rules" in config.options:
         kind = AroraTreecall
+    if kind is Atrpp and is_extended(config):
+        kind = ExtendedAtrpp
     return _shared_task(config, kind)
 
 

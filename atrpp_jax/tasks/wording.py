@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from atrpp_jax.errors import bad_value
+from atrpp_jax.tasks.ancestry.extended.task import is_extended
 from atrpp_jax.tasks.base import Task
 
 FORMS = ("symbols", "words")
@@ -33,6 +35,8 @@ class Wording:
         if config.name not in _IN_WORDS or config.source:
             remedy = f"only {', '.join(_IN_WORDS)} have a text; for others, see atrpp data score"
             raise bad_value("task.name", config.name, remedy)
+        if is_extended(config) and self.form == "words":
+            raise bad_value("form", self.form, "this form of atrpp has no words; use symbols")
         if self.task.ladder:
             raise bad_value("task.name", config.name, "a ladder needs training; sweep its sizes")
         if config.name == "flipflop" and config.mode != "clean":
@@ -73,11 +77,11 @@ class Wording:
     def _name(self, token: int) -> str:
         """The task's name for it, with zeros before each number."""
         fields = []
-        for field in self.task.token_name(int(token)).split("+"):
+        for field in re.split(r"([+&])", self.task.token_name(int(token))):
             kind, colon, value = field.rpartition(":")
-            is_padded = value.isdigit() and kind != "HOP"
+            is_padded = value.isdigit() and kind not in ("HOP", "VIA")
             fields.append(kind + colon + value.zfill(self._digits) if is_padded else field)
-        return "+".join(fields)
+        return "".join(fields)
 
     @cached_property
     def _digits(self) -> int:

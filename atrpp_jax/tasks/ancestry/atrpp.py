@@ -7,6 +7,7 @@ from typing import Any
 from jaxtyping import Float
 
 from atrpp_jax.config.options import option
+from atrpp_jax.config.schema import setting
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.tasks.ancestry.derivation import derive
 from atrpp_jax.tasks.ancestry.documents import Graph
@@ -35,13 +36,29 @@ class Atrpp(AncestryTask):
     )
     grammar: str = option("branching", "branching, deep, random:SEED, or rules as text.")
     null_rate: float = option(0.1, "How often the answer is NULL.", minimum=0, maximum=0.9)
+    question: str = setting(
+        "type",
+        "An ancestor's type, the types of two at once, or whether those are equal.",
+        choices=("type", "pair", "equal"),
+        counts_at_default=False,
+    )
+    edges: int = setting(
+        1,
+        "Edges from each record. Above 1, a query names the edge of each hop.",
+        minimum=1,
+        maximum=4,
+        counts_at_default=False,
+    )
+    tool_calls: bool = setting(
+        False, "Write each record as a call and, later, its return.", counts_at_default=False
+    )
 
     is_tree = True
 
     def setup(self) -> None:
         """Checks the fields, and works out what follows from them."""
         super().setup()
-        self._fewest_possible = max(self.hops) + self.active_types
+        self._fewest_possible = max(self.hops) + self.answering_records_needed
         roomy = min(self.max_nodes, 2 * self._fewest_possible - 2)
         self._min_nodes = self.min_nodes or max(self.max_nodes // 2, roomy)
         self._length_nodes = self.length_nodes or min(2 * self.max_nodes, self.num_keys)

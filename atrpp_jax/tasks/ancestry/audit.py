@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
+from atrpp_jax.tasks.ancestry.extended.roles import paths
+from atrpp_jax.tasks.ancestry.extended.task import ExtendedAtrpp
 from atrpp_jax.tasks.ancestry.task import OTHER_TYPE, AncestryTask
-from atrpp_jax.tasks.examples import concatenate, key_batches
-from atrpp_jax.tasks.pointers import ancestors, gather
+from atrpp_jax.tasks.examples import Example, concatenate, key_batches
+from atrpp_jax.tasks.pointers import ancestors, gather, inverse, ranks
 
 TOLERANCE = 0.03
 QUERIES_PER_DOCUMENT = 32
@@ -57,8 +59,28 @@ class Sample:
     size: Int[np.ndarray, "documents 1"]
     parent: Int[np.ndarray, "documents nodes"]
     type: Int[np.ndarray, "documents nodes"]
+    # The two parts of a compound question are neighbours here, as two queries.
     referent: Int[np.ndarray, "documents queries"]
     answer: Int[np.ndarray, "documents queries"]
+    question: str = "type"
+    # By default, the path follows `parent`, and the records are written in their order.
+    path: Int[np.ndarray, "documents queries hops+1"] | None = None
+    by_rival_route: Int[np.ndarray, "documents queries"] | None = None
+    places: Mapping[str, Int[np.ndarray, "documents nodes"]] | None = None  # By the rules' suffix.
+
+    def outcome(self, types: Int[np.ndarray, "documents queries"]) -> np.ndarray:
+        """A number for each question's answer, if its parts end at records of these types."""
+        types = np.broadcast_to(types, self.answer.shape)
+        first, second = types[:, 0::2], types[:, 1::2]
+        if self.question == "pair":
+            return first * (self.type.max() + 1) + second
+        return (first == second).astype(int) if self.question == "equal" else types
+
+    def record_after(self, hops: int) -> Int[np.ndarray, "documents queries"]:
+        """Where each query has got to."""
+        if self.path is not None:
+            return self.path[..., hops]
+        return gather(ancestors(self.parent, hops)[:, -1], self.referent)
 
 
 def audit(task: AncestryTask, split: str, hops: int, seed: int, documents: int) -> Audit:
@@ -69,20 +91,47 @@ def audit(task: AncestryTask, split: str, hops: int, seed: int, documents: int) 
         batch = task.query_batch(keys, split, (hops,), queries=QUERIES_PER_DOCUMENT)
         batches.append(task.fetch(batch, used))
     examples = concatenate(batches)
-    document, queries = examples.hidden
-    sample = Sample(
-        size=document.size[:, None],
-        parent=document.parent,
-        type=document.type,
-        referent=queries.referent,
-        answer=examples.targets,
-    )
+    if isinstance(task, ExtendedAtrpp):
+        sample = _extended_sample(task, examples, hops)
+    else:
+        document, queries = examples.hidden
+        sample = Sample(
+            document.size[:, None],
+            document.parent,
+            document.type,
+            queries.referent,
+            examples.targets,
+        )
     return Audit(
         split,
         hops,
-        floor=1 / task.config.active_types,
+        floor=1 / task.active_types if sample.question == "type" else task.floor(split),
         shortcuts=score_shortcuts(sample, hops),
         information=_information(sample, hops, seed),
+    )
+
+
+def _extended_sample(task: ExtendedAtrpp, examples: Example, hops: int) -> Sample:
+    document, questions = examples.hidden
+    path = paths(task.encoding, examples, hops)
+    by_rival_route = places = None
+    if task.edges > 1:
+        rivals = questions._replace(route=task.rival_routes[questions.route])
+        asked_wrongly = examples._replace(hidden=examples.hidden._replace(queries=rivals))
+        by_rival_route = paths(task.encoding, asked_wrongly, hops)[..., -1]
+    if task.tool_calls:
+        calls, returns = ranks(np.moveaxis(document.turns, -1, 0))
+        places = {", in calls": calls, ", in returns": returns}
+    return Sample(
+        size=document.size[:, None],
+        parent=document.links[..., 0],
+        type=document.type,
+        referent=path[..., 0],
+        answer=gather(document.type, path[..., -1]),
+        question=task.question,
+        path=path,
+        by_rival_route=by_rival_route,
+        places=places,
     )
 
 
@@ -92,7 +141,8 @@ def score_shortcuts(sample: Sample, hops: int) -> tuple[Shortcut, ...]:
     for name, hits in _shortcuts(sample, hops):
         by_document = hits.mean(-1)
         margin = 1.96 * by_document.std(ddof=1) / np.sqrt(len(by_document))
-        by_design = _other_type_by_design(sample) if name == OTHER_TYPE else 0.0
+        parts = 1 if sample.question == "type" else 2
+        by_design = _other_type_by_design(sample) ** parts if name == OTHER_TYPE else 0.0
         scores.append(Shortcut(name, float(by_document.mean()), float(margin), by_design))
     return tuple(scores)
 
@@ -101,34 +151,53 @@ def _shortcuts(sample: Sample, hops: int) -> Iterator[tuple[str, Hits]]:
     """Each shortcut's name, and which queries it answers correctly."""
     records = np.arange(sample.type.shape[1])
     is_real = records < sample.size
-    first_record = np.zeros_like(sample.size)
+    outcome = sample.outcome(sample.answer)
 
-    def copying(record: np.ndarray) -> Hits:
-        """Answers with the type of that record."""
-        return gather(sample.type, record) == sample.answer
+    yield "commonest type", sample.outcome(_commonest(sample.type, is_real)) == outcome
+    is_root = is_real & (sample.parent < 0)
+    if is_root.any():
+        yield "root's type", _copying(sample, is_root.argmax(-1)[:, None])
+    in_order = {"": np.broadcast_to(records, sample.type.shape)}
+    for suffix, places in (sample.places or in_order).items():
+        for name, hits in _by_position(sample, places):
+            yield name + suffix, hits
+    yield "referent's own type", _copying(sample, sample.referent)
+    if sample.question != "equal":
+        other_types = _type_counts(sample).astype(bool).sum(-1, keepdims=True) - 1
+        chance = (gather(sample.type, sample.referent) != sample.answer) / other_types
+        yield OTHER_TYPE, chance[:, 0::2] * chance[:, 1::2] if sample.question == "pair" else chance
+    yield "one hop too few", _copying(sample, sample.record_after(hops - 1))
+    if sample.by_rival_route is not None:
+        yield "the wrong edges", _copying(sample, sample.by_rival_route)
+    seen, unseen = np.split(outcome, [outcome.shape[1] * 3 // 4], axis=1)
+    yield "best query-blind guess", _commonest(seen, np.ones_like(seen, bool)) == unseen
+
+
+def _copying(sample: Sample, record: np.ndarray) -> Hits:
+    """Answers with the type of that record."""
+    return sample.outcome(gather(sample.type, record)) == sample.outcome(sample.answer)
+
+
+def _by_position(
+    sample: Sample, places: Int[np.ndarray, "documents nodes"]
+) -> Iterator[tuple[str, Hits]]:
+    """The rules that go by the records' places in the document."""
+    record_at, nodes = inverse(places), places.shape[1]
+    first_place = np.zeros_like(sample.size)
+
+    def from_place(place: np.ndarray) -> Hits:
+        return _copying(sample, gather(record_at, place % sample.size))
 
     def best_step_from(origin: np.ndarray) -> Hits:
         """Picks a step on half of the documents and scores it on the rest, to discount luck."""
         half = len(sample.answer) // 2
-        steps = range(-len(records), len(records))
-        best = max(steps, key=lambda step: copying((origin + step) % sample.size)[:half].mean())
-        return copying((origin + best) % sample.size)[half:]
+        best = max(range(-nodes, nodes), key=lambda step: from_place(origin + step)[:half].mean())
+        return from_place(origin + best)[half:]
 
-    yield "commonest type", _commonest(sample.type, is_real) == sample.answer
-    is_root = is_real & (sample.parent < 0)
-    if is_root.any():
-        yield "root's type", copying(is_root.argmax(-1)[:, None])
-    yield "first mention", copying(first_record)
-    yield "last mention", copying(sample.size - 1)
-    yield "best fixed position", best_step_from(first_record)
-    yield "best offset from the referent", best_step_from(sample.referent)
-    yield "referent's own type", copying(sample.referent)
-    other_types = _type_counts(sample).astype(bool).sum(-1, keepdims=True) - 1
-    yield OTHER_TYPE, ~copying(sample.referent) / other_types
-    one_hop_short = ancestors(sample.parent, hops - 1)[:, -1]
-    yield "one hop too few", copying(gather(one_hop_short, sample.referent))
-    seen, unseen = np.split(sample.answer, [sample.answer.shape[1] * 3 // 4], axis=1)
-    yield "best query-blind guess", _commonest(seen, np.ones_like(seen, bool)) == unseen
+    yield "first mention", from_place(first_place)
+    yield "last mention", from_place(sample.size - 1)
+    yield "best fixed position", best_step_from(first_place)
+    yield "best offset from the referent", best_step_from(gather(places, sample.referent))
 
 
 def _type_counts(sample: Sample) -> Int[np.ndarray, "documents types"]:
@@ -162,7 +231,7 @@ def _information(sample: Sample, hops: int, seed: int) -> dict[str, float]:
     """
     referent = sample.referent[:, :1]
     answer = sample.answer[:, 0]
-    ancestor = gather(ancestors(sample.parent, hops)[:, -1], referent)
+    ancestor = sample.record_after(hops)[:, :1]
     positions = {"referent": referent, "ancestor": ancestor, "offset": ancestor - referent}
     random = np.random.default_rng(seed)
     information = {}

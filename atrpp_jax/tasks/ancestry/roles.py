@@ -18,7 +18,7 @@ Labels = Int[np.ndarray, "batch time"]
 def role_names(encoding: Encoding, hops: int) -> tuple[str, ...]:
     """The name of every role, such as `answer/T`, in the order that `label_tokens` numbers them."""
     fields = _field_names(encoding)
-    in_document = [f"{record}/{field}" for record in _record_names(hops) for field in fields]
+    in_document = [f"{record}/{field}" for record in record_names(hops) for field in fields]
     in_query = [f"query/{field}" for field in ("EOS", *encoding.query_fields)]
     return (*in_document, *in_query)
 
@@ -36,7 +36,7 @@ def label_tokens(
     position = np.arange(clean.tokens.shape[1])
     tail_length = 1 + len(encoding.query_fields)  # EOS, and the query.
     place_in_tail = position - (clean.length - tail_length)[:, None]
-    first_tail_role = len(_record_names(hops)) * len(fields)
+    first_tail_role = len(record_names(hops)) * len(fields)
     tail_roles = np.where(place_in_tail < tail_length, first_tail_role + place_in_tail, -1)
 
     in_document = place_in_tail < 0
@@ -46,8 +46,8 @@ def label_tokens(
 
 
 def _record_roles(clean: Example, corrupted: Example, hops: int) -> Int[np.ndarray, "batch nodes"]:
-    """The part that each record plays, as an index into `_record_names`."""
-    names = _record_names(hops)
+    """The part that each record plays, as an index into `record_names`."""
+    names = record_names(hops)
     rows = np.arange(len(clean.tokens))
     path = _path(clean, hops)
     rival_path = _path(corrupted, hops)
@@ -66,7 +66,8 @@ def _path(examples: Example, hops: int) -> Int[np.ndarray, "batch hops+1"]:
     return ancestors(document.parent, hops)[rows, :, queries.referent[:, 0]]
 
 
-def _record_names(hops: int) -> list[str]:
+def record_names(hops: int) -> list[str]:
+    """The parts that a record can play. Those on the clean path come first, in its order."""
     between = [f"hop {hop}" for hop in range(1, hops)]
     return ["referent", *between, "answer", "rival", "rival path", "other"]
 

@@ -37,6 +37,7 @@ from atrpp_jax.tasks.pointers import ancestors, anywhere_on_path, gather, namesp
 
 MAX_NODES = 1024
 MAX_VOCABULARY = 2**21
+TREE_DRAWS = 6  # The uniform draws that `propose` takes for each node.
 
 OTHER_TYPE = "any type but the referent's own"
 _SHORTCUT_EXAMPLES = 1024
@@ -90,6 +91,7 @@ class AncestryTask(Task):
     corruptions = corruptions.DESCRIPTIONS
     has_aids = True
     is_tree = False
+    draws_per_node = TREE_DRAWS
     query_corruptions = ("referent_query",)
     training_only = ("queries",)
     independent_errors = True
@@ -107,6 +109,11 @@ class AncestryTask(Task):
         """Whether each record comes after its parent's."""
         return False
 
+    @property
+    def answering_records_needed(self) -> int:
+        """How many records of a document must be possible answers at every hop count."""
+        return self.active_types
+
     def setup(self) -> None:
         """Checks the fields, and works out what follows from them."""
         check_distinct("task.hops", self.hops)
@@ -119,20 +126,11 @@ class AncestryTask(Task):
         self._rung_sizes = rungs.rung_sizes(self.rung_records, self.rung_hops, own_size)
         self._rungs_so_far: Sequence[AncestryTask] = ()  # A rung's task has those up to its own.
         sizes = [own_size, *self._rung_sizes]
-        self.encoding = Encoding(
-            self.num_types,
-            max(self._keys_for(size.records) for size in sizes),
-            max(size.hops for size in sizes),
-            fused_records=self.record_form == "fused",
-            fused_queries=self.query_form == "token",
-            distractors=self.distractors,
-        )
-        if self.encoding.size > MAX_VOCABULARY:
-            remedy = f"{self.encoding.size:,} tokens are past the limit of {MAX_VOCABULARY:,}"
-            raise bad_value("task.record_form", "fused", f"{remedy}; use fewer keys or types")
+        most_keys = max(self._keys_for(size.records) for size in sizes)
+        self.encoding = self.make_encoding(most_keys, max(size.hops for size in sizes))
         self.scored_hops = tuple(sorted(hops for hops in self.hops if hops))
         rungs.check_task_is_trained(self._rung_sizes, own_size.records, self.scored_hops)
-        self.has_anchors = not self.encoding.fused_records
+        self.has_anchors = self.record_form != "fused"
         self.query_marker = self.encoding.token("EOS")
         self.missing_splits: dict[str, str] = {}
         if not documents.has_type_grid(self.num_types, self.active_types):
@@ -140,6 +138,21 @@ class AncestryTask(Task):
                 f"holding out pairs of {self.active_types} active types needs "
                 f"task.num_types of at least {self.active_types**2}"
             )
+
+    def make_encoding(self, num_keys: int, max_hops: int) -> Any:
+        """Its tokens, for that many keys and hops."""
+        encoding = Encoding(
+            self.num_types,
+            num_keys,
+            max_hops,
+            fused_records=self.record_form == "fused",
+            fused_queries=self.query_form == "token",
+            distractors=self.distractors,
+        )
+        if encoding.size > MAX_VOCABULARY:
+            remedy = f"{encoding.size:,} tokens are past the limit of {MAX_VOCABULARY:,}"
+            raise bad_value("task.record_form", "fused", f"{remedy}; use fewer keys or types")
+        return encoding
 
     @abc.abstractmethod
     def capacity(self, split: str) -> int:
@@ -309,7 +322,8 @@ class AncestryTask(Task):
         random, conditions = np.random.RandomState(0), self.conditions(split)
         successes = 0
         for _ in range(_PROBE_BATCHES):
-            draws = random.rand(_PROBE_BATCH, self.capacity(split), 6).astype(np.float32)
+            shape = _PROBE_BATCH, self.capacity(split), self.draws_per_node
+            draws = random.rand(*shape).astype(np.float32)
             successes += self._accepts(self.propose(draws, conditions), conditions).sum()
             if successes >= _PROBE_SUCCESSES:
                 return True
@@ -361,13 +375,14 @@ class AncestryTask(Task):
 
     def _accepts(self, graph: Graph, conditions: Conditions) -> Bool[Any, "*batch"]:
         answers = documents.answering_records(graph, self._hops_under(conditions)).sum(-1)
-        return (graph.size >= conditions.min_nodes) & (answers >= self.active_types)
+        return (graph.size >= conditions.min_nodes) & (answers >= self.answering_records_needed)
 
     def _accepted_graph(
         self, key: PRNGKeyArray, conditions: Conditions, capacity: int
     ) -> tuple[Graph, Bool[Array, ""]]:
         def attempt(number: Any) -> tuple[Graph, Bool[Array, ""]]:
-            draws = jax.random.uniform(jax.random.fold_in(key, number), (capacity, 6))
+            shape = capacity, self.draws_per_node
+            draws = jax.random.uniform(jax.random.fold_in(key, number), shape)
             graph = self.propose(draws, conditions)
             return graph, self._accepts(graph, conditions)
 
