@@ -37,7 +37,7 @@ class Layout:
 
     @property
     def shared(self) -> bool:
-        """Whether several devices stretch on each batch."""
+        """Whether several devices share each batch."""
         return self.shared_by != "none"
 
     @property
