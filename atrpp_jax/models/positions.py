@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
+
+from atrpp_jax.models.fusion import computed_once
 
 _SINUSOID_BASE = 10_000.0
 
@@ -19,15 +23,23 @@ def rotate(
     x: Float[Array, "batch heads time size"], at: Int[Array, "#batch time"], base: float
 ) -> Float[Array, "batch heads time size"]:
     """RoPE: turns channel i with channel i + size/2. An odd last channel stays as it is."""
-    return turned(x, _angles(at, x.shape[-1] // 2, base)[:, None])
+    cos, sin = _waves(_angles(at, x.shape[-1] // 2, base)[:, None], x.dtype)
+    return _turn(x, computed_once(cos), computed_once(sin))  # All rows and heads share them.
 
 
 def turned(
     x: Float[Array, "*batch size"], angles: Float[Array, "*batch pairs"]
 ) -> Float[Array, "*batch size"]:
     """Turns channel i with channel i + pairs. Those past twice `pairs` stay as they are."""
-    pairs = angles.shape[-1]
-    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    return _turn(x, *_waves(angles, x.dtype))
+
+
+def _waves(angles: Array, dtype: Any) -> tuple[Array, Array]:
+    return jnp.cos(angles).astype(dtype), jnp.sin(angles).astype(dtype)
+
+
+def _turn(x: Array, cos: Array, sin: Array) -> Array:
+    pairs = cos.shape[-1]
     first, second, rest = jnp.split(x, [pairs, 2 * pairs], -1)
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos, rest], -1)
 

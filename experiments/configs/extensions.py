@@ -18,13 +18,14 @@ _COMPOUND = {"task.active_types": 2, "task.num_types": 4, "model.layers": 5, "mo
 def get_config(size: str = "small") -> ConfigDict:
     """A sweep over the four forms."""
     config = _studies.ancestry(size)
+    config.model.canon = "A"  # Without it, a model of this size stalls on tool calls.
     models: sweep.Sweep = [{"model.name": "transformer"}, {"model.name": "pointer_jumping"}]
     if _studies.is_full(size):
         config.task.update(hops=(1, 2), rung_records=(), rung_hops=())
-        models.append(_studies.MAMBA2)
+        models.append({**_studies.MAMBA2, "model.canon": ""})
     else:
         config.task.update(max_nodes=10, num_keys=12)
-        config.train.steps = 4000
+        config.train.steps = 3000
         config.signature.pairs = 32
     forms = [
         {"task.tool_calls": True},

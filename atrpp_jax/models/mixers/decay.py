@@ -10,6 +10,8 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from atrpp_jax.models.fusion import computed_once
+
 Vectors = Float[Array, "*batch time keys"]
 Scores = Float[Array, "*batch time time"]
 Sums = Float[Array, "*batch time #keys"]
@@ -21,7 +23,7 @@ class Decay:
     """The decays of one chunk. A `log_decay` of None stands for a state that never fades."""
 
     def __init__(self, log_decay: Sums | None) -> None:
-        self._sums = None if log_decay is None else jnp.cumsum(log_decay, -2)
+        self._sums = None if log_decay is None else computed_once(jnp.cumsum(log_decay, -2))
 
     def since_start(self, readers: Vectors) -> Vectors:
         """Scaled to read the state from before the chunk, as it has faded by each token."""
