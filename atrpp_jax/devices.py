@@ -19,6 +19,9 @@ AXIS = "devices"
 PLATFORMS = ("cpu", "gpu", "tpu")
 Tree = TypeVar("Tree")
 
+# For a program that takes far longer to compile than all its runs do.
+COMPILE_QUICKLY = {"xla_backend_optimization_level": 0}
+
 # Below this, a CPU device spends longer waiting for the others than computing.
 _SMALLEST_CPU_SHARE = 8
 

@@ -30,9 +30,11 @@ def main(flags: argparse.Namespace) -> int:
     output = storage.absolute(flags.output)
     if output.is_dir():
         raise bad_value("output", flags.output, "this is a folder; name a file")
+    if flags.baseline and not Path(flags.baseline, "experiments/run.py").is_file():
+        raise bad_value("baseline", flags.baseline, "name a checkout of this project")
     jax.config.update("jax_enable_compilation_cache", False)
     devices.use_cpu_cores([workloads.BATCH])
-    setting = Setting(_peers(), flags.repeats, timing.matmul_peak())
+    setting = Setting(_peers(), flags.repeats, timing.matmul_peak(), flags.baseline)
     libraries = ["jax", "flax"]
     if setting.peers:
         libraries += _PEERS
@@ -49,7 +51,7 @@ def main(flags: argparse.Namespace) -> int:
         report["ratios"] |= figures.pop("ratios", {})
         storage.write_json(output, report)
     for name, ratio in report["ratios"].items():
-        print(f"{name:20}" + ("needs the peers" if ratio is None else f"{ratio:.2f}"))
+        print(f"{name:28}" + ("nothing to compare with" if ratio is None else f"{ratio:.2f}"))
     return 0
 
 
@@ -84,6 +86,7 @@ def parser() -> Parser:
     parser.add_argument("--output", required=True, metavar="FILE.json")
     parser.add_argument("--only", help=f"some of {','.join(CASES)}")
     parser.add_argument("--repeats", type=whole_number(1, 100), default=3, help="default: 3")
+    parser.add_argument("--baseline", metavar="DIR", help="an earlier checkout, for quickstart")
     return parser
 
 

@@ -101,6 +101,7 @@ class StoredTrial:
         is_surely_ours = RESERVED.__contains__ if model.source else is_shipped
         known = options_in_force(model, list(filter(is_surely_ours, model.pattern)))
         known |= schema.later_fields(self.trial.train, "train.")
+        known |= schema.later_fields(self.trial.signature, "signature.")
         return {**known, **schema.Values(self.record.get("options", {}))}
 
     @cached_property
@@ -190,7 +191,10 @@ class StoredTrial:
             return "a model from outside gets an anchor score, and no certificate"
         if not self.record["files"].get("certificate"):
             return "it has no certificate yet; run its command again, which trains nothing"
-        return self.certificate.note if self.certificate else "no pair has its edit in the document"
+        if not self.certificate:
+            return "no pair has its edit in the document"
+        screened = "screened, on fewer pairs" if self.trial.signature.screening else ""
+        return "; ".join(filter(None, [screened, self.certificate.note]))
 
     @property
     def reason(self) -> str:
@@ -255,6 +259,11 @@ class StoredTrial:
         found = [*self.record.get("cautions", ()), *filter(None, [self.runaway_loss])]
         if self.trial.eval.file and self.evaluation and "file_contents" not in self.evaluation:
             found.append("The file split's floor was assumed, and not measured; run again.")
+        if self.trial.signature.screening and self.signature:
+            found.append(
+                "The signature was screened: it has fewer pairs, and for records on neither path "
+                "its heatmaps show only the positions that ranked highest."
+            )
         return found
 
     @property

@@ -7,6 +7,7 @@ supplies the only position signal, and a token that matches nothing attends to i
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,10 @@ class _Table(Blueprint):
         self.target = self.take(keys)  # The key that an edge leads to.
         self.type = self.take(types)
         self.edge = self.take(encoding.edges)  # Which of its record's edges a token gives.
-        self.announced = self.take(np.prod(steps)).reshape(steps)  # Each hop's edge, at HOP or VIA.
-        self.steps = self.take(np.prod(steps)).reshape(steps)  # The same, at the query's ID.
+        self.announced = self.take(math.prod(steps)).reshape(
+            steps
+        )  # Each hop's edge, at HOP or VIA.
+        self.steps = self.take(math.prod(steps)).reshape(steps)  # The same, at the query's ID.
         self.is_name, self.is_type, self.is_route, self.is_query, self.is_last = self.take(5)
         # What a part has found, and what the part before a token found.
         is_compound = encoding.question != "type"

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from atrpp_jax import devices
 from atrpp_jax.interventions import cone_steps as steps
@@ -29,6 +30,7 @@ from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.contract import check_contracts
 
 _CALLS_IN_FLIGHT = 6  # Dispatch runs ahead of the devices, and each waiting call holds memory.
+_MOST_COMPILERS = 4
 
 
 def patch_layers(
@@ -71,6 +73,31 @@ def patch_layers(
     return Patched(*map(np.concatenate, zip(*groups, strict=True)))
 
 
+class _Call(NamedTuple):
+    """Patches that share a start position, and so a compiled program."""
+
+    bucket: int  # The index of that position.
+    layer: Int[np.ndarray, " rows"]
+    pair: Int[np.ndarray, " rows"]
+    patch: Int[np.ndarray, " rows"]
+
+
+def _results(run: Callable[[int], Array], calls: Sequence[_Call]) -> Iterator[Array]:
+    """Of each call in turn, with the next few started already.
+
+    The first call from each start position may have to compile, so those are made side by side.
+    """
+    _, firsts = np.unique([call.bucket for call in calls], return_index=True)
+    with ThreadPoolExecutor(min(devices.cpu_cores(), _MOST_COMPILERS)) as pool:
+        early = dict(zip(firsts, pool.map(run, firsts), strict=True))
+    pending: collections.deque[Array] = collections.deque()
+    for number in range(len(calls)):
+        pending.append(early.pop(number) if number in early else run(number))
+        if len(pending) > _CALLS_IN_FLIGHT:
+            yield pending.popleft()
+    yield from pending
+
+
 @dataclasses.dataclass(frozen=True)
 class _Cone:
     model: Backbone
@@ -92,18 +119,17 @@ class _Cone:
         patched = np.tile(corrupted[:count, None, None], (1, layers, masks.shape[1]))
         patched[:, [not swaps for swaps in self.site.by_layer]] = np.nan
         live = np.stack([reaches_answer & trace.differs[:count] for trace in traces])
-        pending: collections.deque[tuple[Any, Array]] = collections.deque()
-        for bucket, patches, rows, share in self._chunks(pairs, masks, live):
-            result = self._run(
-                int(rows.layer[0]), bucket, traces, in_query, devices.split_rows(rows)
-            )
-            pending.append(((rows.pair, rows.layer, patches), result))
-            if len(pending) > _CALLS_IN_FLIGHT:
-                where, oldest = pending.popleft()
-                patched[where] = oldest
-            on_progress(count * share)
-        for where, result in pending:
-            patched[where] = result
+        calls = self._calls(masks, live)
+
+        def run(number: int) -> Array:
+            bucket, layer = calls[number].bucket, int(calls[number].layer[0])
+            rows = devices.split_rows(self._rows(calls[number], pairs, masks, live))
+            with jax.default_matmul_precision("highest"):  # Each thread has a setting of its own.
+                return self._run(layer, bucket, traces, in_query, rows)
+
+        for call, result in zip(calls, _results(run, calls), strict=True):
+            patched[call.pair, call.layer, call.patch] = result
+            on_progress(count / len(calls))
         return Patched(clean[:count], corrupted[:count], patched)
 
     def _trace(
@@ -136,10 +162,8 @@ class _Cone:
             differs=np.cumsum(differs, -1) > 0 if self.site.is_state else differs
         )
 
-    def _chunks(
-        self, pairs: Pairs, masks: Masks, live: Bool[np.ndarray, "layers pairs time"]
-    ) -> Iterator[tuple[int, np.ndarray, Rows, float]]:
-        """Each with its start's index, its patches, and its share of all the calls.
+    def _calls(self, masks: Masks, live: Bool[np.ndarray, "layers pairs time"]) -> list[_Call]:
+        """Every patch that can change anything, in calls of fixed sizes.
 
         Rows come in the order of their layers, and those of the next layer fill a call up. They
         pass through the blocks below their own unpatched. A state patch starts from another carry,
@@ -160,15 +184,18 @@ class _Cone:
             ends: Any = np.flatnonzero(np.diff(found[:, 0])) + 1 if self.site.is_state else []
             for part in np.split(found, ends):
                 calls += [
-                    (bucket, part[chunk])
+                    _Call(bucket, *part[chunk].T)
                     for chunk in padded_chunks(len(part), self.sizes.rows(time - start))
                 ]
-        for bucket, chunk in calls:
-            layer, pair, patch = chunk.T
-            start = starts[bucket]
-            mask = self.site.covered(masks[pair, patch, start:] & live[layer, pair, start:])
-            rows = Rows(pair, layer, mask, pairs.position[pair] - start, pairs.answer[pair])
-            yield bucket, patch, rows, 1 / len(calls)
+        return calls
+
+    def _rows(
+        self, call: _Call, pairs: Pairs, masks: Masks, live: Bool[np.ndarray, "layers pairs time"]
+    ) -> Rows:
+        bucket, layer, pair, patch = call
+        start = self.sizes.starts[bucket]
+        mask = self.site.covered(masks[pair, patch, start:] & live[layer, pair, start:])
+        return Rows(pair, layer, mask, pairs.position[pair] - start, pairs.answer[pair])
 
     def _run(
         self, layer: int, bucket: int, traces: list[Trace], in_query: Array, rows: Rows

@@ -14,6 +14,7 @@ from atrpp_jax.models.backbone import Backbone
 
 _TOKENS_PER_START = 12
 _MOST_STARTS = 8
+SHORT_ROW = 48  # Below this, compiling for another start takes longer than it saves.
 _MOST_PAIRS = 32
 _BYTES = 4
 
@@ -50,7 +51,8 @@ def choose_sizes(model: Backbone, time: int, memory_gb: float, site_size: int = 
         costs.activations_per_token(model, time) + 2 * state / config.layers / time
     )
 
-    for starts in range(min(max(time // _TOKENS_PER_START, 1), _MOST_STARTS), 0, -1):
+    most_starts = 1 if time < SHORT_ROW else min(time // _TOKENS_PER_START, _MOST_STARTS)
+    for starts in range(most_starts, 0, -1):
         # Both runs keep each block's input and the site, and a carry at each later start.
         traced = config.width + max(config.width, site_size)
         kept = 2 * config.layers * time * traced + 2 * (starts - 1) * state

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from atrpp_jax.interventions import screening
 from atrpp_jax.interventions.attribution import attribution, defined, summarise
 from atrpp_jax.interventions.pairs import Masks, Pairs, Patched
 from atrpp_jax.interventions.positions import CLASSES, position_classes
@@ -137,12 +139,23 @@ def control_positions(
 
 
 def measure(
-    task: Task, patcher: Patcher, config: SignatureConfig, condition: Condition
+    task: Task,
+    patcher: Patcher,
+    config: SignatureConfig,
+    condition: Condition,
+    pools_only: bool = False,
 ) -> Measurement | None:
     """None if no example of the split has the corruption."""
     names = task.role_names(condition.hops)
     # The edited token's raw embedding restores everything in any model.
     raw_input = condition.site == "block_input" and patcher.starts_unmixed
+    patch_all: Callable[[_Patch, _Pools], _Grids]
+    if pools_only or condition.split != "test":
+        patch_all = _patch_pools
+    elif condition.site == "state":
+        patch_all = _patch_steps
+    else:
+        patch_all = _patch_screened if config.screening else _patch_everywhere
     per_pair, possible_share = [], 0.0
     examples: dict[str, np.ndarray] = {}
     role_sums: Any = 0
@@ -151,7 +164,9 @@ def measure(
         possible_share, pairs = share_so_far, as_pairs(batch)
         control = control_positions(names, batch.roles)[:, None]
         pools = np.concatenate([position_classes(pairs, batch.records), control], 1)
-        pooled, singles = _patch_all(patcher, pairs, pools, condition, raw_input)
+        pooled, singles = patch_all(partial(patcher.patch, pairs, condition.site), pools)
+        if raw_input:
+            pooled.patched[:, 0, POOLS.index("edited")] = np.nan
         grid = attribution(pooled._replace(patched=singles))
         per_pair.append(_PerPair(pooled, batch.stage, *_reduce(grid, pools, raw_input)))
         if singles.size:
@@ -176,25 +191,37 @@ def _batches(
             yield select(page, slice(start, start + size)), share
 
 
-def _patch_all(
-    patcher: Patcher,
-    pairs: Pairs,
-    pools: Bool[np.ndarray, "pairs pools time"],
-    condition: Condition,
-    raw_input: bool,
-) -> tuple[Patched, Float[np.ndarray, "pairs layers time"]]:
-    """The log-probabilities with each pool patched, and on `test` with each position patched."""
-    count, _, time = pools.shape
-    if condition.site == "state":  # A state is patched at one step at a time.
-        pools = np.zeros_like(pools)
-    masks = pools
-    if condition.split == "test":
-        masks = np.concatenate([pools, np.tile(np.eye(time, dtype=bool), (count, 1, 1))], 1)
-    result = patcher.patch(pairs, condition.site, masks)
+# The next four give the log-probabilities with each pool patched whole, and each position alone.
+_Patch = Callable[[Masks], Patched]
+_Pools = Bool[np.ndarray, "pairs pools time"]
+_Grids = tuple[Patched, Float[np.ndarray, "pairs layers time"]]
+
+
+def _patch_pools(patch: _Patch, pools: _Pools, others: Masks | None = None) -> _Grids:
+    """In place of single positions, it gives the `others`, if there are any."""
+    result = patch(pools if others is None else np.concatenate([pools, others], 1))
     pooled = np.where(np.expand_dims(pools.any(-1), 1), result.patched[..., : len(POOLS)], np.nan)
-    if raw_input:
-        pooled[:, 0, POOLS.index("edited")] = np.nan
     return result._replace(patched=pooled), result.patched[..., len(POOLS) :]
+
+
+def _patch_everywhere(patch: _Patch, pools: _Pools) -> _Grids:
+    count, _, time = pools.shape
+    return _patch_pools(patch, pools, np.tile(np.eye(time, dtype=bool), (count, 1, 1)))
+
+
+def _patch_steps(patch: _Patch, pools: _Pools) -> _Grids:
+    """A state is patched at one step at a time, so it has no pools."""
+    return _patch_everywhere(patch, np.zeros_like(pools))
+
+
+def _patch_screened(patch: _Patch, pools: _Pools) -> _Grids:
+    """Of the records on neither path, only the best stretches get a patch for each position."""
+    elsewhere = pools[:, POOLS.index("document")] & pools[:, POOLS.index("control")]
+    stretches = screening.stretches(elsewhere)
+    pooled, by_stretch = _patch_pools(patch, pools, stretches)
+    best = screening.in_best_stretches(stretches, pooled._replace(patched=by_stretch))
+    up_to_answer = pools[:, : len(CLASSES)].any(1)
+    return pooled, screening.patch_each(patch, best | (up_to_answer & ~elsewhere))
 
 
 def _reduce(

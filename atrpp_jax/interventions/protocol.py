@@ -44,8 +44,12 @@ class SignatureConfig:
     memory_gb: float = setting(
         2.0, "What patching may hold at once.", minimum=0.001, affects_results=False
     )
+    screening: bool = setting(
+        False, "Use fewer pairs and patches, for long documents.", counts_at_default=False
+    )
 
 
 def comparison_key(task_fields: dict[str, Any], config: SignatureConfig, version: Any) -> str:
     """Equal for signatures that were measured on the same pairs, by the same rules."""
-    return schema.fingerprint([task_fields, config.pairs, config.seed, version])
+    marks = ["screened"] if config.screening else []
+    return schema.fingerprint([task_fields, config.pairs, config.seed, version, *marks])

@@ -5,6 +5,7 @@ A component that is undefined is NaN. docs/signature.md says what each one means
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,16 +14,23 @@ import numpy as np
 from jaxtyping import Float
 
 from atrpp_jax.config import schema
+from atrpp_jax.interventions import screening
 from atrpp_jax.interventions.attribution import defined, interval, resampled_means
 from atrpp_jax.interventions.measurement import POOLS, Condition, Measurement, Patcher, measure
 from atrpp_jax.interventions.positions import CLASSES
-from atrpp_jax.interventions.protocol import PROTOCOL_VERSION, SignatureConfig
+from atrpp_jax.interventions.protocol import (
+    BIND_THEN_READ_FROM,
+    DIRECT_RETRIEVAL_UP_TO,
+    PROTOCOL_VERSION,
+    SignatureConfig,
+)
 from atrpp_jax.tasks.base import Task
 
 _RESTORATIVE = 0.25  # A single site counts as restorative from here.
 _ARRIVED = 0.5  # The edit has reached the query once that restores this much.
 _NEAR_PEAK = 0.9
 _FEWEST_RESTORATIVE = 0.1  # A statistic of restorative sites needs this share of the pairs.
+_NEED_EVERY_POSITION = ("anchor_mass", "query_mass", "top_mass")
 
 
 class Measurements:
@@ -71,16 +79,42 @@ def measure_signature(
     task: Task, patcher: Patcher, config: SignatureConfig, conditions: Sequence[Condition]
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The patching grids' summaries and components, and their arrays, as their files hold them."""
-    attempts = [measure(task, patcher, config, condition) for condition in conditions]
+    used = config
+    if config.screening:
+        used = dataclasses.replace(config, pairs=_pairs_that_decide(task, patcher, config))
+    attempts = [measure(task, patcher, used, condition) for condition in conditions]
     measured = [attempt for attempt in attempts if attempt]
+    components = signature(task, measured) if measured else {}
+    if config.screening and components:
+        components |= dict.fromkeys(_NEED_EVERY_POSITION, np.nan)
     summary = {
         "settings": schema.result_fields(config),
         "protocol": PROTOCOL_VERSION,
-        "components": signature(task, measured) if measured else {},
+        "components": components,
         "anchor_interval": anchor_interval(task, measured) if measured else [None] * 2,
         "measurements": [part.summary() for part in measured],
     }
     return summary, {name: array for part in measured for name, array in part.arrays().items()}
+
+
+def _pairs_that_decide(task: Task, patcher: Patcher, config: SignatureConfig) -> int:
+    """Enough for the anchor score's interval to cover neither threshold of the verdict."""
+
+    def interval_on(pairs: int) -> tuple[float, float]:
+        fewer = dataclasses.replace(config, pairs=pairs)
+        main = [Condition("test", task.document_corruptions[0], hops) for hops in task.scored_hops]
+        attempts = [measure(task, patcher, fewer, condition, pools_only=True) for condition in main]
+        measured = [attempt for attempt in attempts if attempt]
+        return anchor_interval(task, measured) if measured else (np.nan, np.nan)
+
+    def decides(ends: tuple[float, float]) -> bool:
+        low, high = ends
+        thresholds = DIRECT_RETRIEVAL_UP_TO, BIND_THEN_READ_FROM
+        return all(high < threshold or low > threshold for threshold in thresholds)
+
+    if not task.has_anchors:
+        return min(screening.FIRST_PAIRS, config.pairs)
+    return screening.until_decided(interval_on, decides, screening.FIRST_PAIRS, config.pairs)[0]
 
 
 def signature(task: Task, measurements: Sequence[Measurement]) -> dict[str, float]:

@@ -44,9 +44,10 @@ class LanguageModel:
     def network(self) -> Any:
         """In float32, whatever its weights were stored in."""
         with self._opening():
-            network, found = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
+        network, found = loaded
         if missing := sorted(found["missing_keys"]):
             remedy = f"its checkpoint lacks {missing[0]}; name a whole causal language model"
             raise bad_value("model", self.name, remedy)

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
 from etils import epath
 from ml_collections import ConfigDict
 
 from atrpp_jax import storage
-from atrpp_jax.circuits.registry import references_for
 from atrpp_jax.config.overrides import with_overrides
 from atrpp_jax.config.resolution import resolve
-from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.errors import bad_value
 from atrpp_jax.progress import say
 from atrpp_jax.running.preparation import prepare_jax
+from atrpp_jax.running.references import measure_references
 from atrpp_jax.running.runner import run_trials
 from atrpp_jax.running.tracking import OnMetrics
-from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage import workdir as layout
-from atrpp_jax.tasks.examples import DRAW_SIZE
 
 if TYPE_CHECKING:
     from atrpp_jax.analysis.results import Results
@@ -75,7 +71,7 @@ def report_on(workdir: epath.Path) -> Results:
     # Another shard may end meanwhile, and this report must not overwrite a fuller one for good.
     reported, results = None, load(workdir)
     while len(results) and reported != finished(results):
-        if _measure_references(results, workdir):
+        if measure_references(results, workdir):
             results = load(workdir)
         write_report(results, workdir)
         reported, results = finished(results), load(workdir)
@@ -83,32 +79,3 @@ def report_on(workdir: epath.Path) -> Results:
         warnings.warn(warning, stacklevel=2)
     say(f"Wrote {workdir / layout.REPORT_FILE}")
     return results
-
-
-def _measure_references(results: Results, workdir: epath.Path) -> bool:
-    """Puts the reference circuits through each protocol on which a trained model has a verdict."""
-    measured = False
-    for comparable in results.by_protocol():
-        solved = [
-            stored
-            for stored in comparable
-            if stored.solved and stored.mechanism and not stored.trial.is_circuit
-        ]
-        for name in references_for(solved[0].trial.task) if solved else ():
-            needs_certificate = any(stored.certificate for stored in solved)
-            earlier = comparable.references().get(name)
-            if earlier and (earlier.certificate or not needs_certificate):
-                continue
-            like = solved[0].trial
-            signature = {**dataclasses.asdict(like.signature), "sites": ("block_input",)}
-            values = {"task": like.task.as_dict(), "model": {"name": name}, "signature": signature}
-            (circuit,) = resolve({**values, "eval": {"examples": DRAW_SIZE}})
-            trials_folder = workdir / layout.REFERENCES_FOLDER / layout.TRIALS_FOLDER
-            say(f"Measuring the reference circuit {name}")
-            try:
-                run = TrialRun(circuit, trials_folder / f"{name}-{solved[0].protocol}")
-                run.analyse(check_stop=lambda: None)
-                measured = True
-            except (InputError, MemoryError, jax.errors.JaxRuntimeError) as error:
-                say(f"warning: the report goes without {name}: {str(error)[:200]}")
-    return measured

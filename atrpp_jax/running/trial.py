@@ -240,6 +240,8 @@ class TrialRun:
             settings.append(own_site_hashes(self.model, site_names(self.model)))
         if self.task.ladder:  # The evaluation says which rungs it covers.
             settings.append(schema.result_fields(self.trial.eval))
+        if config.screening:
+            settings.append("screened")
         name = f"certificate-{schema.fingerprint(settings)}.json"
         is_finished = self.record.get("status") == "complete" and not self.trial.is_circuit
         if not is_finished or storage.exists(self.folder / name) or Checkpoints(self.folder).steps:

@@ -50,6 +50,7 @@ class Setting:
     peers: Any  # The module, or None if its libraries are not installed.
     repeats: int
     peak: float
+    baseline: str | None = None  # The folder of an earlier version of this project.
 
 
 def patch_cold(setting: Setting) -> Figures:
@@ -124,8 +125,13 @@ def patch_ssm(setting: Setting) -> Figures:
 
 
 def train_transformer(setting: Setting) -> Figures:
-    """Training steps, beside eager PyTorch."""
-    return _train(setting, TRANSFORMER, steps=20)
+    """Training steps, beside PyTorch: eager, and under `torch.compile`."""
+    figures = _train(setting, TRANSFORMER, steps=20)
+    figures["ratios"] = {
+        "train_transformer": speed_up(figures["times"], "ours", "pytorch"),
+        "train_transformer_compiled": speed_up(figures["times"], "ours", "compiled"),
+    }
+    return figures
 
 
 def train_mamba(setting: Setting) -> Figures:
@@ -149,20 +155,8 @@ def sweep(setting: Setting) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
 
         def run(side: str, groups: list[str]) -> None:
-            environment = {**os.environ, "XDG_CACHE_HOME": f"{scratch}/{side}"}
-            environment.pop("JAX_COMPILATION_CACHE_DIR", None)
             for group in groups:
-                flags = [
-                    "--config=smoke",
-                    f"--config.seeds={group}",
-                    f"--workdir={tempfile.mkdtemp(dir=scratch)}",
-                ]
-                subprocess.run(
-                    [sys.executable, "-m", "experiments.run", *flags],
-                    env=environment,
-                    check=True,
-                    capture_output=True,
-                )
+                _run_command(f"{scratch}/{side}", "--config=smoke", f"--config.seeds={group}")
 
         sides = {"packed": [",".join(seeds)], "separate": seeds}
         times = race(
@@ -173,6 +167,21 @@ def sweep(setting: Setting) -> Figures:
             1,
         )
     return {"times": times, "ratios": {"sweep": speed_up(times, "packed", "separate")}}
+
+
+def quickstart(setting: Setting) -> Figures:
+    """The whole command with an empty cache, beside the same in the baseline's folder."""
+    folders = {"ours": None, **({"baseline": setting.baseline} if setting.baseline else {})}
+    with tempfile.TemporaryDirectory() as scratch:
+        works = {
+            side: Work(
+                partial(_run_command, f"{scratch}/{side}", "--config=quickstart", folder=folder),
+                warm_up=False,
+            )
+            for side, folder in folders.items()
+        }
+        times = race(works, 1)
+    return {"times": times, "ratios": {"quickstart": speed_up(times, "ours", "baseline")}}
 
 
 def scaling(setting: Setting) -> Figures:
@@ -235,11 +244,22 @@ CASES = {
         train_mamba2,
         train_gated_deltanet,
         sweep,
+        quickstart,
         scaling,
         signature_memory,
         start_up,
     )
 }
+
+
+def _run_command(scratch: str, *flags: str, folder: str | None = None) -> None:
+    """With its cache and a new workdir in `scratch`. Python finds the code in `folder` first."""
+    os.makedirs(scratch, exist_ok=True)
+    environment = {**os.environ, "XDG_CACHE_HOME": scratch}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    workdir = f"--workdir={tempfile.mkdtemp(dir=scratch)}"
+    command = [sys.executable, "-m", "experiments.run", *flags, workdir]
+    subprocess.run(command, env=environment, cwd=folder, check=True, capture_output=True)
 
 
 def _train(setting: Setting, config: ModelConfig, steps: int) -> Figures:

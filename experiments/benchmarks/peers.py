@@ -167,8 +167,11 @@ def trainers(config: ModelConfig, sizes: Sizes, steps: int) -> dict[str, Callabl
     """By name, each form of a model like ours, as a function that trains it for `steps` steps."""
     bodies: dict[str, nn.Module]
     if config.name == "transformer":
-        blocks = [_Block(config, sizes.time) for _ in range(config.layers)]
-        bodies = {"pytorch": nn.Sequential(*blocks)}
+        bodies = {
+            form: nn.Sequential(*(_Block(config, sizes.time) for _ in range(config.layers)))
+            for form in ("pytorch", "compiled")
+        }
+        bodies["compiled"].compile()
     elif config.name == "mamba":
         state = {"d_state": config.state_size, "expand_factor": config.expand}
         bodies = {"mambapy": Mamba(MambaConfig(config.width, config.layers, pscan=True, **state))}

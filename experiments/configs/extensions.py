@@ -27,7 +27,7 @@ def get_config(size: str = "small") -> ConfigDict:
         config.task.update(max_nodes=10, num_keys=12)
         config.train.steps = 3000
         config.signature.pairs = 32
-    forms = [
+    forms: sweep.Sweep = [
         {"task.tool_calls": True},
         {"task.edges": 2},
         {"task.question": "pair", **_COMPOUND},

@@ -45,7 +45,13 @@ def trees(tmp_path_factory):
         {"name": "automata", "automaton": "S4", "length": 12, "reveal": 0.5},
         pytest.param({"name": "pointer_chasing", "distractors": 1}, marks=pytest.mark.slow),
         pytest.param(
-            {"question": "pair", "edges": 2, "tool_calls": True, "active_types": 2, "max_nodes": 12},
+            {
+                "question": "pair",
+                "edges": 2,
+                "tool_calls": True,
+                "active_types": 2,
+                "max_nodes": 12,
+            },
             marks=pytest.mark.slow,
         ),
         pytest.param({"name": "recall"}, marks=pytest.mark.slow),

@@ -77,10 +77,11 @@ def _check_config(trial: Trial) -> None:
     """The trial must have met the protocol's examples and pairs."""
     sections = {section: LEADERBOARD[section] for section in ("task", "eval", "signature")}
     (standard,) = parse_trials(sections)
-    found = _fixed_fields(trial)
-    for field, wanted in _fixed_fields(standard).items():
-        if found.get(field) != wanted:
-            raise bad_value(field, found.get(field), f"{_PROTOCOL}; run with {wanted!r}")
+    found, wanted = _fixed_fields(trial), _fixed_fields(standard)
+    for field in {**wanted, **found}:
+        if found.get(field) != wanted.get(field):
+            remedy = f"run with {wanted[field]!r}" if field in wanted else "leave this unset"
+            raise bad_value(field, found.get(field), f"{_PROTOCOL}; {remedy}")
 
 
 def _fixed_fields(trial: Trial) -> dict[str, Any]:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from atrpp_jax import devices
+from atrpp_jax.interventions import screening
 from atrpp_jax.interventions.certificate import cases
 from atrpp_jax.interventions.certificate.binding import measure_binding, unseen_blocks
 from atrpp_jax.interventions.certificate.program import measure_program
 from atrpp_jax.interventions.certificate.reader import Reader
+from atrpp_jax.interventions.certificate.reading import Certificate
 from atrpp_jax.interventions.certificate.scores import COLUMNS, Score
 from atrpp_jax.interventions.certificate.store import cache_arrays, measure_store
 from atrpp_jax.interventions.measurement import as_pairs, control_positions
@@ -24,6 +26,7 @@ from atrpp_jax.models.translated import hides_its_state
 from atrpp_jax.tasks.base import Task
 
 FEWEST_DRAWN, MOST_DRAWN = 128, 1024
+_FIRST_SCREENED = 32
 
 
 def pairs_drawn(config: SignatureConfig) -> int:
@@ -57,13 +60,15 @@ def measure_certificate(
     check_contracts(model, task.sequence_length("test"))
     reader = Reader(model, devices.replicate(params), cut, config.memory_gb)
     if task.has_anchors:
-        certificate["scores"] += _binding(task, reader, config, on_progress)
+        measure = partial(_binding, task, reader, config, on_progress)
+        certificate["scores"] += _on_enough_pairs("binding", measure, config)
         certificate["unseen_blocks"] = unseen_blocks(model)
     if hides_its_state(model.mixers):
         certificate["state_is_hidden"] = True
         on_progress(1)
     else:
-        certificate["scores"] += _store(task, reader, config, on_progress)
+        measure = partial(_store, task, reader, config, on_progress)
+        certificate["scores"] += _on_enough_pairs("store", measure, config)
     certificate["scores"] += _program(task, reader, config, on_progress)
     by_hops = {rung.scored_hops[-1]: rung for rung in rungs}
     for hops, rung in by_hops.items():
@@ -74,11 +79,28 @@ def measure_certificate(
     return certificate
 
 
+def _on_enough_pairs(
+    question: str, measure: Callable[[int], list[Score]], config: SignatureConfig
+) -> list[Score]:
+    """In screening, only as many as it takes to leave no doubt of the answer."""
+
+    def decides(scores: list[Score]) -> bool:
+        return Certificate({"scores": scores}).is_decided(question)
+
+    most = pairs_drawn(config)
+    first = _FIRST_SCREENED if config.screening else most
+    return screening.until_decided(measure, decides, first, most)[1]
+
+
 def _binding(
-    task: Task, reader: Reader, config: SignatureConfig, on_progress: Callable[[float], object]
+    task: Task,
+    reader: Reader,
+    config: SignatureConfig,
+    on_progress: Callable[[float], object],
+    count: int,
 ) -> list[Score]:
     corruption, hops = task.document_corruptions[0], task.scored_hops[-1]
-    batch = cases.draw(task, corruption, hops, config.seed, pairs_drawn(config))
+    batch = cases.draw(task, corruption, hops, config.seed, count)
     if batch is None:
         return []
     pairs = as_pairs(batch)
@@ -97,11 +119,15 @@ def _binding(
 
 
 def _store(
-    task: Task, reader: Reader, config: SignatureConfig, on_progress: Callable[[float], object]
+    task: Task,
+    reader: Reader,
+    config: SignatureConfig,
+    on_progress: Callable[[float], object],
+    count: int,
 ) -> list[Score]:
     hops, scores, in_cache = task.scored_hops[-1], [], None
     for corruption in task.document_corruptions:
-        batch = cases.draw(task, corruption, hops, config.seed, pairs_drawn(config))
+        batch = cases.draw(task, corruption, hops, config.seed, count)
         if batch is not None:
             in_cache = in_cache or cache_arrays(reader, as_pairs(batch).clean)
             edits = np.full(len(batch.stage), corruption)

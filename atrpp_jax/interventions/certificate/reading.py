@@ -60,6 +60,15 @@ class Certificate:
         """All three answers' notes."""
         return "; ".join(filter(None, (getattr(self, name).note for name in ANSWERS)))
 
+    def is_decided(self, question: str) -> bool:
+        """Whether more pairs would be unlikely to change its `binding` or its `store`."""
+        threshold = BINDING_FROM if question == "binding" else STORE_FROM
+        scores = self.select(question)
+        if question == "binding":
+            scores = list(filter(None, (self.best(question, x) for x in ("residual", "in_mixer"))))
+        is_clear = all(map(_has_evidence, scores)) and not _doubt(question, scores, threshold)
+        return bool(getattr(self, question).value) and is_clear
+
     @cached_property
     def binding(self) -> Answer:
         """`residual`, `in_mixer`, `none` or `unseen`."""

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from atrpp_jax.devices import COMPILE_QUICKLY
 from atrpp_jax.tasks.ancestry.documents import Instance
 from atrpp_jax.tasks.ancestry.encoding import Encoding
 from atrpp_jax.tasks.examples import Example
@@ -114,7 +115,7 @@ def head_type(shape: Shape, instance: Instance, draws: Float[Array, " 2"]) -> Co
 _EDITS = {edit.__name__: edit for edit in (referent_query, referent_document, pointer, head_type)}
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1), compiler_options=COMPILE_QUICKLY)
 def corrupt(
     shape: Shape, corruption: str, keys: PRNGKeyArray, instances: Instance
 ) -> tuple[Example, Int[Array, " batch"]]:

@@ -289,7 +289,7 @@ class AncestryTask(Task):
         """Each field of the records on the clean path, on the corrupted one, and on neither."""
         return roles.role_names(self.encoding, hops)
 
-    def lookups(self, examples: Example) -> Lookups:
+    def lookups(self, examples: Example) -> Lookups | None:
         """A record's value is its type."""
         document, queries = examples.hidden
         is_record = np.arange(document.key.shape[1]) < document.size[:, None]
@@ -297,7 +297,7 @@ class AncestryTask(Task):
         key, parent, value = (np.where(is_record, field, -1) for field in fields)
         return Lookups(key, parent, value, queries.referent[:, 0])
 
-    def diagram(self, tokens: Sequence[str]) -> Diagram:
+    def diagram(self, tokens: Sequence[str]) -> Diagram | None:
         """The records as nodes that point at their parents, with the queried path."""
         return diagram_of(tokens)
 

@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from atrpp_jax.tasks.ancestry.extended import routes
 from atrpp_jax.tasks.ancestry.extended.instances import Document, Instance
+from atrpp_jax.tasks.ancestry.extended.routes import Route, all_routes, destinations
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.tasks.pointers import follow, namespace
 
@@ -38,9 +38,9 @@ class Encoding:
     tool_calls: bool
 
     @cached_property
-    def routes(self) -> tuple[routes.Route, ...]:
+    def routes(self) -> tuple[Route, ...]:
         """Every route that a query can name."""
-        return routes.all_routes(self.edges, self.max_hops)
+        return all_routes(self.edges, self.max_hops)
 
     @cached_property
     def hops_of_route(self) -> Int[np.ndarray, " routes"]:
@@ -130,7 +130,7 @@ class Encoding:
     def answering_records(self, instance: Instance) -> Int[Array, "questions parts"]:
         """Where each part's route ends, or -1."""
         document, questions = instance
-        return routes.destinations(document.links, self.routes)[questions.route, questions.referent]
+        return destinations(document.links, self.routes)[questions.route, questions.referent]
 
     def answers(self, instance: Instance) -> tuple[Int[Array, "questions parts"], Array]:
         """The token that answers each part, and the one that answers each question."""
@@ -192,7 +192,7 @@ class Encoding:
             hidden=instance,
         )
 
-    def _route_token(self, route: routes.Route) -> tuple[str, tuple[str, ...]]:
+    def _route_token(self, route: Route) -> tuple[str, tuple[str, ...]]:
         if self.edges == 1 or not route:
             return f"HOP:{len(route)}", (f"{len(route)} hops", "HOP")
         steps = tuple(f"edge {edge} at hop {hop}" for hop, edge in enumerate(route))

@@ -37,7 +37,8 @@ def destinations(
 ) -> Int[Any, "*batch routes nodes"]:
     """Where each route leads from each record, or -1 if it takes an edge that leads nowhere."""
     xp = namespace(links)
-    reached = {(): xp.broadcast_to(xp.arange(links.shape[-2], dtype=xp.int32), links.shape[:-1])}
+    records = xp.arange(links.shape[-2], dtype=xp.int32)
+    reached: dict[Route, Any] = {(): xp.broadcast_to(records, links.shape[:-1])}
     for route in routes[1:]:
         reached[route] = follow(links[..., route[-1]], reached[route[:-1]])
     return xp.stack([reached[route] for route in routes], -2)
@@ -50,7 +51,7 @@ def leaves_marked_record(
 ) -> Bool[Any, "*batch routes nodes"]:
     """Whether each route, from each record, takes an edge out of a marked one."""
     xp = namespace(marked)
-    does = {(): xp.zeros_like(marked)}
+    does: dict[Route, Any] = {(): xp.zeros_like(marked)}
     for route in routes[1:]:
         last_left = reached[..., routes.index(route[:-1]), :]
         does[route] = does[route[:-1]] | ((last_left >= 0) & gather(marked, last_left))
