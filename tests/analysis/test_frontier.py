@@ -1,0 +1,107 @@
+import copy
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from atrpp_jax import InputError, storage
+from atrpp_jax.analysis import inference, leaderboard
+from atrpp_jax.analysis.frontier import page, parts, standings
+from atrpp_jax.analysis.frontier.entry import shipped_entries
+from atrpp_jax.config.trials import trial_values
+from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
+
+
+def made_up_entry(name, load, hop, store="cache"):
+    """At the middle rate its seeds pass those many rungs, and at the others none."""
+
+    def heading(part):
+        config = {**trial_values(parts.standard(part)), "seeds": list(range(len(load)))}
+        count = FRONTIER["parameters"].get(part, 1)
+        return {"config": config, "parameters": count, "versions": {"devices": "1 x cpu"}}
+
+    def ladder(part, passed):
+        rungs = len(parts.levels(part))
+        counts = {rate: passed if rate == 0.02 else [0] * len(passed) for rate in parts.RATES}
+        runs = [
+            {"seed": seed, "learning_rate": rate, "status": "complete", "flops": 1e12}
+            | {"climbed": count, "passed": count, "store": store, "program": "key0 answer"}
+            | {"accuracies": [1.0] * count + [0.3] * (rungs - count)}
+            for rate in parts.RATES
+            for seed, count in enumerate(counts[rate])
+        ]
+        return {**heading(part), "state_sizes": [100] * rungs, "runs": runs}
+
+    answers = {"binding": "residual", "store": store, "program": "key0 key1 answer"}
+    easy = [{"seed": n, "status": "complete", "solved": True, **answers} for n in range(len(load))]
+    entry = {
+        "format_version": 1,
+        "name": name,
+        "protocol": {"name": parts.NAME, "fingerprint": parts.FINGERPRINT},
+        "load": ladder("load", load),
+        "hop": ladder("hop", hop),
+        "easy": {**heading("easy"), "runs": easy},
+    }
+    return json.loads(storage.to_json(entry))
+
+
+HIGH = made_up_entry("high", [5, 5, 5], [4, 4, 5])
+LOW = made_up_entry("<b>low", [1, 1, 1], [1, 1, 0], store="state")
+
+
+@pytest.mark.parametrize("entry", [HIGH, *shipped_entries()], ids=lambda entry: entry["name"])
+def test_an_entry_validates(entry):
+    leaderboard.validate(entry, "entry")
+    assert standings.score(entry).low <= standings.score(entry).mean
+
+
+def test_the_score_adds_each_seeds_rungs_at_the_chosen_rate():
+    (standing,) = standings.standings([HIGH])
+    assert standing.score == inference.estimate([9, 9, 10])
+    assert (standing.frontiers("load"), standing.frontiers("hop")) == ([64] * 3, [4, 4, 5])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda entry: entry["protocol"].update(fingerprint="0"), "protocol.fingerprint"),
+        (lambda entry: entry["load"]["config"]["train"].update(token_budget=10**7), "token_budget"),
+        (lambda entry: entry["hop"]["config"]["model"].update(layers=8), "model.layers=8"),
+        (lambda entry: entry["hop"]["config"]["model"].update(canon="A"), "another model"),
+        (lambda entry: entry["hop"]["config"]["task"].update(queries=32), "task.queries=32"),
+        (lambda entry: entry["easy"]["config"]["signature"].update(screening=True), "screening"),
+        (lambda entry: entry["load"].update(parameters=90_000), "give or take 5%"),
+        (lambda entry: entry["load"]["runs"].pop(0), "at every rate"),
+        (lambda entry: entry["easy"]["runs"].pop(), "every seed"),
+        (lambda entry: entry["load"]["runs"][3].update(passed=6), "do not fit"),
+        (lambda entry: entry["load"]["config"]["train"].update(learning_rate=0.04), "prefers"),
+        (lambda entry: entry["load"]["config"]["train"].update(learning_rate=0.1), "use those"),
+        (lambda entry: entry.update(made_up_entry("one", [1], [1])), "too few"),
+        (lambda entry: entry["hop"].pop("versions"), "lacks the field 'versions'"),
+    ],
+)
+def test_the_validator_refuses(change, message):
+    changed = copy.deepcopy(HIGH)
+    change(changed)
+    with pytest.raises(InputError, match=message):
+        leaderboard.validate(changed, "entry")
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 3)), min_size=1, max_size=8))
+def test_tiers_are_the_groups_that_overlapping_intervals_join(means_and_widths):
+    from scipy.sparse.csgraph import connected_components
+
+    scores = [inference.Estimate(m, 0, m - w, m + w) for m, w in sorted(means_and_widths)[::-1]]
+    overlap = [[a.low <= b.high and b.low <= a.high for a in scores] for b in scores]
+    assert standings.tiers(scores) == list(connected_components(np.array(overlap))[1] + 1)
+
+
+def test_yours_is_placed_by_its_mean_and_moves_no_tier():
+    yours = made_up_entry("mine", [3], [2])
+    placed = standings.standings([LOW, HIGH], yours)
+    assert [(s.name, s.tier) for s in placed] == [("high", 1), ("mine", None), ("<b>low", 2)]
+    text = page.render_page([LOW, HIGH], yours)
+    assert "16 records, and 2 hops" in text and "1 pass more and 1 fewer" in text
+    assert "first look" in text and "<b>low" not in text and "&lt;b&gt;low" in text
