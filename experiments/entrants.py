@@ -27,12 +27,12 @@ _NOT_CHOSEN = [f"model.{field}" for field in ("source", *parts.SIZE_FIELDS)]
 def chosen_model(file: str | None, name: str | None, flags: Mapping[str, str]) -> dict[str, Any]:
     """The entrant, as an entry of a sweep. Flags win over the file, and that over the defaults.
 
-    Of a file's config only the model counts, and not its size.
+    Of a file's config only the label and the model count, and not its size.
     """
     if not file and not name:
         raise InputError("name a mixer, with --config=YOUR_FILE.py or --model=NAME")
     for path, text in flags.items():
-        if not path.startswith("model.") or path in _NOT_CHOSEN:
+        if not (path.startswith("model.") or path == "label") or path in _NOT_CHOSEN:
             remedy = f"{parts.NAME} fixes this; leave it out, or use `run --config=load_ladder`"
             raise bad_value(path, text, remedy)
     from_file = _model_fields(file) if file else {}
@@ -40,7 +40,7 @@ def chosen_model(file: str | None, name: str | None, flags: Mapping[str, str]) -
     if name in CIRCUITS:
         remedy = f"a circuit is not trained; use `run --config=load_ladder:{name}`"
         raise bad_value("model", name, remedy)
-    from_flags = schema.flattened(with_flags({}, flags).get("model", {}), "model.")
+    from_flags = _entrants_fields(with_flags({}, flags))
     return {**_ladders.architecture(name), **from_file, **from_flags, "model.name": name}
 
 
@@ -58,15 +58,16 @@ def configs(model: Mapping[str, Any], is_full: bool) -> dict[str, ConfigDict]:
 
 
 def _model_fields(file: str) -> dict[str, Any]:
-    """Runs the file, and gives the fields of its model that are not at their defaults."""
-    config = with_overrides(load_config(find_config(file), default={}), {})
-    given = schema.flattened(config.get("model", {}), "model.")
-    defaults = schema.flattened(schema.as_dict(ModelConfig()), "model.")
-    return {
-        path: value
-        for path, value in given.items()
-        if path not in _NOT_CHOSEN and (path not in defaults or value != defaults[path])
-    }
+    """Runs the file. A field at its default is left out, but for `heads`, whose default differs."""
+    given = _entrants_fields(with_overrides(load_config(find_config(file), default={}), {}))
+    defaults = _entrants_fields({"model": schema.as_dict(ModelConfig()), "label": ""})
+    del defaults["model.heads"]
+    return {path: value for path, value in given.items() if (path, value) not in defaults.items()}
+
+
+def _entrants_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+    fields = schema.flattened({name: config[name] for name in ("model", "label") if name in config})
+    return {path: value for path, value in fields.items() if path not in _NOT_CHOSEN}
 
 
 def _name_in(file: str, fields: Mapping[str, Any]) -> str:

@@ -23,6 +23,7 @@ ENTRY_FILE = "entry.json"
 
 def main(flags: argparse.Namespace) -> int:
     """Returns 1 if any trial failed. The same command again resumes."""
+    from atrpp_jax.analysis.frontier.parts import EASY
     from atrpp_jax.config.resolution import resolve
     from atrpp_jax.running.placement import place
     from atrpp_jax.running.preparation import prepare_jax
@@ -30,9 +31,9 @@ def main(flags: argparse.Namespace) -> int:
     from experiments import entrants
 
     model = entrants.chosen_model(flags.config, flags.model, flags.overrides)
-    workdir = storage.absolute(flags.workdir or f"runs/frontier-{model['model.name']}")
     configs = entrants.configs(model, flags.full)
     trials = {part: resolve(config, prepare_jax) for part, config in configs.items()}
+    workdir = storage.absolute(flags.workdir or _default_workdir(trials[EASY][0]))
     for part in trials:  # Whatever can be refused is refused before any training.
         place(trials[part], workdir / part)
     devices.require(flags.platform)
@@ -45,8 +46,13 @@ def main(flags: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
+def _default_workdir(trial: Trial) -> str:
+    """Each edit of the mixer or its settings gets a folder of its own."""
+    return f"runs/frontier-{trial.model.name}-{trial.identity[0][:6]}"
+
+
 def _write_page(trials: Mapping[str, Sequence[Trial]], workdir: epath.Path, is_full: bool) -> None:
-    """Of these trials alone: the workdir may also hold those of a mixer's earlier code."""
+    """Of these trials alone: a first look may share its workdir with a full run."""
     from atrpp_jax.analysis import leaderboard, naming
     from atrpp_jax.analysis.frontier import page
     from atrpp_jax.analysis.frontier.entry import make_entry, shipped_entries
@@ -75,7 +81,9 @@ def parser() -> Parser:
     parser = Parser(prog="python -m experiments.frontier", description=__doc__)
     parser.add_argument("--config", help="the path of a .py file that registers your mixer")
     parser.add_argument("--model", help="a mixer or a pattern (default: the one in your file)")
-    parser.add_argument("--workdir", help="where results go (default: runs/frontier-<model>)")
+    parser.add_argument(
+        "--workdir", help="where results go (default: runs/frontier-<model>-<hash>)"
+    )
     parser.add_argument(
         "--full", action="store_true", help="three seeds and three rates, which make an entry"
     )

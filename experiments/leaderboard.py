@@ -59,6 +59,8 @@ def page(flags: argparse.Namespace) -> int:
     entries = _valid_entries(flags.paths)
     if all(map(_is_of_frontiers, entries)):
         shipped = [known for known in shipped_entries() if known not in entries]
+        if not shipped and not entries:
+            raise InputError("there is no entry to draw; name the file of one")
         text = render_page([*shipped, *entries])
     elif not any(map(_is_of_frontiers, entries)):
         text = leaderboard.render_page(entries)

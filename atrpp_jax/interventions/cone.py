@@ -28,6 +28,7 @@ from atrpp_jax.interventions.sites import SiteSwaps, Swap, find_swaps
 from atrpp_jax.interventions.streaming import can_stream
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.contract import check_contracts
+from atrpp_jax.models.translated import TranslatedMixer
 
 _CALLS_IN_FLIGHT = 6  # Dispatch runs ahead of the devices, and each waiting call holds memory.
 _MOST_COMPILERS = 4
@@ -82,13 +83,13 @@ class _Call(NamedTuple):
     patch: Int[np.ndarray, " rows"]
 
 
-def _results(run: Callable[[int], Array], calls: Sequence[_Call]) -> Iterator[Array]:
+def _results(run: Callable[[int], Array], calls: Sequence[_Call], threads: int) -> Iterator[Array]:
     """Of each call in turn, with the next few started already.
 
     The first call from each start position may have to compile, so those are made side by side.
     """
     _, firsts = np.unique([call.bucket for call in calls], return_index=True)
-    with ThreadPoolExecutor(min(devices.cpu_cores(), _MOST_COMPILERS)) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         early = dict(zip(firsts, pool.map(run, firsts), strict=True))
     pending: collections.deque[Array] = collections.deque()
     for number in range(len(calls)):
@@ -127,7 +128,10 @@ class _Cone:
             with jax.default_matmul_precision("highest"):  # Each thread has a setting of its own.
                 return self._run(layer, bucket, traces, in_query, rows)
 
-        for call, result in zip(calls, _results(run, calls), strict=True):
+        # PyTorch can record a module in only one thread at a time.
+        is_translated = any(isinstance(mixer, TranslatedMixer) for mixer in self.model.mixers)
+        threads = 1 if is_translated else min(devices.cpu_cores(), _MOST_COMPILERS)
+        for call, result in zip(calls, _results(run, calls, threads), strict=True):
             patched[call.pair, call.layer, call.patch] = result
             on_progress(count / len(calls))
         return Patched(clean[:count], corrupted[:count], patched)

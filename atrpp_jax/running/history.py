@@ -55,7 +55,7 @@ def over_training(
     for step in wanted:
         opened.check_step(step)
     count = pairs or trial.signature.pairs or SignatureConfig.pairs
-    settings = {**dataclasses.asdict(trial.signature), "pairs": count}
+    settings = {**dataclasses.asdict(trial.signature), "pairs": count, "screening": False}
     config = schema.parse(SignatureConfig, settings, "signature")
     opened.check_code()
 

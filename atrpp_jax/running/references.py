@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,6 +29,10 @@ from atrpp_jax.tasks.examples import DRAW_SIZE
 
 if TYPE_CHECKING:
     from atrpp_jax.analysis.results import Results
+
+# The package's source can change while its version number stays, and also while a run goes on.
+_SOURCES = sorted(Path(atrpp_jax.__file__).parent.rglob("*.py"))
+_CODE_CHECKSUM = storage.checksum(b"".join(path.read_bytes() for path in _SOURCES))
 
 
 def measure_references(results: Results, workdir: epath.Path) -> bool:
@@ -66,8 +69,9 @@ def _circuit_like(trial: Trial, name: str) -> Trial:
 
 def _measure(circuit: Trial, folder: epath.Path) -> None:
     """Only analyses are kept. `analyse` checks each, and makes any that is missing or damaged."""
-    kept = _kept_copy(circuit)
-    if kept and not layout.is_trial(folder):
+    # A folder that is there already may hold what other code measured.
+    kept = None if storage.list_folder(folder) else _kept_copy(circuit)
+    if kept:
         _copy_analyses(kept, folder)
     TrialRun(circuit, folder).analyse(check_stop=lambda: None)
     if kept:
@@ -86,12 +90,5 @@ def _kept_copy(circuit: Trial) -> epath.Path | None:
     compiled = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
     if not compiled or not jax.config.jax_enable_compilation_cache:  # type: ignore[attr-defined]
         return None
-    name = schema.fingerprint([circuit.identity, versions(), _code_checksum()])
+    name = schema.fingerprint([circuit.identity, versions(), _CODE_CHECKSUM])
     return storage.absolute(compiled) / layout.REFERENCES_FOLDER / name
-
-
-@cache
-def _code_checksum() -> str:
-    """Of this package's source, which can change while its version number stays."""
-    files = sorted(Path(atrpp_jax.__file__).parent.rglob("*.py"))
-    return storage.checksum(b"".join(path.read_bytes() for path in files))

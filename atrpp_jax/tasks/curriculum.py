@@ -46,14 +46,6 @@ class CurriculumConfig:
     fade_steps: int = setting(
         250, "How many such steps remove the hints.", minimum=1, maximum=10**9, traced=True
     )
-    lasting_exit_share: float = setting(
-        0.0,
-        "Without hints, or after them, the share of the loss that is read from earlier blocks.",
-        minimum=0,
-        maximum=0.95,
-        traced=True,
-        counts_at_default=False,
-    )
 
     @property
     def changes_examples(self) -> bool:
@@ -84,8 +76,7 @@ class CurriculumConfig:
 
     def exit_share_at(self, curriculum_step: Any) -> Any:
         """The share of the loss that is read from earlier blocks."""
-        hinting = self.hints_last(curriculum_step)
-        return jnp.where(hinting, self.early_exit_share, self.lasting_exit_share)
+        return self.early_exit_share * self.hints_last(curriculum_step)
 
     def next_step(self, curriculum_step: Any, accuracy: Any) -> Any:
         """The curriculum's step after a training step with this accuracy."""

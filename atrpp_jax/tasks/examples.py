@@ -60,6 +60,7 @@ class Lookups(NamedTuple):
     parent: Int[np.ndarray, "batch records"]  # Its place, or -1.
     value: Int[np.ndarray, "batch records"]  # The answer's token, if the query ends here.
     start: Int[np.ndarray, " batch"]  # The place of the record that the query names.
+    has_places: bool = True  # Whether a place is at the same tokens in every document.
 
 
 class Diagram(NamedTuple):

@@ -70,6 +70,7 @@ def test_the_score_adds_each_seeds_rungs_at_the_chosen_rate():
         (lambda entry: entry["load"]["config"]["train"].update(token_budget=10**7), "token_budget"),
         (lambda entry: entry["hop"]["config"]["model"].update(layers=8), "model.layers=8"),
         (lambda entry: entry["hop"]["config"]["model"].update(canon="A"), "another model"),
+        (lambda entry: entry["hop"]["config"]["model"].update(source="edited"), "another model"),
         (lambda entry: entry["hop"]["config"]["task"].update(queries=32), "task.queries=32"),
         (lambda entry: entry["easy"]["config"]["signature"].update(screening=True), "screening"),
         (lambda entry: entry["load"].update(parameters=90_000), "give or take 5%"),

@@ -12,8 +12,8 @@ from tests.commands import results, run
 def test_a_shipped_config_resolves_and_has_every_split(name):
     trials = resolve(load_config(find_config(name)))
     missing = {split for trial in trials for split in make_task(trial.task).missing_splits}
-    has_few_types = name.endswith(("_ladder", "_frontier"))
-    assert trials and missing == ({"heldout_bindings"} if has_few_types else set())
+    lacks_one = name.endswith(("_ladder", "_frontier")) or name == "extensions"
+    assert trials and missing == ({"heldout_bindings"} if lacks_one else set())
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if "published" in name])

@@ -19,6 +19,7 @@ MIXER_ALONE = EXAMPLE.partition("def get_config")[0]
 SECOND_MIXER = "\natrpp_jax.register_mixer('other', GatedAverage)\n"
 AVERAGE = {"model.name": "gated_average", "model.heads": 2}
 BIAS = "model.mixers.gated_average.keep_bias"
+AS_CONFIGURED = {**AVERAGE, BIAS: 1.0, "model.heads": 4}
 
 
 def chosen(tmp_path, text, name=None, flags=None):
@@ -30,14 +31,14 @@ def chosen(tmp_path, text, name=None, flags=None):
     ("text", "name", "flags", "expected"),
     [
         (MIXER_ALONE, None, {}, AVERAGE),
-        (EXAMPLE, None, {}, {**AVERAGE, BIAS: 1.0}),  # Without the file's layers and width.
-        (EXAMPLE + SECOND_MIXER, None, {}, {**AVERAGE, BIAS: 1.0}),
-        (EXAMPLE.replace('name="gated_average", ', ""), None, {}, {**AVERAGE, BIAS: 1.0}),
+        (EXAMPLE, None, {}, AS_CONFIGURED),  # Without the file's layers and width.
+        (EXAMPLE + SECOND_MIXER, None, {}, AS_CONFIGURED),
+        (EXAMPLE.replace('name="gated_average", ', ""), None, {}, AS_CONFIGURED),
         (
             EXAMPLE,
             None,
-            {BIAS: "3.5", "model.heads": "4"},
-            {**AVERAGE, BIAS: 3.5, "model.heads": 4},
+            {BIAS: "3.5", "model.heads": "8", "label": "7"},
+            {**AVERAGE, BIAS: 3.5, "model.heads": 8, "label": "7"},
         ),
         (
             MIXER_ALONE,
@@ -86,7 +87,13 @@ def tiny_protocol(monkeypatch):
     """One rung on each ladder, and a few steps."""
     small = {
         "model": {"layers": 1, "width": 16, "mlp_ratio": 0},
-        "train": {"steps": 4, "warmup_steps": 1, "token_budget": 9000, "validation_examples": 64},
+        "train": {
+            "steps": 4,
+            "decay_share": 0,
+            "warmup_steps": 1,
+            "token_budget": 9000,
+            "validation_examples": 64,
+        },
         "eval": {"examples": 64},
         "signature": {"pairs": 0},
     }

@@ -143,8 +143,9 @@ def test_a_gradient_that_the_graph_hides_is_caught_and_so_is_a_look_ahead():
 def test_both_patchers_agree_on_a_module_without_a_carry(site):
     atrpp_jax.register_mixer("translated", atrpp_jax.from_torch(torch_modules.Attention))
     model, params = builders.random_model.__wrapped__(builders.small_config("translated"))
-    clean, corrupted = builders.random_tokens(3, 6), builders.random_tokens(3, 6, seed=1)
-    pairs = atrpp_jax.Pairs(clean, corrupted, np.full(3, 5), np.arange(3))
+    time = 24  # Two start positions.
+    clean, corrupted = builders.random_tokens(3, time), builders.random_tokens(3, time, seed=1)
+    pairs = atrpp_jax.Pairs(clean, corrupted, np.full(3, time - 1), np.arange(3))
     fast, plain = (path.patch_layers(model, params, pairs, site) for path in (cone, general))
     np.testing.assert_allclose(fast.patched, plain.patched, atol=1e-4)
     assert abs(plain.patched - plain.corrupted[:, None, None]).max() > 0.01

@@ -38,5 +38,6 @@ def test_a_reference_is_measured_once_for_all_workdirs_unless_its_copy_is_bad(
     kept.write_bytes(kept.read_bytes().replace(b"1.0", b"0.5", 1))
     with pytest.warns(UserWarning, match="computing it again"):
         assert measured("third") == first and len(evaluations) == 2
-    monkeypatch.setattr(references, "_code_checksum", lambda: "edited")
+    monkeypatch.setattr(references, "_CODE_CHECKSUM", "edited")
+    measured("first")  # Its figures are those of the earlier code, and must not be passed on.
     assert measured("fourth") == first and len(evaluations) == 3

@@ -100,6 +100,20 @@ def test_a_route_always_matters():
     assert seen == {(0,), (1,), (0, 0), (0, 1), (1, 0), (1, 1)}
 
 
+@pytest.mark.slow
+def test_the_shortcut_of_a_graph_is_what_ignoring_the_route_scores():
+    task, hits = task_of("graph"), []
+    for tokens, targets in rows(task, task.examples("test", 0, 1024)):
+        reading, (kind, [(route, key)]) = last_question(tokens)
+        hits.append(reading.answer(kind, [([0] * len(route), key)]) in targets.values())
+    assert task.shortcut["accuracy"] == pytest.approx(np.mean(hits), abs=1e-4)
+
+
+def test_a_pair_has_no_split_whose_answers_training_never_gives():
+    assert "heldout_bindings" not in builders.task(**{**SIZES, "question": "pair"}).splits
+    assert "heldout_bindings" in task_of("equal").splits
+
+
 @pytest.mark.parametrize("form", forms())
 def test_each_corruption_is_small_well_formed_and_labelled_by_role(form):
     task = task_of(form)

@@ -14,7 +14,7 @@ from atrpp_jax.analysis.frontier.parts import Entry
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.config import schema
 from atrpp_jax.config.trials import trial_values
-from atrpp_jax.errors import InputError
+from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.interventions import verdict
 
 FORMAT_VERSION = 1
@@ -45,10 +45,10 @@ def make_entry(trials: Sequence[StoredTrial]) -> Entry:
         by_part[_checked_part(stored)].append(stored)
     for part, members in by_part.items():
         if not members:
-            raise InputError(f"{name} has no trial of the {part} part; name that workdir too")
-        if len({(stored.trial.model.source, stored.trial.model.width) for stored in members}) > 1:
-            problem = f"the {part} part of {name} has trials of several widths or versions of code"
-            raise InputError(f"{problem}; enter a workdir that has one")
+            problem = f"{name} has no trial of the {part} part with the same settings and code"
+            raise InputError(f"{problem}; name that workdir too")
+        if len(widths := {stored.trial.model.width for stored in members}) > 1:
+            raise bad_value("model.width", sorted(widths), f"the {part} part of {name} needs one")
     entry = {
         "format_version": FORMAT_VERSION,
         "name": name,

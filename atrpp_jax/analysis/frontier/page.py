@@ -72,12 +72,15 @@ def summary(placed: Sequence[Standing]) -> list[str]:
     lower = sum(mean < yours.score.mean for mean in others)
     sentences = [
         f"The frontiers of {yours.name}, by seed: {load} records, and {hop} hops.",
-        f"It passes {yours.score.mean:.1f} rungs. Of the {len(others)} other entries, "
-        f"{higher} pass more and {lower} fewer.",
+        f"It passes {yours.score.mean:.1f} rungs.",
     ]
+    if others:
+        sentences[-1] += (
+            f" Of the {len(others)} other entries, {higher} pass more and {lower} fewer."
+        )
     if len(yours.passed("load")) < inference.FEWEST_SEEDS:
         sentences.append(
-            "This is a first look, with one seed and one learning rate, where the others have the "
+            "This is a first look, with one seed and one learning rate, where an entry has the "
             "best of three rates. Add --full before you cite it."
         )
     runs = [run for part in parts.PARTS for run in yours.entry[part]["runs"]]

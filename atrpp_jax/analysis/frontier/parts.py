@@ -42,9 +42,9 @@ def part_of(trial: Trial) -> str | None:
 
 
 def architecture_of(trial: Trial) -> dict[str, Any]:
-    """The fields of its model that are the same in all three parts."""
+    """The fields of its model that are the same in all three parts, with its code's version."""
     fields = schema.result_fields(trial.model)
-    return {name: value for name, value in fields.items() if name not in (*SIZE_FIELDS, "source")}
+    return {name: value for name, value in fields.items() if name not in SIZE_FIELDS}
 
 
 def check_follows(part: str, trial: Trial, parameters: int) -> None:

@@ -70,7 +70,8 @@ def predictions(lookups: Lookups, hops: int) -> dict[str, Int[np.ndarray, "recei
         answer_from = follow(lookups.value, lineage[:, hops - hop])
         donors_key = lookups.key[example, path[:, hop]]
         predicted[f"key{hop}"] = follow(answer_from, place_of_key[:, donors_key])
-        predicted[f"place{hop}"] = answer_from[:, path[:, hop]]
+        if lookups.has_places:
+            predicted[f"place{hop}"] = answer_from[:, path[:, hop]]
     predicted["answer"] = np.tile(lookups.value[example, path[:, hops]], (count, 1))
     return predicted
 

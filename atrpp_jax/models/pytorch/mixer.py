@@ -25,7 +25,6 @@ from atrpp_jax.models.translated import TranslatedMixer
 TOLERANCE = 1e-3  # Of an array's largest entry.
 
 _GLOBAL_GENERATOR = threading.Lock()
-_RECORDING = threading.Lock()  # The patcher traces in several threads, and PyTorch cannot.
 
 
 class TorchMixer(TranslatedMixer):
@@ -131,8 +130,7 @@ def _built(kind: Any, width: int, options: Any, seed: int) -> torch.nn.Module:
 
 @lru_cache(maxsize=512)
 def _graph(module: torch.nn.Module, structure: Any, shapes: tuple[Any, ...]) -> graphs.Graph:
-    with _RECORDING:
-        return graphs.record(module, jax.tree.unflatten(structure, shapes))
+    return graphs.record(module, jax.tree.unflatten(structure, shapes))
 
 
 def _first(outputs: Any) -> Any:

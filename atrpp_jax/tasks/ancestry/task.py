@@ -40,7 +40,7 @@ MAX_VOCABULARY = 2**21
 TREE_DRAWS = 6  # The uniform draws that `propose` takes for each node.
 
 OTHER_TYPE = "any type but the referent's own"
-_SHORTCUT_EXAMPLES = 1024
+SHORTCUT_EXAMPLES = 1024
 _SHORTCUT_SHOWN_FROM = 0.01  # Above the floor.
 
 # A config is accepted if about 1 attempt in 100 succeeds.
@@ -203,7 +203,7 @@ class AncestryTask(Task):
 
         The score is a mean over test documents, and exact over the referents of each.
         """
-        document, queries = self.examples("test", 0, _SHORTCUT_EXAMPLES).hidden
+        document, queries = self.examples("test", 0, SHORTCUT_EXAMPLES).hidden
         rows = np.arange(len(document.size))
         answer = ancestors(document.parent, max(self.hops))[rows, queries.hops[:, 0]]
         differs = (answer >= 0) & (gather(document.type, answer) != document.type)

@@ -28,7 +28,7 @@ def all_routes(edges: int, most_hops: int) -> tuple[Route, ...]:
 
 
 def rival_route(route: Route) -> Route:
-    """What a model that ignores the route would take: edge 0 alone, or if that is right, edge 1."""
+    """A wrong route of the same length: edge 0 alone, or if that is right, edge 1 alone."""
     return (0 if any(route) else 1,) * len(route)
 
 

@@ -22,7 +22,7 @@ from atrpp_jax.tasks.ancestry.documents import Graph
 from atrpp_jax.tasks.ancestry.extended import corruptions, instances, roles, routes
 from atrpp_jax.tasks.ancestry.extended.encoding import Encoding
 from atrpp_jax.tasks.ancestry.extended.instances import Document, Instance
-from atrpp_jax.tasks.ancestry.task import TREE_DRAWS, Conditions
+from atrpp_jax.tasks.ancestry.task import SHORTCUT_EXAMPLES, TREE_DRAWS, Conditions
 from atrpp_jax.tasks.config import TaskConfig
 from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import IS_NULL, NON_NULL, Diagram, Example, Lookups, PairBatch, Subset
@@ -56,6 +56,11 @@ class ExtendedAtrpp(Atrpp):
         self._check_combination()
         self.draws_per_node = TREE_DRAWS + self.edges
         super().setup()
+        if self.question == "pair":
+            self.missing_splits["heldout_bindings"] = (
+                "each pair of types is its own answer, and held-out ones would be untrained"
+            )
+            self.splits = tuple(split for split in self.splits if split not in self.missing_splits)
         self._is_nested = self.tool_calls and self.order == "parents_first"
         if self._is_nested:  # A call cannot name another than the one that it stands in.
             self.corruptions = {k: text for k, text in self.corruptions.items() if k != "pointer"}
@@ -82,8 +87,17 @@ class ExtendedAtrpp(Atrpp):
 
     @cached_property
     def shortcut(self) -> dict[str, Any] | None:
-        """None is stored with these forms. The audit scores them all."""
-        return None
+        """In a graph, what a model scores if it has learned the tree alone, on test examples."""
+        if self.edges == 1:
+            return None
+        examples = self.examples("test", 0, SHORTCUT_EXAMPLES)
+        document, questions = examples.hidden
+        all_routes = self.encoding.routes
+        along_tree = np.array([all_routes.index((0,) * len(route)) for route in all_routes])
+        misread = Instance(document, questions._replace(route=along_tree[questions.route]))
+        _, guesses = jax.jit(jax.vmap(self.encoding.answers))(misread)
+        accuracy = (np.asarray(guesses) == examples.targets)[examples.scored].mean()
+        return {"name": "by edge 1 at every hop", "accuracy": round(float(accuracy), 4)}
 
     def idle_fields(self) -> dict[str, str]:
         """Each field that another one turns off, with the cause."""
@@ -175,7 +189,7 @@ class ExtendedAtrpp(Atrpp):
         is_record = np.arange(document.key.shape[1]) < document.size[:, None]
         fields = document.key, document.links[..., 0], document.type
         key, parent, value = (np.where(is_record, field, -1) for field in fields)
-        return Lookups(key, parent, value, questions.referent[:, 0, 0])
+        return Lookups(key, parent, value, questions.referent[:, 0, 0], not self.tool_calls)
 
     def diagram(self, tokens: Sequence[str]) -> Diagram | None:
         """These forms are not drawn."""
@@ -183,7 +197,7 @@ class ExtendedAtrpp(Atrpp):
 
     @cached_property
     def rival_routes(self) -> np.ndarray:
-        """For each route's number, that of the route which a model that ignores it would take."""
+        """For each route's number, that of its `rival_route`."""
         all_routes = self.encoding.routes
         return np.array([all_routes.index(routes.rival_route(route)) for route in all_routes])
 
