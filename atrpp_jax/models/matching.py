@@ -11,7 +11,8 @@ from atrpp_jax.errors import bad_value
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.config import ModelConfig
-from atrpp_jax.models.mixer import size_of
+from atrpp_jax.models.mixer import mixer_options, size_of
+from atrpp_jax.models.translated import TranslatedMixer
 
 TOLERANCE = 0.05
 
@@ -58,6 +59,10 @@ def matched(model: Backbone, reference: Backbone, measure: str, length: int) -> 
 def _width_step(model: Backbone) -> int:
     """Every number of heads in the model divides this."""
     heads = [size_of(mixer, "heads") for mixer in model.mixers if mixer.has_heads]
+    for mixer in model.mixers:
+        if isinstance(mixer, TranslatedMixer):  # It cannot declare heads, so its names must tell.
+            named = [getattr(mixer, name) for name in mixer_options(type(mixer)) if "head" in name]
+            heads += [count for count in named if isinstance(count, int) and count > 1]
     if model.config.local.kind == "window":
         heads.append(model.config.heads)
     return math.lcm(*heads) if heads else 2

@@ -7,12 +7,15 @@ import torch
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Config, Mamba2Mixer
 
 import atrpp_jax
+from atrpp_jax.config.resolution import resolve
 from atrpp_jax.interventions import cone, general
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.contract import find_breach
+from experiments.config_files import find_config, load_config
 from experiments.configs import load_ladder
 from tests import builders
 from tests.references import torch_modules
+from tests.test_docs import examples
 
 WIDTH = 12
 
@@ -161,3 +164,10 @@ def test_a_module_climbs_a_ladder_in_a_sweep_and_gets_a_certificate(tmp_path):
     (row,) = atrpp_jax.run(config, tmp_path).table.query("split == 'test'").itertuples()
     assert (row.status, row.frontier, row.store) == ("complete", 8, "")
     assert row.program.endswith("answer") and "forward(x, carry)" in row.certificate_note
+
+
+@pytest.mark.parametrize("option", ["heads", "num_heads"])
+def test_the_example_in_the_docs_is_sized_to_whole_heads(option, tmp_path):
+    (tmp_path / "mine.py").write_text(examples("outside.md")[0].replace("heads", option))
+    (trial,) = resolve(load_config(find_config(str(tmp_path / "mine.py"))))
+    assert trial.model.name == "my_attention" and trial.model.width == 64

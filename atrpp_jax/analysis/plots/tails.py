@@ -12,6 +12,8 @@ from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import tails
 from atrpp_jax.errors import InputError
 
+_INCHES_A_LINE = 0.16
+
 
 @styled
 def flipflop_errors(results: Results) -> Figure:
@@ -35,9 +37,10 @@ def flipflop_errors(results: Results) -> Figure:
     most_answers = max(x_rows["count"].max(), y_rows["count"].max())
     no_errors = 10.0 ** np.floor(np.log10(0.5 / most_answers))
 
-    figure = Figure(figsize=(8, 4.4))
-    axes = figure.add_subplot()
     variants = by_variant(trials)
+    legend_lines = sum(wrapped(variant).count("\n") + 2.5 for variant in variants)
+    figure = Figure(figsize=(8, max(4.4, _INCHES_A_LINE * legend_lines)))
+    axes = figure.add_subplot()
     for index, (variant, seeds) in enumerate(variants.items()):
         names = [stored.name for stored in seeds]
         x, x_bars = _rates_and_bars(x_rows.loc[names], no_errors)
