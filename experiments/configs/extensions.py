@@ -2,8 +2,8 @@
 
     python -m experiments.run --config=extensions:small
 
-Small: a Transformer and the hand-set circuit on one hop in each form. Full: Mamba-2 too, on one and
-two hops and up to 32 nodes.
+Small: a Transformer and the hand-set circuit on one hop in each form, in under an hour on one CPU
+core. Full: Mamba-2 too, on one and two hops and up to 32 nodes.
 """
 
 from ml_collections import ConfigDict
@@ -27,11 +27,15 @@ def get_config(size: str = "small") -> ConfigDict:
         config.task.update(max_nodes=10, num_keys=12)
         config.train.steps = 3000
         config.signature.pairs = 32
-    forms: sweep.Sweep = [
-        {"task.tool_calls": True},
-        {"task.edges": 2},
-        {"task.question": "pair", **_COMPOUND},
-        {"task.question": "equal", **_COMPOUND},
+    forms: _studies.Variants = {
+        "tool calls": {"task.tool_calls": True},
+        "graph": {"task.edges": 2},
+        "pair": {"task.question": "pair", **_COMPOUND},
+        "equal": {"task.question": "equal", **_COMPOUND},
+    }
+    config.sweep = [
+        {"label": f"{form}, {model['model.name']}", **fields, **model}
+        for form, fields in forms.items()
+        for model in models
     ]
-    config.sweep = sweep.product(forms, models)
     return config
