@@ -29,7 +29,7 @@ from tests.running.object_store import ObjectStore
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 logging.set_verbosity(logging.ERROR)
-cone_sizes.SHORT_ROW = 0  # So that patches start from carries on the short rows of tests too.
+cone_sizes.SHORT_ROW = 24  # So that patches start from carries on the short rows of tests too.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
