@@ -34,15 +34,15 @@ def main(flags: argparse.Namespace) -> int:
     configs = entrants.configs(model, flags.full)
     trials = {part: resolve(config, prepare_jax) for part, config in configs.items()}
     workdir = storage.absolute(flags.workdir or _default_workdir(trials[EASY][0]))
-    for part in trials:  # Whatever can be refused is refused before any training.
-        place(trials[part], workdir / part)
+    # Whatever can be refused is refused before any training.
+    folders = {part: list(place(trials[part], workdir / part).values()) for part in trials}
     devices.require(flags.platform)
 
     failures = 0
     for number, part in enumerate(trials, 1):
         say(f"Part {number} of {len(trials)}: {part}")
         failures += run_trials(trials[part], workdir / part)
-    _write_page(trials, workdir, flags.full)
+    _write_page(folders, workdir, flags.full)
     return 1 if failures else 0
 
 
@@ -51,7 +51,9 @@ def _default_workdir(trial: Trial) -> str:
     return f"runs/frontier-{trial.model.name}-{trial.identity[0][:6]}"
 
 
-def _write_page(trials: Mapping[str, Sequence[Trial]], workdir: epath.Path, is_full: bool) -> None:
+def _write_page(
+    folders: Mapping[str, Sequence[epath.Path]], workdir: epath.Path, is_full: bool
+) -> None:
     """Of these trials alone: a first look may share its workdir with a full run."""
     from atrpp_jax.analysis import leaderboard, naming
     from atrpp_jax.analysis.frontier import page
@@ -59,12 +61,11 @@ def _write_page(trials: Mapping[str, Sequence[Trial]], workdir: epath.Path, is_f
     from atrpp_jax.analysis.frontier.standings import standings
     from atrpp_jax.analysis.loading import load_trial
     from atrpp_jax.analysis.results import Results
-    from atrpp_jax.running.placement import place
 
-    results = {}
-    for part in trials:
-        folders = place(trials[part], workdir / part).values()
-        results[part] = Results(naming.named_and_sorted([load_trial(folder) for folder in folders]))
+    results = {
+        part: Results(naming.named_and_sorted([load_trial(folder) for folder in folders[part]]))
+        for part in folders
+    }
     entry = make_entry([stored for part in results for stored in results[part]])
     shipped = shipped_entries()
     storage.write_text(workdir / PAGE_FILE, page.render_page(shipped, entry, results))
