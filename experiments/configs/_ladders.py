@@ -8,10 +8,8 @@ from ml_collections import ConfigDict
 
 from atrpp_jax import default_config, sweep
 from atrpp_jax.circuits.registry import CIRCUITS
-from atrpp_jax.models.registry import SHIPPED
 from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
 
-ENTRANTS = (*SHIPPED, "mamba2+transformer", "gated_deltanet+transformer")
 SEEDS = (0, 1, 2, 3, 4)
 RATES = sweep.values("train.learning_rate", FRONTIER["learning_rates"])
 

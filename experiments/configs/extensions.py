@@ -21,7 +21,7 @@ def get_config(size: str = "small") -> ConfigDict:
     config.model.canon = "A"  # Without it, a model of this size stalls on tool calls.
     models: sweep.Sweep = [{"model.name": "transformer"}, {"model.name": "pointer_jumping"}]
     if _studies.is_full(size):
-        config.task.update(hops=(1, 2), rung_records=(), rung_hops=())
+        config.task.hops = (1, 2)
         models.append({**_studies.MAMBA2, "model.canon": ""})
     else:
         config.task.update(max_nodes=10, num_keys=12)

@@ -28,7 +28,7 @@ from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import IS_NULL, NON_NULL, Diagram, Example, Lookups, PairBatch, Subset
 from atrpp_jax.tasks.pointers import namespace
 
-EXTENDING_FIELDS = ("question", "edges", "tool_calls")
+_PLAIN_VALUES = {"question": "type", "edges": 1, "tool_calls": False}
 MOST_ROUTES = 128
 MOST_PAIRED_TYPES = 64
 
@@ -45,7 +45,7 @@ _PLAIN_ONLY = {
 
 def is_extended(config: TaskConfig) -> bool:
     """Whether it is ATR++ in one of these forms. A config lacks the fields at their defaults."""
-    return config.name == "atrpp" and any(field in config.options for field in EXTENDING_FIELDS)
+    return config.name == "atrpp" and any(field in config.options for field in _PLAIN_VALUES)
 
 
 class ExtendedAtrpp(Atrpp):
@@ -71,14 +71,9 @@ class ExtendedAtrpp(Atrpp):
         return self.null_rate if self.question == "type" else 0.0
 
     @property
-    def question_parts(self) -> int:
-        """How many ancestors a question is about."""
-        return 1 if self.question == "type" else 2
-
-    @property
     def answering_records_needed(self) -> int:
         """Two distinct ancestors can be of one type only if each type has two."""
-        return self.active_types * self.question_parts
+        return self.active_types * self.encoding.question_parts
 
     @cached_property
     def num_answers(self) -> int:
@@ -107,7 +102,7 @@ class ExtendedAtrpp(Atrpp):
         """A guess at one type, at two, or between two answers that are equally likely."""
         if self.question == "equal":
             return 0.5
-        return super().exact_floor(split) ** self.question_parts
+        return super().exact_floor(split) ** self.encoding.question_parts
 
     def make_encoding(self, num_keys: int, max_hops: int) -> Encoding:
         """Its tokens."""
@@ -223,7 +218,7 @@ class ExtendedAtrpp(Atrpp):
             (self.num_types + active,),
             (2, self.num_keys),
             (capacity, 2),
-            (queries, self.question_parts, 2),
+            (queries, self.encoding.question_parts, 2),
             (2, queries),
         ]
         for_slots, for_types, for_keys, for_turns, for_parts, for_odds = map(
@@ -254,8 +249,7 @@ class ExtendedAtrpp(Atrpp):
         return instances.shuffled_turns(draws, graph.size)
 
     def _check_combination(self) -> None:
-        plain = {"question": "type", "edges": 1, "tool_calls": False}
-        field = next(name for name in EXTENDING_FIELDS if getattr(self, name) != plain[name])
+        field = next(name for name, plain in _PLAIN_VALUES.items() if getattr(self, name) != plain)
         setting = f"task.{field}={getattr(self, field)!r}"
         for name, default in _PLAIN_ONLY.items():
             if (value := getattr(self, name)) != default:
