@@ -27,7 +27,6 @@ def main(flags: argparse.Namespace) -> int:
     from atrpp_jax.config.resolution import resolve
     from atrpp_jax.running.placement import place
     from atrpp_jax.running.preparation import prepare_jax
-    from atrpp_jax.running.runner import run_trials
     from experiments import entrants
 
     model = entrants.chosen_model(flags.config, flags.model, flags.overrides)
@@ -35,15 +34,38 @@ def main(flags: argparse.Namespace) -> int:
     trials = {part: resolve(config, prepare_jax) for part, config in configs.items()}
     workdir = storage.absolute(flags.workdir or _default_workdir(trials[EASY][0]))
     # Whatever can be refused is refused before any training.
-    folders = {part: list(place(trials[part], workdir / part).values()) for part in trials}
+    placed = {part: place(trials[part], workdir / part) for part in trials}
     devices.require(flags.platform)
 
-    failures = 0
+    failures, folders = 0, {}
     for number, part in enumerate(trials, 1):
         say(f"Part {number} of {len(trials)}: {part}")
-        failures += run_trials(trials[part], workdir / part)
+        folders[part], failed = _run_part(placed[part], workdir / part)
+        failures += failed
     _write_page(folders, workdir, flags.full)
     return 1 if failures else 0
+
+
+def _run_part(
+    folders: Mapping[Trial, epath.Path], workdir: epath.Path
+) -> tuple[list[epath.Path], int]:
+    """Runs the lowest seed at every rate, then the others at the best.
+
+    Returns the folders of those trials, and how many failed.
+    """
+    from atrpp_jax.analysis.frontier.rate_search import best_rate
+    from atrpp_jax.analysis.loading import load_trial
+    from atrpp_jax.running.runner import run_trials
+
+    lowest = min(trial.seed for trial in folders)
+    searched = [trial for trial in folders if trial.seed == lowest]
+    failures = run_trials(searched, workdir)
+    rate = best_rate([load_trial(folders[trial]) for trial in searched])
+    others = [t for t in folders if t.seed != lowest and t.train.learning_rate == rate]
+    if others:
+        say(f"The other seeds train at the rate {rate}")
+        failures += run_trials(others, workdir)
+    return [folders[trial] for trial in (*searched, *others)], failures
 
 
 def _default_workdir(trial: Trial) -> str:
@@ -86,7 +108,7 @@ def parser() -> Parser:
         "--workdir", help="where results go (default: runs/frontier-<model>-<hash>)"
     )
     parser.add_argument(
-        "--full", action="store_true", help="three seeds and three rates, which make an entry"
+        "--full", action="store_true", help="choose a rate, and run three seeds: an entry"
     )
     parser.add_argument(
         "--platform", choices=devices.PLATFORMS, help="stop unless JAX runs on this"

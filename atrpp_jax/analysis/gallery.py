@@ -13,6 +13,7 @@ from etils import epath
 from atrpp_jax import storage
 from atrpp_jax.analysis import pages, plots, stored_task
 from atrpp_jax.analysis.naming import by_variant, grouped, in_turn
+from atrpp_jax.analysis.plots.frontiers import RATE, STATE_SIZE
 from atrpp_jax.analysis.plots.style import Figure
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, ranked_variants
 from atrpp_jax.analysis.results import Results
@@ -102,9 +103,25 @@ class Gallery:
             "top. rungs.csv has the figures."
         )
         shown = []
-        climbers = [stored for stored in results if stored.rungs]
+        climbers = [stored for stored in results if stored.ladder_unit]
         for unit, trials in grouped(climbers, lambda stored: stored.ladder_unit).items():
             shown += self._figure(f"The ladder of {unit}", text, plots.ladder, Results(trials))
+            shown += self._frontiers(Results(trials), unit)
+        return shown
+
+    def _frontiers(self, results: Results, unit: str) -> Shown:
+        """Against each swept field, and on a ladder of records against the state's size too."""
+        fields = [field for field in _swept_fields(results) if field != RATE][:_MOST_SWEPT_FIELDS]
+        if unit == "records" and (fields or len({stored.trial.name for stored in results}) > 1):
+            fields.append(STATE_SIZE)
+        text = (
+            "A dot's area is its share of the seeds, and a bar is the 95% interval of their mean "
+            f"rung. Each setting has the learning rate that did best on {CHOOSING_SPLIT}."
+        )
+        shown = []
+        for field in fields:
+            title = f"The frontier in {unit} against {field}"
+            shown += self._figure(title, text, plots.frontier_against, results, field)
         return shown
 
     def certificates(self, results: Results) -> Shown:

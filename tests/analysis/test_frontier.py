@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from atrpp_jax import InputError, storage
 from atrpp_jax.analysis import inference, leaderboard
-from atrpp_jax.analysis.frontier import page, parts, standings
+from atrpp_jax.analysis.frontier import forecast, page, parts, standings
 from atrpp_jax.analysis.frontier.entry import shipped_entries
 from atrpp_jax.config.trials import trial_values
 from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
 
 
 def made_up_entry(name, load, hop, store="cache"):
-    """At the middle rate its seeds pass those many rungs, and at the others none."""
+    """At the middle rate its seeds pass those many rungs, and at the others seed 0 passes none."""
 
     def heading(part):
         config = {**trial_values(parts.standard(part)), "seeds": list(range(len(load)))}
@@ -24,10 +24,10 @@ def made_up_entry(name, load, hop, store="cache"):
 
     def ladder(part, passed):
         rungs = len(parts.levels(part))
-        counts = {rate: passed if rate == 0.02 else [0] * len(passed) for rate in parts.RATES}
+        counts = {rate: passed if rate == 0.02 else [0] for rate in parts.RATES}
         runs = [
             {"seed": seed, "learning_rate": rate, "status": "complete", "flops": 1e12}
-            | {"climbed": count, "passed": count, "store": store, "program": "key0 answer"}
+            | {"height": count, "passed": count, "store": store, "program": "key0 answer"}
             | {"accuracies": [1.0] * count + [0.3] * (rungs - count)}
             for rate in parts.RATES
             for seed, count in enumerate(counts[rate])
@@ -35,6 +35,7 @@ def made_up_entry(name, load, hop, store="cache"):
         return {**heading(part), "state_sizes": [100] * rungs, "runs": runs}
 
     answers = {"binding": "residual", "store": store, "program": "key0 key1 answer"}
+    answers |= {"accuracy": 1.0, "signature": {"store_cache": float(store == "cache")}}
     easy = [{"seed": n, "status": "complete", "solved": True, **answers} for n in range(len(load))]
     entry = {
         "format_version": 1,
@@ -77,7 +78,8 @@ def test_the_score_adds_each_seeds_rungs_at_the_chosen_rate():
         (lambda entry: entry["load"]["runs"].pop(0), "at every rate"),
         (lambda entry: entry["easy"]["runs"].pop(), "every seed"),
         (lambda entry: entry["load"]["runs"][3].update(passed=6), "do not fit"),
-        (lambda entry: entry["load"]["config"]["train"].update(learning_rate=0.04), "prefers"),
+        (lambda entry: entry["load"]["runs"][-1].update(height=5.5), "prefers"),
+        (lambda entry: entry["load"]["runs"].pop(2), "each once at the best"),
         (lambda entry: entry["load"]["config"]["train"].update(learning_rate=0.1), "use those"),
         (lambda entry: entry.update(made_up_entry("one", [1], [1])), "too few"),
         (lambda entry: entry["hop"].pop("versions"), "lacks the field 'versions'"),
@@ -106,3 +108,18 @@ def test_yours_is_placed_by_its_mean_and_moves_no_tier():
     text = page.render_page([LOW, HIGH], yours)
     assert "16 records, and 2 hops" in text and "1 pass more and 1 fewer" in text
     assert "first look" in text and "<b>low" not in text and "&lt;b&gt;low" in text
+
+
+def test_a_certificate_forecasts_only_the_frontier_that_follows_it():
+    entries = [
+        made_up_entry(f"{store}{hops}", [records] * 3, [hops] * 3, store)
+        for store, records in (("cache", 5), ("state", 1))
+        for hops in (1, 2, 3, 4)
+    ]
+    load, _, hop, _ = forecast.forecasts(entries)
+    assert load["signature_rmse"] < 0.2 and load["gain_low"] > 0
+    # Leaving one of four high and four low entries out moves the mean of the rest by 2 / 7.
+    assert load["constant_rmse"] == load["accuracy_rmse"] == pytest.approx(2 + 2 / 7)
+    assert hop["gain"] < 0
+    assert "forecast the frontier" in page.render_page(entries)
+    assert forecast.forecasts(entries[:3]) == []

@@ -127,14 +127,21 @@ def test_a_first_look_grows_into_an_entry(tiny_protocol, tmp_path, capsys):
 
     assert command("--full") == 0
     printed = capsys.readouterr()
-    assert "first look" not in printed.out and "8 of 9 trials to run" in printed.err
+    assert "first look" not in printed.out and "2 of 3 trials to run" in printed.err
     entry = json.loads((tmp_path / "entry.json").read_text())
     rungs = load(tmp_path / "load").rungs
+    assert len(rungs) == 5  # Three rates, and two more seeds.
     accuracies = [run["accuracies"][0] for run in entry["load"]["runs"]]
     assert sorted(accuracies) == pytest.approx(sorted(rungs["accuracy"]), abs=1e-4)
 
     workdirs = [str(tmp_path / part) for part in parts.PARTS]
     leaderboard.entry(argparse.Namespace(paths=workdirs, output=str(tmp_path / "entries")))
     assert json.loads((tmp_path / "entries/transformer.json").read_text()) == entry
+    on_validation = {
+        stored.trial.train.learning_rate: stored.metrics[-1]["rung_accuracy"]
+        for stored in load(tmp_path / "load").select(seed=0)
+    }
+    chosen_rate = entry["load"]["config"]["train"]["learning_rate"]
+    assert on_validation[chosen_rate] == max(on_validation.values())
     with pytest.raises(InputError, match="no trial of the easy part"):
         leaderboard.entry(argparse.Namespace(paths=workdirs[:2], output=str(tmp_path / "none")))

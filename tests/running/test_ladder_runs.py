@@ -111,6 +111,18 @@ def test_trials_of_one_pack_climb_at_their_own_pace(whole, tmp_path):
     assert sorted(round(line.get_ydata()[-1]) for line in right.lines) == [0, 2]
 
 
+def test_a_frontier_is_drawn_at_the_rate_that_validation_prefers(tmp_path):
+    results = train(tmp_path, {"sweep": [{"train.learning_rate": rate} for rate in (0.01, 0.02)]})
+    slow, fast = sorted(results, key=lambda stored: stored.trial.train.learning_rate)
+    # One passes every rung on test, and the other climbs higher on validation.
+    for row in slow.evaluation["rungs"]:
+        row.update(accuracy=1.0, count=1000, answers=[])
+    slow.record["training"]["rungs"][-1]["climbed"] = False
+    assert (slow.frontier, fast.frontier) == (12, 0)
+    (axes,) = plots.frontier_against(results, "model.layers").axes
+    assert [list(line.get_ydata()) for line in axes.lines] == [[0]]
+
+
 def test_a_token_budget_also_ends_a_task_without_a_ladder(tmp_path):
     results = train(tmp_path, {"task.rung_records": (), "train.token_budget": 32 * 7 + 31})
     assert results.curves["step"].tolist() == [2, 4, 6, 7]
@@ -138,6 +150,17 @@ def test_a_table_holds_as_many_records_as_it_has_rows(tmp_path):
     assert run_trials(resolve(config), absolute(tmp_path)) == 0
     found = {stored.trial.model.circuit.table_size: stored.frontier for stored in load(tmp_path)}
     assert found == {2: 0, 8: 8, 16: 16}
+
+    results = load(tmp_path)
+    (by_rows,) = plots.frontier_against(results, "model.circuit.table_size").axes
+    assert [label.get_text() for label in by_rows.get_yticklabels()] == ["0", "4", "8", "16"]
+    assert list(by_rows.lines[0].get_ydata()) == [0, 2, 3]
+    tables, bound = plots.frontier_against(results).axes[0].lines
+    sizes = results.rungs.query("level == 4")["state_size"]
+    assert list(tables.get_xdata()) == pytest.approx(sorted(sizes))
+    assert bound.get_xydata().tolist() == [[4, 1], [8, 2], [16, 3]]
+    with pytest.raises(InputError, match=r"model\.circuit\.table_size"):
+        plots.frontier_against(results, "model.circuit.tablesize")
 
 
 @pytest.mark.slow

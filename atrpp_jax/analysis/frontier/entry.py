@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from atrpp_jax import storage
-from atrpp_jax.analysis import ranking
-from atrpp_jax.analysis.frontier import parts
+from atrpp_jax.analysis.frontier import parts, rate_search
 from atrpp_jax.analysis.frontier.parts import Entry
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.config import schema
@@ -85,9 +84,16 @@ def _heading(seeds: Sequence[StoredTrial]) -> dict[str, Any]:
 
 
 def _ladder(trials: Sequence[StoredTrial]) -> dict[str, Any]:
-    """Its `config` has the rate that validation chose, and its `runs` are those of every rate."""
-    chosen = ranking.ranked_variants(trials)[0]
-    runs = sorted(trials, key=lambda stored: (stored.trial.train.learning_rate, stored.trial.seed))
+    """Its `config` has the chosen rate. Its `runs` are the search's, and all at that rate."""
+    rate = rate_search.best_rate(trials)
+    chosen = [stored for stored in trials if stored.trial.train.learning_rate == rate]
+    if left_out := {s.trial.seed for s in trials} - {s.trial.seed for s in chosen}:
+        problem = f"{trials[0].trial.name} lacks these at the rate {rate}, which validation chose"
+        raise bad_value("seeds", sorted(left_out), f"{problem}; run them at it")
+    runs = sorted(
+        {*rate_search.search_trials(trials), *chosen},
+        key=lambda stored: (stored.trial.train.learning_rate, stored.trial.seed),
+    )
     return {
         **_heading(chosen),
         "state_sizes": [rung["state_size"] for rung in chosen[0].record["ladder"]["rungs"]],
@@ -100,7 +106,7 @@ def _climb(stored: StoredTrial) -> dict[str, Any]:
         "seed": stored.trial.seed,
         "learning_rate": stored.trial.train.learning_rate,
         "status": stored.status,
-        "climbed": sum(rung["climbed"] for rung in stored.rungs),  # On validation.
+        "height": rate_search.height(stored),  # On validation.
         "passed": verdict.rungs_passed(stored.evaluation),  # On test.
         "accuracies": [round(rung["accuracy"], _DIGITS) for rung in stored.rungs],
         "flops": sum(rung["flops"] for rung in stored.rungs),

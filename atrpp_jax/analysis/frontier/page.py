@@ -8,6 +8,7 @@ from typing import Any
 
 from atrpp_jax.analysis import inference, pages, plots
 from atrpp_jax.analysis.frontier import parts
+from atrpp_jax.analysis.frontier.forecast import forecasts
 from atrpp_jax.analysis.frontier.parts import Entry
 from atrpp_jax.analysis.frontier.standings import Standing, chosen_rate, chosen_runs, standings
 from atrpp_jax.analysis.plots.standings import standings_figure
@@ -37,6 +38,7 @@ def render_page(
         levels={ladder: parts.levels(ladder) for ladder in parts.LADDERS},
         state_at_records=STATE_AT_RECORDS,
         rows=rows,
+        forecasts=forecasts(entries),
         picture=_image(standings_figure(placed)),
         summary=summary(placed) if yours else [],
         your_figures=_your_figures(your_results or {}),

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import statistics
-
 from atrpp_jax.analysis import inference
-from atrpp_jax.analysis.frontier import parts, standings
+from atrpp_jax.analysis.frontier import parts, rate_search, standings
 from atrpp_jax.analysis.frontier.entry import FORMAT_VERSION
 from atrpp_jax.analysis.frontier.page import table_row
 from atrpp_jax.analysis.frontier.parts import Entry
@@ -46,7 +44,7 @@ def _check_configs(entry: Entry) -> None:
 
 
 def _check_seeds(entry: Entry) -> None:
-    """Both ladders have the same seeds, each at every rate."""
+    """Both ladders have the same seeds, all at the chosen rate and the lowest at every rate."""
     for part in parts.PARTS:
         seeds = entry[part]["config"]["seeds"]
         if len(seeds) < inference.FEWEST_SEEDS:
@@ -58,8 +56,13 @@ def _check_seeds(entry: Entry) -> None:
     seeds = entry[parts.LADDERS[0]]["config"]["seeds"]
     for ladder in parts.LADDERS:
         runs = [(run["learning_rate"], run["seed"]) for run in entry[ladder]["runs"]]
-        if runs != [(rate, seed) for rate in parts.RATES for seed in seeds]:
-            remedy = f"on the {ladder} ladder, run each once at every rate of {parts.RATES}"
+        searched = {(rate, min(seeds)) for rate in parts.RATES}
+        chosen = {(standings.chosen_rate(entry, ladder), seed) for seed in seeds}
+        if runs != sorted(searched | chosen):
+            remedy = (
+                f"on the {ladder} ladder, run the lowest at every rate of {parts.RATES}, and each "
+                "once at the best"
+            )
             raise bad_value("seeds", seeds, remedy)
 
 
@@ -73,7 +76,7 @@ def _check_runs(entry: Entry, ladder: str) -> None:
             len(accuracies) == (rungs if run["status"] == "complete" else 0)
             and all(0 <= accuracy <= 1 for accuracy in accuracies)
             and run["passed"] == [*solved, False].index(False)
-            and 0 <= run["climbed"] <= len(accuracies)
+            and 0 <= run["height"] <= len(accuracies)
         )
         if not fits:
             remedy = f"its figures on the {ladder} ladder do not fit together; make the entry again"
@@ -82,10 +85,8 @@ def _check_runs(entry: Entry, ladder: str) -> None:
 
 def _check_choice_of_rate(entry: Entry, ladder: str) -> None:
     runs, chosen = entry[ladder]["runs"], standings.chosen_rate(entry, ladder)
-    climbed = {
-        rate: statistics.mean(run["climbed"] for run in runs if run["learning_rate"] == rate)
-        for rate in parts.RATES
-    }
-    if climbed[chosen] < max(climbed.values()):
+    lowest = min(run["seed"] for run in runs)
+    heights = {run["learning_rate"]: run["height"] for run in runs if run["seed"] == lowest}
+    if chosen != rate_search.highest(heights):
         remedy = f"validation prefers another on the {ladder} ladder; make the entry again"
         raise bad_value("train.learning_rate", chosen, remedy)

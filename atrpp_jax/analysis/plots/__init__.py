@@ -10,6 +10,7 @@ from atrpp_jax.analysis.plots.by_hand import heads, over_training
 from atrpp_jax.analysis.plots.certificates import certificate
 from atrpp_jax.analysis.plots.depths import least_depth
 from atrpp_jax.analysis.plots.example import attention, example
+from atrpp_jax.analysis.plots.frontiers import frontier_against
 from atrpp_jax.analysis.plots.heatmaps import attribution
 from atrpp_jax.analysis.plots.ladders import ladder
 from atrpp_jax.analysis.plots.signatures import generalisation, signatures, similarity
@@ -27,6 +28,7 @@ __all__ = [
     "certificate",
     "example",
     "flipflop_errors",
+    "frontier_against",
     "generalisation",
     "heads",
     "ladder",

@@ -24,13 +24,7 @@ def ladder(results: Results) -> Figure:
     Args:
         results: Trials that climbed ladders of one unit, such as those of `load_ladder`.
     """
-    trials = [stored for stored in results if stored.rungs]
-    if not trials:
-        raise InputError("no trial has climbed a ladder; run load_ladder or hop_ladder")
-    units = {stored.ladder_unit for stored in trials}
-    if len(units) > 1:
-        raise InputError(f"these ladders count {' and '.join(sorted(units))}; select(task=...) one")
-    unit = units.pop()
+    trials, unit = climbers_and_unit(results)
     levels = sorted({rung["level"] for stored in trials for rung in stored.rungs})
     places = {level: place for place, level in enumerate(levels)}
     trained = [stored for stored in trials if stored.metrics]
@@ -48,6 +42,17 @@ def ladder(results: Results) -> Figure:
         right.set(ylabel=f"training on this many {unit}", ylim=(-0.5, len(levels) - 0.5))
     figure.legend(loc="outside right center")
     return figure
+
+
+def climbers_and_unit(results: Results) -> tuple[list[StoredTrial], str]:
+    """The trials that have climbed a ladder, and the one unit that they all count in."""
+    trials = [stored for stored in results if stored.rungs]
+    if not trials:
+        raise InputError("no trial has climbed a ladder; run load_ladder or hop_ladder")
+    units = {stored.ladder_unit for stored in results if stored.ladder_unit}
+    if len(units) > 1:
+        raise InputError(f"these ladders count {' and '.join(sorted(units))}; select(task=...) one")
+    return trials, units.pop()
 
 
 def _draw_accuracy(axes: Axes, trials: Sequence[StoredTrial], places: Mapping[int, int]) -> None:

@@ -49,17 +49,17 @@ def accuracy_against(results: Results, field: str, split: str = "test") -> Figur
         split: The split to show. Give "validation" if you will choose a value by the plot.
     """
     trials = _scored_with_fields(results, split, [field])
-    values = _sorted_values(trials, field)
+    values = sorted_values(trials, field)
     is_numeric = all(isinstance(value, int | float) for value in values)
     on_scale = is_numeric and len(values) > _MOST_TICKS
     x_of = {value: value if on_scale else index for index, value in enumerate(values)}
 
-    lines = _series(trials, [field])
+    lines = series(trials, [field])
     joined = len(lines) <= _MOST_LINES
     if not joined:
         by_name = grouped(trials, lambda stored: stored.trial.name)
         lines = by_name if len(by_name) <= _MOST_LINES else {"all trials": trials}
-    swept = [name for name, members in lines.items() if len(_sorted_values(members, field)) > 1]
+    swept = [name for name, members in lines.items() if len(sorted_values(members, field)) > 1]
 
     figure = Figure(figsize=(8.6, 3.6))
     axes = figure.add_subplot()
@@ -82,7 +82,7 @@ def accuracy_against(results: Results, field: str, split: str = "test") -> Figur
     floor_lines(axes, floors, floor_label(trials))
 
     if not on_scale:
-        axes.set_xticks(range(len(values)), map(_tick_text, values))
+        axes.set_xticks(range(len(values)), map(tick_text, values))
     elif values[0] > 0 and values[-1] / values[0] > _WIDEST_LINEAR_RATIO:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")  # The default needs the maths that labels lack.
@@ -104,8 +104,8 @@ def accuracy_grid(results: Results, rows: str, columns: str, split: str = "test"
         split: The split to show. Give "validation" if you will choose values by the plot.
     """
     trials = _scored_with_fields(results, split, [rows, columns])
-    row_values, column_values = _sorted_values(trials, rows), _sorted_values(trials, columns)
-    settings = _series(trials, [rows, columns])
+    row_values, column_values = sorted_values(trials, rows), sorted_values(trials, columns)
+    settings = series(trials, [rows, columns])
     shown = list(settings)[:_MOST_LINES]
     figure, grid = panels(len(shown), 2, height=1.2 + 0.35 * min(len(row_values), 12))
     if len(shown) < len(settings):
@@ -125,14 +125,14 @@ def accuracy_grid(results: Results, rows: str, columns: str, split: str = "test"
         _print_means(axes, means)
         for axis, values in ((axes.xaxis, column_values), (axes.yaxis, row_values)):
             stride = math.ceil(len(values) / _MOST_TICKS)
-            axis.set_ticks(range(0, len(values), stride), map(_tick_text, values[::stride]))
+            axis.set_ticks(range(0, len(values), stride), map(tick_text, values[::stride]))
         title = f"{wrapped(name)} ({_floor_range(settings[name], split)})"
         axes.set(title=title, xlabel=columns, ylabel=rows)
     figure.colorbar(image, ax=grid, label=f"mean {split} accuracy")
     return figure
 
 
-def _series(trials: Trials, axis_fields: Sequence[str]) -> dict[str, list[StoredTrial]]:
+def series(trials: Trials, axis_fields: Sequence[str]) -> dict[str, list[StoredTrial]]:
     """Trials by name, and by any field that varies even where those on the axes are fixed."""
 
     def point(stored: StoredTrial) -> tuple[Any, ...]:
@@ -203,7 +203,7 @@ def _floor_range(trials: Trials, split: str) -> str:
     return f"{floor_label(trials)} {span}"
 
 
-def _sorted_values(trials: Trials, field: str) -> list[Any]:
+def sorted_values(trials: Trials, field: str) -> list[Any]:
     """The field's distinct values in order: numbers, then text, then tuples, then None."""
 
     def order(value: Any) -> tuple[Any, ...]:
@@ -212,7 +212,8 @@ def _sorted_values(trials: Trials, field: str) -> list[Any]:
     return sorted({stored.fields[field] for stored in trials}, key=order)
 
 
-def _tick_text(value: Any) -> str:
+def tick_text(value: Any) -> str:
+    """A field's value, short enough for an axis."""
     if isinstance(value, tuple):
-        return ",".join(map(_tick_text, value))
+        return ",".join(map(tick_text, value))
     return f"{value:.3g}" if isinstance(value, float) else wrapped(str(value), 14)
