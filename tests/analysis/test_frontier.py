@@ -12,6 +12,7 @@ from atrpp_jax.analysis.frontier import forecast, page, parts, standings
 from atrpp_jax.analysis.frontier.entry import shipped_entries
 from atrpp_jax.config.trials import trial_values
 from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
+from atrpp_jax.tasks.registry import make_task
 
 
 def made_up_entry(name, load, hop, store="cache"):
@@ -28,7 +29,7 @@ def made_up_entry(name, load, hop, store="cache"):
         runs = [
             {"seed": seed, "learning_rate": rate, "status": "complete", "flops": 1e12}
             | {"height": count, "passed": count, "store": store, "program": "key0 answer"}
-            | {"accuracies": [1.0] * count + [0.3] * (rungs - count)}
+            | {"accuracies": [1.0] * count + [0.25] * (rungs - count)}
             for rate in parts.RATES
             for seed, count in enumerate(counts[rate])
         ]
@@ -62,6 +63,25 @@ def test_the_score_adds_each_seeds_rungs_at_the_chosen_rate():
     (standing,) = standings.standings([HIGH])
     assert standing.score == inference.estimate([9, 9, 10])
     assert (standing.frontiers("load"), standing.frontiers("hop")) == ([64] * 3, [4, 4, 5])
+
+
+@pytest.mark.parametrize(
+    ("passed", "accuracies", "climbed"),
+    [(1, [0.9, 0.38, 1.0], 1.2), (0, [0.1, 1.0], 0), (2, [1.0, 1.0], 2), (0, [], 0)],
+)
+def test_the_next_rung_counts_in_part_and_none_above_it(passed, accuracies, climbed):
+    run = {"passed": passed, "accuracies": accuracies}
+    assert standings.rungs_climbed(run) == pytest.approx(climbed)
+
+
+@pytest.mark.parametrize("ladder", parts.LADDERS)
+def test_every_rung_has_the_protocols_floor(ladder):
+    rungs = make_task(parts.standard(ladder).task).ladder.rungs
+    assert {rung.task.floor("test") for rung in rungs} == {parts.FLOOR}
+
+
+def test_the_protocol_never_changes():
+    assert parts.FINGERPRINT == "9dd83083e321"
 
 
 @pytest.mark.parametrize(
@@ -106,7 +126,7 @@ def test_yours_is_placed_by_its_mean_and_moves_no_tier():
     placed = standings.standings([LOW, HIGH], yours)
     assert [(s.name, s.tier) for s in placed] == [("high", 1), ("mine", None), ("<b>low", 2)]
     text = page.render_page([LOW, HIGH], yours)
-    assert "16 records, and 2 hops" in text and "1 pass more and 1 fewer" in text
+    assert "16 records, and 2 hops" in text and "1 climb more and 1 fewer" in text
     assert "first look" in text and "<b>low" not in text and "&lt;b&gt;low" in text
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from atrpp_jax.analysis import inference
 from atrpp_jax.analysis.frontier import parts
 from atrpp_jax.analysis.frontier.parts import Entry
-from atrpp_jax.analysis.frontier.standings import chosen_runs
+from atrpp_jax.analysis.frontier.standings import chosen_runs, rungs_climbed
 
 # How the names of the components that each predictor reads begin.
 _PREDICTORS = {"the certificate": ("binding_", "store_", "program_"), "all of Sig": ("",)}
@@ -39,17 +39,17 @@ def forecasts(entries: Sequence[Entry]) -> list[dict[str, Any]]:
     accuracy = np.array([run["accuracy"] for run in runs])
     rows = []
     for ladder in parts.LADDERS:
-        rungs_passed = np.array([_mean_rungs(entries[owner], ladder) for owner in owners])
+        heights = np.array([_mean_rungs(entries[owner], ladder) for owner in owners])
         for predictor, prefixes in _PREDICTORS.items():
             used = [name for name in components if name.startswith(prefixes)]
             # A component that is undefined is None in an entry, and becomes NaN here.
             scores = np.array(
                 [[run["signature"].get(name) for name in used] for run in runs], float
             )
-            errors = inference.compare_predictors(scores, accuracy, rungs_passed, np.array(owners))
+            errors = inference.compare_predictors(scores, accuracy, heights, np.array(owners))
             rows.append({"ladder": ladder, "predictor": predictor, **errors})
     return rows
 
 
 def _mean_rungs(entry: Entry, ladder: str) -> float:
-    return statistics.mean(run["passed"] for run in chosen_runs(entry, ladder))
+    return statistics.mean(rungs_climbed(run) for run in chosen_runs(entry, ladder))

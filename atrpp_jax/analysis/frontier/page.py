@@ -74,11 +74,11 @@ def summary(placed: Sequence[Standing]) -> list[str]:
     lower = sum(mean < yours.score.mean for mean in others)
     sentences = [
         f"The frontiers of {yours.name}, by seed: {load} records, and {hop} hops.",
-        f"It passes {yours.score.mean:.1f} rungs.",
+        f"It climbs {yours.score.mean:.1f} rungs.",
     ]
     if others:
         sentences[-1] += (
-            f" Of the {len(others)} other entries, {higher} pass more and {lower} fewer."
+            f" Of the {len(others)} other entries, {higher} climb more and {lower} fewer."
         )
     if len(yours.passed("load")) < inference.FEWEST_SEEDS:
         sentences.append(

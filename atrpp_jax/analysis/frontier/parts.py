@@ -16,6 +16,7 @@ FINGERPRINT = schema.fingerprint(FRONTIER)
 RATES = FRONTIER["learning_rates"]
 LADDERS = ("load", "hop")
 EASY = "easy"
+FLOOR = 1 / FRONTIER["parts"]["load"]["task"]["active_types"]  # On every rung of both ladders.
 PARTS = (*LADDERS, EASY)
 
 # The protocol sets these fields of `model`. All its others are the entrant's to choose.

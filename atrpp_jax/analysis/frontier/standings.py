@@ -1,6 +1,6 @@
 """How entries are scored, ordered and put in tiers.
 
-A seed's score is the number of rungs that it passes, on both ladders together.
+A seed's score is the number of rungs that it climbs, on both ladders together.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any
 from atrpp_jax.analysis import inference
 from atrpp_jax.analysis.frontier import parts
 from atrpp_jax.analysis.frontier.parts import Entry
+from atrpp_jax.interventions.protocol import SOLVED_ACCURACY
 
 Run = dict[str, Any]  # An item of a part's `runs`.
 
@@ -59,12 +60,27 @@ def chosen_runs(entry: Entry, part: str) -> list[Run]:
     return [run for run in runs if run["learning_rate"] == chosen_rate(entry, part)]
 
 
+def rungs_climbed(run: Run) -> float:
+    """The rungs that it passes, plus how far it is from the floor to the pass mark on the next.
+
+    Without that part, two seeds at 89% and 91% would differ by a whole rung.
+
+    >>> rungs_climbed({"passed": 2, "accuracies": [1.0, 0.95, 0.575, 0.3]})
+    2.5
+    """
+    passed, accuracies = run["passed"], run["accuracies"]
+    if passed == len(accuracies):  # It is at the top, or it failed.
+        return passed
+    share = (accuracies[passed] - parts.FLOOR) / (SOLVED_ACCURACY - parts.FLOOR)
+    return passed + max(share, 0)
+
+
 def score(entry: Entry) -> inference.Estimate:
     """The mean over seeds, with its 95% interval. A failed run passes no rung."""
-    totals: dict[int, int] = collections.defaultdict(int)
+    totals: dict[int, float] = collections.defaultdict(float)
     for ladder in parts.LADDERS:
         for run in chosen_runs(entry, ladder):
-            totals[run["seed"]] += run["passed"]
+            totals[run["seed"]] += rungs_climbed(run)
     return inference.estimate(list(totals.values()))
 
 

@@ -69,7 +69,7 @@ def _draw_scores(axes: Axes, standings: Sequence[Standing]) -> None:
             named_tiers.add(standing.tier)
             axes.text(most - 0.2, row, f"tier {standing.tier}", ha="right", va="center")
     axes.set(xlim=(0, most), xticks=range(0, most + 1, 3))
-    axes.set_xlabel("rungs passed, with 95% interval")
+    axes.set_xlabel("rungs climbed, with 95% interval")
 
 
 def _shade_rows(axes: Axes, standings: Sequence[Standing]) -> None:
