@@ -29,7 +29,7 @@ from atrpp_jax.models.registry import forget_compiled_mixers, is_shipped
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.curriculum import HOW_TO_TURN_OFF, NO_CURRICULUM
 from atrpp_jax.tasks.examples import MAX_SEQUENCE_LENGTH
-from atrpp_jax.tasks.registry import is_shipped_task, make_task
+from atrpp_jax.tasks.registry import is_shipped_task, make_task, parse_task
 from atrpp_jax.training.config import TrainConfig
 
 MAX_TRIALS = 100_000
@@ -108,6 +108,7 @@ def _parsed_variants(values: Mapping[str, Any], entries: Sequence[Any]) -> list[
 
 def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
     """Checks a trial, fills in what is derived, and resets what cannot affect it."""
+    trial = _with_rungs(trial)
     task = make_task(trial.task)
     _check_length(task)
     if trial.is_circuit:
@@ -168,6 +169,18 @@ def _sized(trial: Trial, base: Mapping[str, Any]) -> ModelConfig:
     wanted = assemble(trial.task, reference).model
     sized = matched(built, wanted, trial.match, task.sequence_length("train"))
     return dataclasses.replace(sized, source=model.source)
+
+
+def _with_rungs(trial: Trial) -> Trial:
+    """Writes `train.climb` out as the task's rungs. It stays set where there can be none."""
+    if not trial.train.climb or trial.train.data_dir:
+        return trial
+    task = make_task(trial.task)
+    if not task.ladder:
+        if not (rungs := task.rungs_up_to_itself()):
+            return trial
+        trial = dataclasses.replace(trial, task=parse_task({**trial.task.as_dict(), **rungs}))
+    return schema.replaced(trial, {"train.climb": False})
 
 
 def _data_set(trial: Trial) -> str:

@@ -217,6 +217,10 @@ class Task:
         """The rungs that training climbs, if there are any."""
         return None
 
+    def rungs_up_to_itself(self) -> dict[str, Any]:
+        """The fields that give it a ladder whose top is the task itself. Empty if none can."""
+        return {}
+
     @property
     def rung_tasks(self) -> tuple[Task, ...]:
         """The task of each rung, or nothing without a ladder."""

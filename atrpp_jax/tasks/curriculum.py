@@ -17,6 +17,7 @@ from atrpp_jax.config.schema import setting, share
 HOW_TO_TURN_OFF = "set train.curriculum.hint_rate and zero_hop_share to 0"
 
 _HINT_FIELDS = ("referent_first", "early_exit_share", "final_rate_share", "gate", "fade_steps")
+_FEWEST_LAYERS_WITH_EXITS = 3  # Neither the first block nor the last is one.
 
 
 class Aids(NamedTuple):
@@ -45,6 +46,14 @@ class CurriculumConfig:
     gate: float = share(0.7, "Hints fade in steps whose accuracy at the most hops is above this.")
     fade_steps: int = setting(
         250, "How many such steps remove the hints.", minimum=1, maximum=10**9, traced=True
+    )
+    lasting_exit_share: float = setting(
+        0.0,
+        "Without hints, or after them, the share of the loss that is read from earlier blocks.",
+        minimum=0,
+        maximum=0.95,
+        traced=True,
+        counts_at_default=False,
     )
 
     @property
@@ -76,7 +85,8 @@ class CurriculumConfig:
 
     def exit_share_at(self, curriculum_step: Any) -> Any:
         """The share of the loss that is read from earlier blocks."""
-        return self.early_exit_share * self.hints_last(curriculum_step)
+        hinting = self.hints_last(curriculum_step)
+        return jnp.where(hinting, self.early_exit_share, self.lasting_exit_share)
 
     def next_step(self, curriculum_step: Any, accuracy: Any) -> Any:
         """The curriculum's step after a training step with this accuracy."""
@@ -84,23 +94,29 @@ class CurriculumConfig:
 
     def idle_fields(self, layers: int) -> dict[str, str]:
         """Each field that cannot act, with the cause."""
+        idle = {}
+        if layers < _FEWEST_LAYERS_WITH_EXITS:
+            cause = f"with fewer than {_FEWEST_LAYERS_WITH_EXITS} layers"
+            idle = dict.fromkeys(("early_exit_share", "lasting_exit_share"), cause)
         if not self.hint_rate:
-            return dict.fromkeys(_HINT_FIELDS, "without hints")
-        return {"early_exit_share": "with fewer than 3 layers"} if layers < 3 else {}
+            idle |= dict.fromkeys(_HINT_FIELDS, "without hints")
+        return idle
 
     def in_words(self, hint_name: str, layers: int, hints_left: float | None = None) -> list[str]:
         """The aids that act, for tables. `hints_left` is their rate at the end of training."""
         aids = []
         if self.zero_hop_share:
             aids.append(f"{self.zero_hop_share:.0%} 0-hop queries")
-        if not self.hint_rate:
-            return aids
-        end = "" if hints_left is None else f" to {hints_left:.2f}"
-        aids.append(f"{hint_name} from {self.hint_rate:.2f}{end}")
-        if self.referent_first:
+        if self.hint_rate:
+            end = "" if hints_left is None else f" to {hints_left:.2f}"
+            aids.append(f"{hint_name} from {self.hint_rate:.2f}{end}")
+        if self.hint_rate and self.referent_first:
             aids.append("referent-first queries")
-        if self.early_exit_share and layers > 2:  # Neither the first block nor the last is one.
-            aids.append("early exits")
+        if layers >= _FEWEST_LAYERS_WITH_EXITS:
+            if self.lasting_exit_share:
+                aids.append("early exits to the end")
+            elif self.hint_rate and self.early_exit_share:
+                aids.append("early exits")
         return aids
 
 

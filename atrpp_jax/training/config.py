@@ -103,6 +103,11 @@ class TrainConfig:
         minimum=1,
         counts_at_default=False,
     )
+    climb: bool = setting(
+        False,
+        "Reach the task on a ladder: first its hops on small documents, then its size.",
+        counts_at_default=False,
+    )
     climb_accuracy: float = setting(
         0.95,
         "On a ladder, move up at this validation accuracy, once hints are gone.",

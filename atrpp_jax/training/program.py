@@ -18,7 +18,7 @@ Hyperparameters = dict[str, Any]  # The traced fields of `train`, by dotted name
 _HOST_FIELDS = (
     "data_dir", "init_from", "continue_from", "origin", "validate_every", "validation_examples",
     "stop_accuracy", "checkpoint_every", "keep_every", "keep_log_spaced", "token_budget",
-    "climb_accuracy",
+    "climb", "climb_accuracy",
 )  # fmt: skip
 
 

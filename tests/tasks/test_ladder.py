@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from atrpp_jax import InputError
+from atrpp_jax.config.cautions import cautions
 from atrpp_jax.config.resolution import resolve
 from tests import builders, solver
 
@@ -106,3 +107,38 @@ def test_a_ladder_is_measured_in_whatever_rises(fields, unit, levels):
 def test_a_ladder_that_cannot_be_climbed_is_refused(fields, train, message):
     with pytest.raises(InputError, match=message):
         resolve({"task": {**CYCLES, **fields}, "train": train})
+
+
+def climbing(**fields):
+    (trial,) = resolve({"task": fields, "train": {"climb": True}})
+    return trial
+
+
+def test_a_climb_is_the_same_trial_as_its_rungs_written_out():
+    fields = {"max_nodes": 32, "num_keys": 40, "hops": (1, 2, 3, 4)}
+    rungs = {"rung_records": (7, 9, 11, 13, 20, 32), "rung_hops": (1, 2, 3, 4, 4, 4)}
+    assert climbing(**fields) == resolve({"task": fields | rungs})[0]
+    assert climbing(**CYCLES, **BOTH) == resolve({"task": CYCLES | BOTH})[0]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"max_nodes": 128, "num_keys": 128, "hops": tuple(range(1, 9))},
+        {"max_nodes": 24, "num_keys": 24, "hops": (0, 3), "min_distance": 8},
+        {"max_nodes": 20, "min_nodes": 20, "num_keys": 30, "grammar": "deep", "active_types": 2},
+        {**CYCLES, "hops": (2, 5)},
+    ],
+)
+def test_a_climb_ends_on_the_task_itself(fields):
+    task, top = builders.task(**fields), climbing(**fields).assembly.task.rung_tasks[-1]
+    assert (top.capacity("train"), top.num_keys) == (task.capacity("train"), task.num_keys)
+    assert top.hops == (max(task.hops),) and top.token_names() == task.token_names()
+
+
+@pytest.mark.parametrize("fields", [{"name": "flipflop"}, {"tool_calls": True}])
+def test_a_task_without_rungs_trains_as_it_is_and_says_so(fields):
+    trial = climbing(**fields)
+    assert not trial.assembly.task.ladder
+    assert "train.climb=True does nothing" in cautions([trial])[trial][0]

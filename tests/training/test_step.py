@@ -119,6 +119,15 @@ def test_an_early_exit_is_the_model_cut_off_there_and_ends_with_the_hints():
         )
         assert (with_exits != without) == differs
 
+    def gradient_norm(curriculum_step, field):
+        shares = {"curriculum.early_exit_share": np.float32(0), field: np.float32(0.6)}
+        state = start._replace(curriculum_step=np.int32(curriculum_step))
+        return train(program, hyperparameters_of(CONFIG, 0) | shares, state, batch).totals[-1]
+
+    hinted = gradient_norm(0, "curriculum.early_exit_share")
+    assert gradient_norm(CONFIG.curriculum.fade_steps, "curriculum.lasting_exit_share") == hinted
+    assert gradient_norm(0, "curriculum.lasting_exit_share") != hinted
+
 
 @pytest.mark.slow
 def test_the_rate_falls_with_the_hints_and_not_without_them():

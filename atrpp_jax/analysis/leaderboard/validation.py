@@ -107,8 +107,7 @@ def _check_training(entry: Entry, trial: Trial) -> None:
     if trial.train.origin:
         remedy = "that trial's recipe is not in the entry; train from scratch"
         raise bad_value("train.origin", trial.train.origin, remedy)
-    aids = trial.train.curriculum
-    has_aids = bool(aids.hint_rate or aids.zero_hop_share)
+    has_aids = bool(trial.train.curriculum.in_words("hints", trial.model.layers))
     declares_aids = entry["curriculum"] != "none"
     if has_aids != declares_aids:
         remedy = "it disagrees with the config; declare it as it was"

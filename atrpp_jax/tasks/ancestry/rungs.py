@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from atrpp_jax.errors import bad_value
 
 MOST_RUNGS = 32
+
+_MOST_GROWTH = 1.6  # From one rung's records to the next one's, on the way to the task's own size.
+_GROWTH_FOR_ROOM = 1.25
 
 
 class Size(NamedTuple):
@@ -41,6 +45,33 @@ def rung_sizes(rung_records: Sequence[int], rung_hops: Sequence[int], own: Size)
             raise bad_value("task.rung_hops", rung_hops, "put them in rising order")
         if upper.records < lower.records or upper == lower:
             raise bad_value(field, value, "put them in rising order, with no rung twice")
+    return sizes
+
+
+def sizes_up_to(
+    top: Size, hop_counts: Sequence[int], active_types: int, is_possible: Callable[[Size], bool]
+) -> list[Size]:
+    """A rung for each hop count, and then records that grow by equal factors up to `top`.
+
+    k hops start on 2k + `active_types` + 1 records, or on more if no document of that size exists.
+
+    >>> [tuple(size) for size in sizes_up_to(Size(32, 2), (1, 2), 4, lambda size: True)]
+    [(7, 1), (9, 2), (14, 2), (21, 2), (32, 2)]
+    """
+    sizes, records = [], 0
+    for hops in hop_counts:
+        records = max(records, 2 * hops + active_types + 1)
+        while records < top.records and not is_possible(Size(records, hops)):
+            records = math.ceil(records * _GROWTH_FOR_ROOM)
+        records = min(records, top.records)
+        sizes.append(Size(records, hops))
+
+    growth = top.records / records
+    count = math.ceil(math.log(growth, _MOST_GROWTH))
+    for number in range(1, count + 1):
+        size = Size(round(records * growth ** (number / count)), top.hops)
+        if size == top or is_possible(size):
+            sizes.append(size)
     return sizes
 
 

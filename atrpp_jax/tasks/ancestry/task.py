@@ -193,6 +193,13 @@ class AncestryTask(Task):
             tasks[-1]._rungs_so_far = tuple(tasks)
         return Ladder(unit, tuple(map(Rung, levels, tasks)))
 
+    def rungs_up_to_itself(self) -> dict[str, Any]:
+        """Each hop count on a small document, and then the most hops on ever larger ones."""
+        own_size = rungs.Size(self.capacity("train"), max(self.hops))
+        sizes = rungs.sizes_up_to(own_size, self.scored_hops, self.active_types, self._is_possible)
+        records, hops = zip(*sizes, strict=True)
+        return {"rung_records": records, "rung_hops": hops}
+
     def exact_floor(self, split: str) -> float:
         """A guess at one of the document's types, or at NULL if that is likelier."""
         return max((1 - self.null_share) / self.active_types, self.null_share)
@@ -348,6 +355,13 @@ class AncestryTask(Task):
             raise bad_value(f"task.{field}", getattr(self, field), problem) from None
         task.config, task.encoding = self.config, self.encoding
         return task
+
+    def _is_possible(self, size: rungs.Size) -> bool:
+        try:
+            self._rung(size)
+        except InputError:
+            return False
+        return True
 
     def _from_any_rung(self, key: PRNGKeyArray) -> tuple[Conditions, Float[Array, " hops+1"]]:
         """Draws the size of a training document, and gives the chances of its hop counts."""

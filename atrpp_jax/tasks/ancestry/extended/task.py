@@ -94,6 +94,10 @@ class ExtendedAtrpp(Atrpp):
         accuracy = (np.asarray(guesses) == examples.targets)[examples.scored].mean()
         return {"name": "by edge 1 at every hop", "accuracy": round(float(accuracy), 4)}
 
+    def rungs_up_to_itself(self) -> dict[str, Any]:
+        """These forms have no ladder."""
+        return {}
+
     def idle_fields(self) -> dict[str, str]:
         """Each field that another one turns off, with the cause."""
         return {} if self.question == "type" else {"null_rate": "in a compound question"}
