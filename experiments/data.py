@@ -134,8 +134,9 @@ def audit(flags: argparse.Namespace) -> int:
 
 
 def _trials(flags: argparse.Namespace) -> list[Trial]:
-    """The data set that the config would read need not exist yet."""
-    return resolve(with_overrides(chosen_config(flags)[1], {"train.data_dir": ""}))
+    """The data set that the config would read need not exist yet, and it has no rungs."""
+    overrides = {"train.data_dir": "", "train.climb": False}
+    return resolve(with_overrides(chosen_config(flags)[1], overrides))
 
 
 def _first_trial(flags: argparse.Namespace) -> Trial:

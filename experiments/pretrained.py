@@ -23,11 +23,13 @@ def main(flags: argparse.Namespace) -> int:
     """Stores a trial for each task of the config, and writes the report."""
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise InputError("this needs PyTorch and transformers; install with the extra [torch]")
+    from atrpp_jax.config.overrides import with_overrides
     from atrpp_jax.config.resolution import resolve
 
     flags.overrides = _COUNTS | flags.overrides
     file, config = chosen_config(flags)
-    trials, workdir = resolve(config), chosen_workdir(flags, file)
+    trials = resolve(with_overrides(config, {"train.climb": False}))  # Nothing is trained here.
+    workdir = chosen_workdir(flags, file)
 
     import transformers  # These are slow to import.
 

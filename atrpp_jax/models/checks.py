@@ -36,6 +36,8 @@ _ATTENTION_FIELDS = (
 def checked_model(config: ModelConfig) -> ModelConfig:
     """The settings with `source` filled in, and without those that cannot affect this model."""
     pattern = named_mixers(config)
+    if config.looped_blocks == 1:  # In a hybrid, the shortest loop is its pattern.
+        config = dataclasses.replace(config, looped_blocks=len(pattern))
     _check_backbone(config)
     config = dataclasses.replace(
         config,

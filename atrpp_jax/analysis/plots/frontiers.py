@@ -15,7 +15,7 @@ from atrpp_jax.analysis.plots.style import FLOOR_LINE, Figure, colour, marks, st
 from atrpp_jax.analysis.plots.sweeps import series, sorted_values, tick_text
 from atrpp_jax.analysis.ranking import ranked_variants
 from atrpp_jax.analysis.results import Results
-from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.analysis.stored_trial import Look, StoredTrial
 from atrpp_jax.config import schema
 from atrpp_jax.errors import bad_value, choose_from
 
@@ -78,7 +78,8 @@ def _draw_by_state(axes: Axes, trials: Trials, levels: Sequence[int]) -> None:
             (statistics.geometric_mean(map(_state_size, seeds)), seeds)
             for seeds in by_variant(members).values()
         ]
-        _draw_line(axes, sorted(points, key=lambda point: point[0]), levels, name)
+        look = members[0].look._replace(paleness=0.0)  # One line stands for all its variants.
+        _draw_line(axes, sorted(points, key=lambda point: point[0]), levels, look, name)
     axes.set(xscale="log", xlabel="numbers in the state")
     axes.xaxis.set_major_formatter("{x:,.0f}")  # The default needs the maths that labels lack.
 
@@ -94,16 +95,15 @@ def _draw_by_field(axes: Axes, trials: Trials, levels: Sequence[int], field: str
         offset = _SPREAD * ((number + 0.5) / len(lines) - 0.5)
         by_place = grouped(members, lambda stored: values.index(stored.fields[field]))
         points = [(place + offset, by_place[place]) for place in sorted(by_place)]
-        _draw_line(axes, points, levels, name)
+        _draw_line(axes, points, levels, members[0].look, name)
     axes.set_xticks(range(len(values)), map(tick_text, values))
     axes.set_xlabel(field)
 
 
 def _draw_line(
-    axes: Axes, points: Sequence[tuple[float, Trials]], levels: Sequence[int], name: str
+    axes: Axes, points: Sequence[tuple[float, Trials]], levels: Sequence[int], look: Look, name: str
 ) -> None:
     """Each point is an x and its seeds. A dot's area is its share of them."""
-    look = points[0][1][0].look
     means = []
     for x, seeds in points:
         places = [levels.index(stored.frontier or 0) for stored in seeds]
