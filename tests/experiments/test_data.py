@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from experiments import data
 from tests import solver
 from tests.commands import run
 
@@ -33,3 +34,9 @@ def test_the_audit_passes_on_every_split(config):
 def test_the_audit_fails_on_the_parents_first_order():
     flags = ["--config=atrpp", "--config.task.order=parents_first", "--split=test", "--count=2048"]
     assert "LEAK" in run("experiments.data", "audit", *flags, code=1).stdout
+
+
+def test_data_is_of_the_task_itself_though_training_would_climb():
+    flags = data.parser().parse_args(["sample", "--config=quickstart"])
+    flags.overrides = {"train.climb": "True"}
+    assert not any(task.ladder for task in data._tasks(flags))

@@ -165,3 +165,8 @@ def test_dense_layers_start_as_in_gpt2_if_a_scale_is_given(scale, reading, writi
     }
     expected = {path: writing if path[-2] == "output" else reading for path in kernels}
     assert len(kernels) == 12 and kernels == pytest.approx(expected, rel=0.05)
+
+
+def test_one_looped_block_of_a_hybrid_is_its_whole_pattern():
+    (trial,) = resolve({"model": {"name": "lstm+mamba", "looped_blocks": 1}})
+    assert trial.model.looped_blocks == 2
