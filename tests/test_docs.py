@@ -27,7 +27,7 @@ def test_the_mixer_in_the_docs_gets_a_signature_and_an_edit_never_reuses_it(tmp_
     (tmp_path / "my_config.py").write_text(code)
     run("experiments.run", "--config=my_config.py", cwd=tmp_path)
     (row,) = results(tmp_path / "runs/my_config", "signatures.csv")
-    assert row["model"] == "gated_average" and float(row["query_score"]) > 0
+    assert row["model"] == "gated_average" and float(row["edited_score"]) > 0.9
     (tmp_path / "my_config.py").write_text(code.replace("(1 - keep) *", "(2 - keep) *"))
     assert (
         "model.source"
