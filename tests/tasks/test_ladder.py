@@ -57,7 +57,7 @@ def test_a_lower_rung_of_trees_keeps_its_sizes_keys_and_floor_inside_a_higher_on
     assert all(reading.is_tree for reading in readings)
     small = [reading for reading in readings if len(reading.type) <= 8]
     assert {len(reading.type) for reading in small} == alone
-    assert {int(key) for reading in small for key in reading.type} == set(range(16))
+    assert {int(key) for reading in small for key in reading.type} == set(range(11))
     assert {hops for reading in small for _, hops, _ in reading.queries} == {1}
     assert {int(key) for reading in readings for key in reading.type} == set(range(32))
     for reading in small:
@@ -116,7 +116,7 @@ def climbing(**fields):
 
 def test_a_climb_is_the_same_trial_as_its_rungs_written_out():
     fields = {"max_nodes": 32, "num_keys": 40, "hops": (1, 2, 3, 4)}
-    rungs = {"rung_records": (7, 9, 11, 13, 20, 32), "rung_hops": (1, 2, 3, 4, 4, 4)}
+    rungs = {"rung_records": (7, 9, 11, 13, 16, 19, 22, 27, 32), "rung_hops": (1, 2, 3, *[4] * 6)}
     assert climbing(**fields) == resolve({"task": fields | rungs})[0]
     assert climbing(**CYCLES, **BOTH) == resolve({"task": CYCLES | BOTH})[0]
 
@@ -129,6 +129,8 @@ def test_a_climb_is_the_same_trial_as_its_rungs_written_out():
         {"max_nodes": 24, "num_keys": 24, "hops": (0, 3), "min_distance": 8},
         {"max_nodes": 20, "min_nodes": 20, "num_keys": 30, "grammar": "deep", "active_types": 2},
         {**CYCLES, "hops": (2, 5)},
+        {**CYCLES, "num_keys": 12, "active_types": 2},
+        {**CYCLES, "num_keys": 1024, "hops": tuple(range(1, 21))},
     ],
 )
 def test_a_climb_ends_on_the_task_itself(fields):

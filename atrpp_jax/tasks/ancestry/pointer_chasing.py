@@ -22,6 +22,11 @@ class PointerChasing(AncestryTask):
         "cycle", "One random cycle, or a random function.", choices=("cycle", "function")
     )
 
+    @property
+    def spare_records(self) -> int:
+        """Any record can be an answer, so one hop needs only a record of each active type."""
+        return max(self.active_types - 2, 1)
+
     def setup(self) -> None:
         """Checks the fields, and works out what follows from them."""
         super().setup()

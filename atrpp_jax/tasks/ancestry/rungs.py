@@ -11,8 +11,9 @@ from atrpp_jax.errors import bad_value
 
 MOST_RUNGS = 32
 
-_MOST_GROWTH = 1.6  # From one rung's records to the next one's, on the way to the task's own size.
-_GROWTH_FOR_ROOM = 1.25
+# From one rung's records to the next one's, on the way to the task's own size. A model that has
+# passed 4 hops on a cycle of 10 records falls to the floor on one of 16.
+_MOST_GROWTH = 1.25
 
 
 class Size(NamedTuple):
@@ -49,30 +50,42 @@ def rung_sizes(rung_records: Sequence[int], rung_hops: Sequence[int], own: Size)
 
 
 def sizes_up_to(
-    top: Size, hop_counts: Sequence[int], active_types: int, is_possible: Callable[[Size], bool]
+    top: Size, hop_counts: Sequence[int], spare_records: int, is_possible: Callable[[Size], bool]
 ) -> list[Size]:
     """A rung for each hop count, and then records that grow by equal factors up to `top`.
 
-    k hops start on 2k + `active_types` + 1 records, or on more if no document of that size exists.
+    k hops start on 2k + `spare_records` records, or on more if no document of that size exists.
 
-    >>> [tuple(size) for size in sizes_up_to(Size(32, 2), (1, 2), 4, lambda size: True)]
-    [(7, 1), (9, 2), (14, 2), (21, 2), (32, 2)]
+    >>> [tuple(size) for size in sizes_up_to(Size(16, 2), (1, 2), 5, lambda size: True)]
+    [(7, 1), (9, 2), (11, 2), (13, 2), (16, 2)]
     """
     sizes, records = [], 0
     for hops in hop_counts:
-        records = max(records, 2 * hops + active_types + 1)
+        records = max(records, 2 * hops + spare_records)
         while records < top.records and not is_possible(Size(records, hops)):
-            records = math.ceil(records * _GROWTH_FOR_ROOM)
+            records = math.ceil(records * _MOST_GROWTH)
         records = min(records, top.records)
         sizes.append(Size(records, hops))
 
     growth = top.records / records
-    count = math.ceil(math.log(growth, _MOST_GROWTH))
+    count = min(math.ceil(math.log(growth, _MOST_GROWTH)), max(MOST_RUNGS - len(sizes), 1))
     for number in range(1, count + 1):
         size = Size(round(records * growth ** (number / count)), top.hops)
-        if size == top or is_possible(size):
+        if size != sizes[-1] and (size == top or is_possible(size)):
             sizes.append(size)
     return sizes
+
+
+def keys_for(records: int, own_records: int, own_keys: int) -> int:
+    """The keys of a rung: records * (own_keys / own_records) ^ min(1, records / own_records).
+
+    So a small rung has few to spare. Each spare key makes the first hops much slower to learn.
+
+    >>> [keys_for(records, 32, 64) for records in (7, 13, 20, 32, 64)]
+    [8, 17, 31, 64, 128]
+    """
+    keys_per_record = (own_keys / own_records) ** min(1, records / own_records)
+    return round(records * keys_per_record)
 
 
 def check_task_is_trained(sizes: Sequence[Size], records: int, hops: Sequence[int]) -> None:

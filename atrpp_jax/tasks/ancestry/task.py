@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -17,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from atrpp_jax.config.options import option
 from atrpp_jax.config.schema import check_distinct, setting
 from atrpp_jax.errors import InputError, bad_value
-from atrpp_jax.tasks.ancestry import corruptions, documents, roles, rungs
+from atrpp_jax.tasks.ancestry import corruptions, documents, roles, rung_tasks, rungs
 from atrpp_jax.tasks.ancestry.breakdown import ancestry_subsets
 from atrpp_jax.tasks.ancestry.documents import Document, Graph, Instance
 from atrpp_jax.tasks.ancestry.encoding import Encoding
@@ -32,8 +31,8 @@ from atrpp_jax.tasks.examples import (
     PairBatch,
     Subset,
 )
-from atrpp_jax.tasks.ladder import Ladder, Rung, mixture
-from atrpp_jax.tasks.pointers import ancestors, anywhere_on_path, gather, namespace, weighted_index
+from atrpp_jax.tasks.ladder import Ladder
+from atrpp_jax.tasks.pointers import ancestors, anywhere_on_path, gather, namespace
 
 MAX_NODES = 1024
 MAX_VOCABULARY = 2**21
@@ -114,6 +113,11 @@ class AncestryTask(Task):
         """How many records of a document must be possible answers at every hop count."""
         return self.active_types
 
+    @property
+    def spare_records(self) -> int:
+        """A climb meets k hops on a document of 2k records and this many more."""
+        return self.active_types + 1
+
     def setup(self) -> None:
         """Checks the fields, and works out what follows from them."""
         check_distinct("task.hops", self.hops)
@@ -122,11 +126,12 @@ class AncestryTask(Task):
         if self.active_types > self.num_types:
             remedy = f"use at most task.num_types={self.num_types}, or raise that"
             raise bad_value("task.active_types", self.active_types, remedy)
-        own_size = rungs.Size(self.capacity("train"), max(self.hops))
+        self.own_size = own_size = rungs.Size(self.capacity("train"), max(self.hops))
         self._rung_sizes = rungs.rung_sizes(self.rung_records, self.rung_hops, own_size)
-        self._rungs_so_far: Sequence[AncestryTask] = ()  # A rung's task has those up to its own.
+        self.rungs_so_far: Sequence[AncestryTask] = ()  # A rung's task has those up to its own.
         sizes = [own_size, *self._rung_sizes]
-        most_keys = max(self._keys_for(size.records) for size in sizes)
+        most_records = max(size.records for size in sizes)
+        most_keys = rungs.keys_for(most_records, own_size.records, self.num_keys)
         self.encoding = self.make_encoding(most_keys, max(size.hops for size in sizes))
         self.scored_hops = tuple(sorted(hops for hops in self.hops if hops))
         rungs.check_task_is_trained(self._rung_sizes, own_size.records, self.scored_hops)
@@ -182,21 +187,13 @@ class AncestryTask(Task):
 
     @cached_property
     def ladder(self) -> Ladder | None:
-        """A task for each rung. Its keys grow in step with its records."""
-        sizes = self._rung_sizes
-        if not sizes:
-            return None
-        unit, levels = rungs.unit_and_levels(sizes, bool(self.rung_hops))
-        tasks: list[AncestryTask] = []
-        for size in sizes:
-            tasks.append(self._rung(size))
-            tasks[-1]._rungs_so_far = tuple(tasks)
-        return Ladder(unit, tuple(map(Rung, levels, tasks)))
+        """A task for each rung, if the task has any."""
+        return rung_tasks.ladder_of(self, self._rung_sizes) if self._rung_sizes else None
 
     def rungs_up_to_itself(self) -> dict[str, Any]:
         """Each hop count on a small document, and then the most hops on ever larger ones."""
-        own_size = rungs.Size(self.capacity("train"), max(self.hops))
-        sizes = rungs.sizes_up_to(own_size, self.scored_hops, self.active_types, self._is_possible)
+        is_possible = partial(rung_tasks.is_possible, self)
+        sizes = rungs.sizes_up_to(self.own_size, self.scored_hops, self.spare_records, is_possible)
         records, hops = zip(*sizes, strict=True)
         return {"rung_records": records, "rung_hops": hops}
 
@@ -234,9 +231,9 @@ class AncestryTask(Task):
         """A document with `queries` queries, of which the aids turn some into 0-hop ones."""
         conditions = self.conditions("train")
         asked: Any = self.hop_chances(self.hops)
-        if len(self._rungs_so_far) > 1:
+        if len(self.rungs_so_far) > 1:
             key, rung_key = jax.random.split(key)
-            conditions, asked = self._from_any_rung(rung_key)
+            conditions, asked = rung_tasks.draw_rung(self.rungs_so_far, rung_key)
         zero_hops = self.hop_chances((0,))
         hop_chances = (1 - aids.zero_hop_share) * asked + aids.zero_hop_share * zero_hops
         capacity = self.capacity("train")
@@ -335,54 +332,6 @@ class AncestryTask(Task):
             if successes >= _PROBE_SUCCESSES:
                 return True
         return False
-
-    def _keys_for(self, records: int) -> int:
-        """As many for each record as the task itself has."""
-        return max(records, self.num_keys * records // self.capacity("train"))
-
-    def _rung(self, size: rungs.Size) -> AncestryTask:
-        fields = {
-            **self.size_fields(size.records),
-            "num_keys": self._keys_for(size.records),
-            "hops": (size.hops,),
-            "queries": max(self.queries, size.records),
-        }
-        try:
-            task = dataclasses.replace(self, rung_records=(), rung_hops=(), **fields)
-        except InputError as error:
-            field = "rung_hops" if self.rung_hops else "rung_records"
-            problem = f"no rung can have {size.records} records and {size.hops} hops, since {error}"
-            raise bad_value(f"task.{field}", getattr(self, field), problem) from None
-        task.config, task.encoding = self.config, self.encoding
-        return task
-
-    def _is_possible(self, size: rungs.Size) -> bool:
-        try:
-            self._rung(size)
-        except InputError:
-            return False
-        return True
-
-    def _from_any_rung(self, key: PRNGKeyArray) -> tuple[Conditions, Float[Array, " hops+1"]]:
-        """Draws the size of a training document, and gives the chances of its hop counts."""
-        tasks = self._rungs_so_far
-        sizes = [rungs.Size(task.capacity("train"), max(task.hops)) for task in tasks]
-        last_of_size = {task.capacity("train"): task for task in tasks}
-        forms = []
-        for records, hops in rungs.hops_by_records(sizes).items():
-            task = last_of_size[records]
-            conditions = task.conditions("train")._replace(
-                grammar=None,  # All rungs have the same.
-                max_nodes=records,
-                num_keys=task.num_keys,
-                hops=np.resize(hops, len(sizes)),  # With repeats, so that all have one shape.
-            )
-            hop_chances = np.zeros(max(self.hops) + 1)
-            hop_chances[hops] = mixture(len(hops))
-            forms.append((conditions, hop_chances))
-        chosen = weighted_index(jnp.asarray(mixture(len(forms))), jax.random.uniform(key))
-        conditions, hop_chances = jax.tree.map(lambda *each: jnp.asarray(each)[chosen], *forms)
-        return conditions._replace(grammar=self.conditions("train").grammar), hop_chances
 
     def _hops_under(self, conditions: Conditions) -> Any:
         return self.scored_hops if conditions.hops is None else conditions.hops
