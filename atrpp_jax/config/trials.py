@@ -97,7 +97,8 @@ def stored_trial(folder: epath.Path, record: Mapping[str, Any]) -> Trial:
     try:
         (trial,) = _trials(record["config"], stored_task(record["config"]["task"]))
     except (InputError, KeyError, TypeError, ValueError) as error:
-        raise storage.DamageError(folder / workdir.TRIAL_FILE, str(error)[:120]) from error
+        remedy = "upgrade atrpp-jax if a newer one wrote it, or else restore it"
+        raise storage.DamageError(folder / workdir.TRIAL_FILE, str(error)[:120], remedy) from error
     return trial
 
 

@@ -1,11 +1,16 @@
 """Climbing a ladder: the rule, the budget, resuming, and the frontier of known circuits."""
 
+import copy
+import dataclasses
 import shutil
 
 import chex
 import pytest
 
 from atrpp_jax import InputError, load, load_model, plots, run
+from atrpp_jax.analysis.frontier.rate_search import best_rate
+from atrpp_jax.analysis.ranking import ranked_variants
+from atrpp_jax.config import schema
 from atrpp_jax.config.overrides import with_overrides
 from atrpp_jax.config.resolution import resolve
 from atrpp_jax.interventions.verdict import rungs_passed
@@ -117,10 +122,25 @@ def test_a_frontier_is_drawn_at_the_rate_that_validation_prefers(tmp_path):
     # One passes every rung on test, and the other climbs higher on validation.
     for row in slow.evaluation["rungs"]:
         row.update(accuracy=1.0, count=1000, answers=[])
-    slow.record["training"]["rungs"][-1]["climbed"] = False
+    slow.metrics[-1].update(level=12, rung_accuracy=0.4)
+    fast.metrics[-1].update(level=12, rung_accuracy=0.5)
     assert (slow.frontier, fast.frontier) == (12, 0)
     (axes,) = plots.frontier_against(results, "model.layers").axes
     assert [list(line.get_ydata()) for line in axes.lines] == [[0]]
+
+
+@pytest.mark.parametrize(("accuracy", "rate"), [(0.4, 0.01), (0.5, 0.01), (0.6, 0.02)])
+def test_the_report_and_an_entry_choose_one_rate_after_a_search_by_one_seed(whole, accuracy, rate):
+    def climber(seed, learning_rate, rung_accuracy):
+        stored = copy.deepcopy(next(iter(whole)))
+        stored.trial = schema.replaced(stored.trial, {"train.learning_rate": learning_rate})
+        stored.trial = dataclasses.replace(stored.trial, seed=seed)
+        stored.variant = str(learning_rate)
+        stored.metrics[-1].update(level=12, rung_accuracy=rung_accuracy)
+        return stored
+
+    trials = [climber(0, 0.01, 0.5), climber(0, 0.02, accuracy), climber(1, rate, 0.0)]
+    assert ranked_variants(trials)[0][0].trial.train.learning_rate == best_rate(trials) == rate
 
 
 def test_a_token_budget_also_ends_a_task_without_a_ladder(tmp_path):

@@ -7,25 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from atrpp_jax.analysis import ranking
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.errors import InputError
 
-_DIGITS = 4
-
 
 def height(stored: StoredTrial) -> float:
-    """The rungs below the last that it trained on, plus its validation accuracy there.
-
-    A trial that failed has a height of 0.
-    """
-    if not stored.rungs:
-        return 0.0
-    if not stored.metrics:
+    """As `ranking.height`, but an entry must not rest on a trial that has lost its curve."""
+    if stored.rungs and not stored.metrics:
         remedy = "restore it, or remove the trial's folder and run again"
         raise InputError(f"{stored.name} has no learning curve to choose a rate by; {remedy}")
-    last_line = stored.metrics[-1]
-    rungs_below = [rung["level"] for rung in stored.rungs].index(last_line["level"])
-    return round(rungs_below + last_line["rung_accuracy"], _DIGITS)
+    return ranking.height(stored)
 
 
 def highest(height_by_rate: Mapping[float, float]) -> float:
