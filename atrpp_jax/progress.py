@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
 
+_BAR = "{l_bar}{bar}| {n:.0f}/{total:.0f} {unit}s [{elapsed}<{remaining}{postfix}]"
+_COUNT = "{desc}: {n:.0f} {unit}s [{elapsed}{postfix}]"
+
 
 def say(message: str) -> None:
     """Prints a message on stderr as one line, clear of any progress bar."""
@@ -32,11 +35,12 @@ class _Lines(io.TextIOBase):
 
 @contextlib.contextmanager
 def progress_bar(
-    title: str, total: float, unit: str, on_update: Callable[[], None] = lambda: None
+    title: str, total: float | None, unit: str, on_update: Callable[[], None] = lambda: None
 ) -> Iterator[Callable[..., None]]:
     """Shows a bar while the block runs, if the work takes a while.
 
     Gives a function `advance(amount, note="")`, which moves the bar and then calls `on_update`.
+    Where the total is not known beforehand, it shows only the count so far.
     """
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
     with tqdm(
@@ -52,12 +56,12 @@ def progress_bar(
         maxinterval=60,
         miniters=0,
         dynamic_ncols=live,
-        bar_format="{l_bar}{bar}| {n:.0f}/{total:.0f} {unit}s [{elapsed}<{remaining}{postfix}]",
+        bar_format=_BAR if total else _COUNT,
     ) as bar:
 
         def advance(amount: float, note: str = "") -> None:
             bar.set_postfix_str(note, refresh=False)
-            bar.update(min(amount, total - bar.n))
+            bar.update(min(amount, total - bar.n) if total else amount)
             on_update()
 
         yield advance

@@ -82,7 +82,7 @@ def changes(stored: Record, model: Backbone, aspects: Iterable[str] = ASPECTS) -
         probe = _probe_of(mixer, model, Training(*stored[name][_TRAINING]))
         for aspect in found:
             digest = probe.digest(aspect)._asdict()
-            change = _change(stored[name][aspect], digest, partial(probe.values, aspect))
+            change = _change(aspect, stored[name][aspect], digest, partial(probe.values, aspect))
             found[aspect] = max(found[aspect], change)
         if GRADIENTS in found and stored[name][_OPTIMIZER] != parameters.overrides(mixer):
             found[GRADIENTS] = Change.EDITED
@@ -99,7 +99,7 @@ def agree(first: Record, second: Record) -> bool:
         trained_alike = first[name][_TRAINING] == second[name][_TRAINING]
         for aspect in ASPECTS if trained_alike else (WEIGHTS, OUTPUTS):
             ours, theirs = first[name][aspect], second[name][aspect]
-            if _change(ours, theirs, partial(theirs.get, "values")) == Change.EDITED:
+            if _change(aspect, ours, theirs, partial(theirs.get, "values")) == Change.EDITED:
                 return False
     return True
 
@@ -111,13 +111,19 @@ def present_outputs(model: Backbone) -> list[programs.Digest]:
         return [probe.digest(OUTPUTS) for probe in probes]
 
 
-def _change(before: Mapping[str, Any], now: Mapping[str, Any], values: Callable[[], Any]) -> Change:
+def _change(
+    aspect: str, before: Mapping[str, Any], now: Mapping[str, Any], values: Callable[[], Any]
+) -> Change:
     """`values` may need compiling, so it is called only if the digests cannot tell."""
     if before["whole"] == now["whole"] and now["is_complete"]:
         return Change.NONE
     if before["operations"] == now["operations"] and before["scalars"] != now["scalars"]:
         return Change.EDITED  # A constant has changed, however little that shows on our inputs.
-    return _change_of_values(before["values"], values())
+    change = _change_of_values(before["values"], values())
+    # An initialiser that calls back, as PyTorch's do, has no other inputs on which to differ.
+    if aspect == WEIGHTS and before["whole"] == now["whole"] and change == Change.REWRITTEN:
+        return Change.NONE
+    return change
 
 
 def _change_of_values(before: Mapping[str, Any], now: Mapping[str, Any]) -> Change:

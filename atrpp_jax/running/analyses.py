@@ -56,7 +56,8 @@ class Analyses:
         """
         task = self.task
         conditions = measurement.conditions(task, sites)
-        total = len(conditions) * config.pairs / (jax.process_count() if over_hosts else 1)
+        pairs = len(conditions) * config.pairs / (jax.process_count() if over_hosts else 1)
+        total = None if config.screening else pairs  # Screening adds pairs until it can decide.
         with progress_bar(f"{self.title}, patch", total, "pair", self.check_stop) as advance:
             patch = patcher(self.model, self.params, config, advance)
             patch = over_hosts(patch) if over_hosts else patch
@@ -70,6 +71,6 @@ class Analyses:
         On a ladder, `program` is also measured on the rungs that the `evaluation` has passed.
         """
         passed = self.task.rung_tasks[: verdict.rungs_passed(evaluation or {})]
-        total = 2 + self.task.has_anchors
+        total = None if config.screening else 2 + self.task.has_anchors
         with progress_bar(f"{self.title}, certify", total, "part", self.check_stop) as advance:
             return measure_certificate(self.task, self.model, self.params, config, advance, passed)

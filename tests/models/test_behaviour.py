@@ -63,6 +63,21 @@ def test_an_edit_shows_in_the_aspects_that_it_changes(edit, expected):
     assert behaviour.agree(before, stored(after)) == (EDITED not in expected)
 
 
+@pytest.mark.parametrize(("value", "expected"), [(1.0, NONE), (2.0, EDITED)])
+def test_an_initialiser_that_calls_back_is_judged_by_its_values(value, expected):
+    def calling_back(value):
+        def init(key, shape, dtype):
+            def fill():
+                return np.full(shape, value, dtype)
+
+            return jax.pure_callback(fill, jax.ShapeDtypeStruct(shape, dtype))
+
+        return model_with(init=init)
+
+    before = stored(calling_back(1.0))
+    assert tuple(behaviour.changes(before, calling_back(value)).values()) == (expected, NONE, NONE)
+
+
 def test_a_stopped_gradient_is_an_edit():
     after = model_with(lambda mixer, y: jax.lax.stop_gradient(y))
     assert behaviour.changes(stored(model_with()), after)["gradients"] == EDITED
