@@ -109,6 +109,8 @@ def _parsed_variants(values: Mapping[str, Any], entries: Sequence[Any]) -> list[
 def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
     """Checks a trial, fills in what is derived, and resets what cannot affect it."""
     trial = _with_rungs(trial)
+    if trial.train.data_dir:  # Its documents are the stored ones.
+        trial = schema.replaced(trial, {"train.curriculum.cut_share": 0.0})
     task = make_task(trial.task)
     _check_length(task)
     if trial.is_circuit:

@@ -247,7 +247,7 @@ class Task:
         """The curriculum without the aids that this task lacks."""
         if not self.has_aids:
             return NO_CURRICULUM
-        return dataclasses.replace(wanted, zero_hop_share=0.0, referent_first=0.0)
+        return dataclasses.replace(wanted, zero_hop_share=0.0, referent_first=0.0, cut_share=0.0)
 
     def idle_fields(self) -> dict[str, str]:
         """Each of the task's fields that another one turns off, with the cause."""

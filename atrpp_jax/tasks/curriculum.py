@@ -26,6 +26,7 @@ class Aids(NamedTuple):
     hint_rate: ArrayLike = 0.0
     zero_hop_share: ArrayLike = 0.0
     referent_first: ArrayLike = 0.0
+    cut_share: ArrayLike = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +56,14 @@ class CurriculumConfig:
         traced=True,
         counts_at_default=False,
     )
+    cut_share: float = setting(
+        0.0,
+        "Pointer chasing: training documents whose cycle is cut open, so that it has a root.",
+        minimum=0,
+        maximum=1,
+        traced=True,
+        counts_at_default=False,
+    )
 
     @property
     def changes_examples(self) -> bool:
@@ -76,6 +85,7 @@ class CurriculumConfig:
             hint_rate=hinting * self.hint_rate_at(curriculum_step),
             zero_hop_share=self.zero_hop_share,
             referent_first=hinting * self.referent_first,
+            cut_share=self.cut_share,
         )
 
     def rate_share_at(self, curriculum_step: Any) -> Any:
@@ -107,6 +117,8 @@ class CurriculumConfig:
         aids = []
         if self.zero_hop_share:
             aids.append(f"{self.zero_hop_share:.0%} 0-hop queries")
+        if self.cut_share:
+            aids.append(f"{self.cut_share:.0%} cut cycles")
         if self.hint_rate:
             end = "" if hints_left is None else f" to {hints_left:.2f}"
             aids.append(f"{hint_name} from {self.hint_rate:.2f}{end}")

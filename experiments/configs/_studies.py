@@ -24,9 +24,19 @@ def is_full(size: str) -> bool:
 
 
 def ancestry(size: str) -> ConfigDict:
-    """A config for ancestor queries: `atrpp` with 5 seeds if full, else `quickstart` with 3."""
-    config = atrpp.get_config() if is_full(size) else quickstart.get_config()
+    """A config for ancestor queries: `atrpp`'s task with 5 seeds, or `quickstart` with 3."""
+    config = _large_transformer() if is_full(size) else quickstart.get_config()
     config.update(seeds=tuple(range(5 if is_full(size) else 3)), sweep=[])
+    return config
+
+
+def _large_transformer() -> ConfigDict:
+    """A plain one with hints, since the studies vary its mixer, its depth and those aids."""
+    config, flagship = default_config(), atrpp.get_config()
+    config.update(task=flagship.task, eval=flagship.eval, signature=flagship.signature)
+    config.model.update(layers=8, width=128)
+    config.train.update(steps=50_000, batch_size=64, learning_rate=0.005, validate_every=500)
+    config.train.curriculum.update(atrpp.SEVERAL_HOPS)
     return config
 
 

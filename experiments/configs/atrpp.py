@@ -2,25 +2,34 @@
 
     python -m experiments.run --config=atrpp
 
-Meant for an accelerator: it takes most of a day on 2 CPU cores. Its curriculum solves 3 hops
-on 12 nodes and is untried at this size, so treat the settings under `train` as a sweep's start.
+The model is the paper's pointer-jumping one, but learned: a convolution joins each record's tokens,
+and one block of attention, which only the query may use, runs six times. It climbs to the task on
+true instances, with no hints. docs/results.md has its time and its scores.
 """
 
 from ml_collections import ConfigDict
 
 from atrpp_jax import default_config
 
-# Hints that fade earlier leave a Transformer with a route that answers only some of the queries.
+# For a Transformer with hints. If they fade sooner it keeps a route that answers only some queries.
 SEVERAL_HOPS = {"gate": 0.9, "early_exit_share": 0.6}
 
 
 def get_config() -> ConfigDict:
-    """The config of one 8-layer Transformer on ATR++ at full size."""
+    """The config of one looped block of attention on ATR++ at full size."""
     config = default_config()
     config.task.update(max_nodes=32, num_keys=64, hops=(1, 2, 3, 4), queries=16)
-    config.model.update(layers=8, width=128)
-    config.train.update(steps=50_000, batch_size=64, learning_rate=0.005, validate_every=500)
-    config.train.curriculum.update(SEVERAL_HOPS)
+
+    # With `transformer`, records look up their earlier parents, which answers only some queries.
+    config.model.update(name="query_attention", canon="A", mlp_ratio=1)
+    config.model.update(layers=6, looped_blocks=1, width=64, heads=2)
+
+    config.train.update(steps=7_000, decay_share=0.5, learning_rate=0.007, validate_every=250)
+    config.train.update(climb=True, climb_accuracy=0.9, stop_accuracy=0.99)
+    # With 0-hop queries the block learns one lookup for every hop, and 3 and 4 hops soon follow 2.
+    # Early exits keep each hop in an early loop, which leaves the later loops for more hops.
+    config.train.curriculum.update(hint_rate=0, zero_hop_share=0.3, lasting_exit_share=0.6)
+
     config.eval.examples = 8192
     config.signature.pairs = 64
     return config

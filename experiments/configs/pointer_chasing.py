@@ -2,7 +2,7 @@
 
     python -m experiments.run --config=pointer_chasing
 
-Meant for an accelerator, with the model and the training settings of `atrpp`.
+It has the model and the training settings of `atrpp`.
 """
 
 from ml_collections import ConfigDict
@@ -16,4 +16,6 @@ def get_config() -> ConfigDict:
     config = atrpp.get_config()
     config.task = default_config("pointer_chasing").task
     config.task.update(hops=(1, 2, 3, 4), queries=16)
+    # On whole cycles alone, k - 1 hops earn no credit for k, and a model seldom finds its fourth.
+    config.train.curriculum.cut_share = 0.5
     return config

@@ -1,5 +1,6 @@
 import pytest
 
+from atrpp_jax.config.overrides import with_overrides
 from atrpp_jax.config.resolution import resolve
 from atrpp_jax.tasks.registry import make_task
 from experiments.config_files import find_config, load_config, shipped_configs
@@ -50,3 +51,19 @@ def test_the_certificates_come_out_as_documented(tmp_path):
     for row in results(tmp_path):
         stages = "key0 place0 key1 place1" if row["model"] == "position_lookup" else "key0 key1"
         assert row["program"] == f"{stages} answer"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"model.name": "mamba2+transformer"},
+        {"model.name": "pointer_jumping"},
+        {"task.max_nodes": 48, "task.hops": (1, 2, 3, 4, 5, 6)},
+        {"task.max_nodes": 12, "task.hops": (2,)},
+    ],
+)
+def test_the_flagships_ladder_follows_its_flags(overrides):
+    config = with_overrides(load_config(find_config("atrpp")), overrides)
+    (trial,) = resolve(config)
+    assert trial.task.rung_records[-1] == config["task"]["max_nodes"]
+    assert set(trial.task.rung_hops) == set(config["task"]["hops"])

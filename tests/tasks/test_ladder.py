@@ -9,6 +9,7 @@ import pytest
 from atrpp_jax import InputError
 from atrpp_jax.config.cautions import cautions
 from atrpp_jax.config.resolution import resolve
+from atrpp_jax.tasks.curriculum import Aids
 from tests import builders, solver
 
 CYCLES = {"name": "pointer_chasing", "num_keys": 6, "num_types": 4, "queries": 4}
@@ -48,6 +49,37 @@ def test_training_mixes_the_rungs_below_and_gives_the_newest_half():
     for size, rows in hops_by_size.items():
         shares = np.bincount(np.ravel(rows)) / np.size(rows)
         assert shares == pytest.approx(wanted[size], abs=0.025)
+
+
+@pytest.mark.parametrize(
+    ("share", "types", "expected"), [(0.0, 4, 0.0), (0.4, 4, 0.4), (0.4, 9, 0.2)]
+)
+def test_some_training_cycles_are_cut_open_and_have_true_answers(share, types, expected):
+    # A chain of 9 records has only 8 parents, so with 9 types that half of the documents is whole.
+    fields = {**CYCLES, "num_keys": 9, "num_types": types, "active_types": types}
+    task = builders.task(**fields, rung_records=(9, 14)).rung_tasks[-1]
+    keys = jax.random.split(jax.random.key(0), 1024)
+    batch = jax.jit(jax.vmap(lambda key: task.training_example(key, Aids(cut_share=share))))
+    answers = {0: [], 1: []}  # By the number of roots.
+    for tokens, targets in solver.rows(task, jax.device_get(batch(keys))):
+        reading = solver.read(tokens)
+        assert reading.answers == targets
+        assert len(set(reading.parent.values())) == len(reading.type), "no two share a parent"
+        answers[list(reading.parent.values()).count("ROOT")].append(list(targets.values()))
+    assert len(answers[1]) / 1024 == pytest.approx(expected, abs=0.04 if share else 0)
+    assert "NULL" not in np.ravel(answers[0])
+    if share:
+        assert np.mean(np.ravel(answers[1]) == "NULL") == pytest.approx(0.2, abs=0.03)
+
+
+def test_the_cut_is_an_aid_for_cycles_alone():
+    def aids(task):
+        (trial,) = resolve({"task": task, "train": {"curriculum": {"cut_share": 0.5}}})
+        return trial.train.curriculum.in_words("hints", 1)
+
+    assert "50% cut cycles" in aids(CYCLES)
+    for task in ({}, {**CYCLES, "pointers": "function"}, {"name": "recall"}):
+        assert "50% cut cycles" not in aids(task)
 
 
 def test_a_lower_rung_of_trees_keeps_its_sizes_keys_and_floor_inside_a_higher_one():

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from jaxtyping import Float
+import jax
+from jaxtyping import Float, PRNGKeyArray
 
 from atrpp_jax.config.options import option
 from atrpp_jax.errors import bad_value
 from atrpp_jax.tasks.ancestry.documents import Graph
 from atrpp_jax.tasks.ancestry.task import AncestryTask, Conditions
+from atrpp_jax.tasks.curriculum import Aids, CurriculumConfig
 from atrpp_jax.tasks.pointers import gather, inverse, namespace, ranks
 
 SPLITS = ("train", "validation", "test", "heldout_bindings")
+
+_NULL_SHARE_IF_CUT = 0.2
 
 
 class PointerChasing(AncestryTask):
@@ -21,11 +25,6 @@ class PointerChasing(AncestryTask):
     pointers: str = option(
         "cycle", "One random cycle, or a random function.", choices=("cycle", "function")
     )
-
-    @property
-    def spare_records(self) -> int:
-        """Any record can be an answer, so one hop needs only a record of each active type."""
-        return max(self.active_types - 2, 1)
 
     def setup(self) -> None:
         """Checks the fields, and works out what follows from them."""
@@ -60,6 +59,25 @@ class PointerChasing(AncestryTask):
         """Only the types set a split apart."""
         return Conditions(min_nodes=self.num_keys, one_row=split == "heldout_bindings")
 
+    def curriculum(self, wanted: CurriculumConfig) -> CurriculumConfig:
+        """Every aid applies to cycles."""
+        return wanted if self.pointers == "cycle" else super().curriculum(wanted)
+
+    def eased(
+        self, conditions: Conditions, key: PRNGKeyArray, aids: Aids
+    ) -> tuple[Conditions, float]:
+        """Cuts some cycles open. Telling NULL at k hops takes one lookup fewer than a type does.
+
+        So it is a half step from k - 1 hops to k, which a whole cycle lacks. A cycle stays whole if
+        a cut would leave fewer possible answers than there are active types.
+        """
+        own_key = jax.random.fold_in(key, 2)  # The rest of the example splits it into 0 and 1.
+        is_cut = jax.random.uniform(own_key) < aids.cut_share
+        for form in self.rungs_so_far or [self]:
+            if not form.can_supply("train", is_cut=True):
+                is_cut &= conditions.min_nodes != form.num_keys
+        return conditions._replace(is_cut=is_cut), _NULL_SHARE_IF_CUT
+
     def propose(self, draws: Float[Any, "*batch nodes 6"], conditions: Conditions) -> Graph:
         """A random cycle through all the records, or a random parent for each."""
         xp = namespace(draws)
@@ -68,6 +86,7 @@ class PointerChasing(AncestryTask):
         if self.pointers == "cycle":
             turn = ranks(draws[..., 0] + 2 * is_padding)
             parent = gather(inverse(turn), (turn + 1) % count)
+            parent = xp.where(conditions.is_cut & (turn == count - 1), -1, parent)
         else:
             parent = xp.minimum((draws[..., 0] * count).astype(xp.int32), count - 1)
         parent = xp.where(is_padding, -1, parent)

@@ -50,18 +50,18 @@ def rung_sizes(rung_records: Sequence[int], rung_hops: Sequence[int], own: Size)
 
 
 def sizes_up_to(
-    top: Size, hop_counts: Sequence[int], spare_records: int, is_possible: Callable[[Size], bool]
+    top: Size, hop_counts: Sequence[int], active_types: int, is_possible: Callable[[Size], bool]
 ) -> list[Size]:
     """A rung for each hop count, and then records that grow by equal factors up to `top`.
 
-    k hops start on 2k + `spare_records` records, or on more if no document of that size exists.
+    k hops start on 2k + `active_types` + 1 records, or on more if no document of that size exists.
 
-    >>> [tuple(size) for size in sizes_up_to(Size(16, 2), (1, 2), 5, lambda size: True)]
+    >>> [tuple(size) for size in sizes_up_to(Size(16, 2), (1, 2), 4, lambda size: True)]
     [(7, 1), (9, 2), (11, 2), (13, 2), (16, 2)]
     """
     sizes, records = [], 0
     for hops in hop_counts:
-        records = max(records, 2 * hops + spare_records)
+        records = max(records, 2 * hops + active_types + 1)
         while records < top.records and not is_possible(Size(records, hops)):
             records = math.ceil(records * _MOST_GROWTH)
         records = min(records, top.records)

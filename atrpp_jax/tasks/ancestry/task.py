@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -53,6 +54,7 @@ class Conditions(NamedTuple):
     one_row: bool = False
     held_out_path: bool = False
     grammar: Any = None
+    is_cut: Any = False  # Whether a cycle lacks one of its pointers.
     # On a ladder these make room for a lower rung's document. None: as the task's fields say.
     max_nodes: Any = None
     num_keys: Any = None
@@ -112,11 +114,6 @@ class AncestryTask(Task):
     def answering_records_needed(self) -> int:
         """How many records of a document must be possible answers at every hop count."""
         return self.active_types
-
-    @property
-    def spare_records(self) -> int:
-        """A climb meets k hops on a document of 2k records and this many more."""
-        return self.active_types + 1
 
     def setup(self) -> None:
         """Checks the fields, and works out what follows from them."""
@@ -193,7 +190,7 @@ class AncestryTask(Task):
     def rungs_up_to_itself(self) -> dict[str, Any]:
         """Each hop count on a small document, and then the most hops on ever larger ones."""
         is_possible = partial(rung_tasks.is_possible, self)
-        sizes = rungs.sizes_up_to(self.own_size, self.scored_hops, self.spare_records, is_possible)
+        sizes = rungs.sizes_up_to(self.own_size, self.scored_hops, self.active_types, is_possible)
         records, hops = zip(*sizes, strict=True)
         return {"rung_records": records, "rung_hops": hops}
 
@@ -234,16 +231,21 @@ class AncestryTask(Task):
         if len(self.rungs_so_far) > 1:
             key, rung_key = jax.random.split(key)
             conditions, asked = rung_tasks.draw_rung(self.rungs_so_far, rung_key)
+        conditions, null_share = self.eased(conditions, key, aids)
         zero_hops = self.hop_chances((0,))
         hop_chances = (1 - aids.zero_hop_share) * asked + aids.zero_hop_share * zero_hops
         capacity = self.capacity("train")
-        return self._example(
-            key, conditions, hop_chances, self.null_share, aids, capacity, self.queries
-        )
+        return self._example(key, conditions, hop_chances, null_share, aids, capacity, self.queries)
 
     def curriculum(self, wanted: CurriculumConfig) -> CurriculumConfig:
-        """Every aid applies."""
-        return wanted
+        """Every aid applies but the one for cycles."""
+        return dataclasses.replace(wanted, cut_share=0.0)
+
+    def eased(
+        self, conditions: Conditions, key: PRNGKeyArray, aids: Aids
+    ) -> tuple[Conditions, float]:
+        """The conditions of one training document under the aids, and its share of NULL answers."""
+        return conditions, self.null_share
 
     def check_valid(self, valid: bool) -> None:
         """An example is not valid if no proposal was accepted."""
@@ -321,9 +323,12 @@ class AncestryTask(Task):
         askable = (lineage >= 0) & (records < size[..., None, None]) & (allowed | zero_hops)
         return Graph(size, parent, held_out_rule, lineage, askable)
 
-    def can_supply(self, split: str) -> bool:
-        """Whether enough proposals pass. This runs in NumPy, so it compiles nothing."""
-        random, conditions = np.random.RandomState(0), self.conditions(split)
+    def can_supply(self, split: str, **changes: Any) -> bool:
+        """Whether enough proposals pass, with any changes to the split's conditions.
+
+        This runs in NumPy, so it compiles nothing.
+        """
+        random, conditions = np.random.RandomState(0), self.conditions(split)._replace(**changes)
         successes = 0
         for _ in range(_PROBE_BATCHES):
             shape = _PROBE_BATCH, self.capacity(split), self.draws_per_node
