@@ -7,6 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from atrpp_jax import default_config, sweep
+from atrpp_jax.analysis.frontier.entry import shipped_entries
 from atrpp_jax.circuits.registry import CIRCUITS
 from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
 
@@ -31,13 +32,20 @@ def ladder(name: str, model: str = "transformer") -> ConfigDict:
 
 
 def study(name: str, models: list[dict[str, Any]]) -> ConfigDict:
-    """That ladder for each of the models as it is given, with every rate and five seeds."""
+    """That ladder for each of the models as it is given, with five seeds."""
     config = ladder(name)
     config.update(match="none", seeds=SEEDS)
-    config.sweep = sweep.product(models, RATES)
+    config.sweep = models
     return config
 
 
 def architecture(model: str) -> dict[str, Any]:
     """A sweep's entry. A recurrent model's state grows with its heads' size, so it gets fewer."""
     return {"model.name": model, "model.heads": 4 if "transformer" in model else 2}
+
+
+def as_entered(model: str, ladder_name: str) -> dict[str, Any]:
+    """The architecture, at the rate that its shipped entry chose on validation on that ladder."""
+    (entry,) = (entry for entry in shipped_entries() if entry["name"] == model)
+    rate = entry[ladder_name]["config"]["train"]["learning_rate"]
+    return {**architecture(model), "train.learning_rate": rate}

@@ -8,6 +8,7 @@ Mamba-2 alone. Each has three rates and five seeds.
 
 from ml_collections import ConfigDict
 
+from atrpp_jax import sweep
 from experiments.configs import _ladders
 
 _RADII = (2, 8, 32)
@@ -20,4 +21,4 @@ def get_config() -> ConfigDict:
     mixed = [
         {**mamba2, "model.local.kind": "window", "model.local.radius": radius} for radius in _RADII
     ]
-    return _ladders.study("load", [*alone, mamba2, *mixed])
+    return _ladders.study("load", sweep.product([*alone, mamba2, *mixed], _ladders.RATES))
