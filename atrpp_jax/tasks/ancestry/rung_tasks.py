@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,9 @@ from atrpp_jax.tasks.ancestry import rungs
 from atrpp_jax.tasks.ladder import Ladder, Rung, mixture
 from atrpp_jax.tasks.pointers import weighted_index
 
-if TYPE_CHECKING:
-    from atrpp_jax.tasks.ancestry.task import AncestryTask, Conditions
+# The task's module defines these two, and imports this one.
+AncestryTask = Any
+Conditions = Any
 
 
 def ladder_of(task: AncestryTask, sizes: Sequence[rungs.Size]) -> Ladder:
