@@ -14,6 +14,5 @@ from experiments.configs import _ladders
 def get_config() -> ConfigDict:
     """A sweep over the layers."""
     depths = sweep.values("model.layers", (2, 3, 4, 6, 8))
-    return _ladders.study(
-        "hop", sweep.product([_ladders.architecture("transformer")], depths, _ladders.RATES)
-    )
+    transformer = _ladders.architecture("transformer")
+    return _ladders.study("hop", sweep.product([transformer], depths, _ladders.RATES))
