@@ -12,7 +12,8 @@ from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.tasks.ancestry.derivation import derive
 from atrpp_jax.tasks.ancestry.documents import Graph
 from atrpp_jax.tasks.ancestry.grammar import grammar_tables, load_grammar
-from atrpp_jax.tasks.ancestry.task import MAX_NODES, AncestryTask, Conditions
+from atrpp_jax.tasks.ancestry.sampler import MAX_NODES, Conditions
+from atrpp_jax.tasks.ancestry.task import AncestryTask
 from atrpp_jax.tasks.pointers import follow, gather, inverse, namespace, ranks
 
 SPLITS = ("train", "validation", "test", "heldout_bindings", "heldout_structures", "length")

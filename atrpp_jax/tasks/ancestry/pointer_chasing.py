@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -10,7 +12,8 @@ from jaxtyping import Float, PRNGKeyArray
 from atrpp_jax.config.options import option
 from atrpp_jax.errors import bad_value
 from atrpp_jax.tasks.ancestry.documents import Graph
-from atrpp_jax.tasks.ancestry.task import AncestryTask, Conditions
+from atrpp_jax.tasks.ancestry.sampler import Conditions
+from atrpp_jax.tasks.ancestry.task import AncestryTask
 from atrpp_jax.tasks.curriculum import Aids, CurriculumConfig
 from atrpp_jax.tasks.pointers import gather, inverse, namespace, ranks
 
@@ -63,18 +66,23 @@ class PointerChasing(AncestryTask):
         """Every aid applies to cycles."""
         return wanted if self.pointers == "cycle" else super().curriculum(wanted)
 
+    @cached_property
+    def can_be_cut(self) -> bool:
+        """Whether a cut cycle still has a possible answer of each active type."""
+        return self.can_supply("train", is_cut=True)
+
     def eased(
         self, conditions: Conditions, key: PRNGKeyArray, aids: Aids
     ) -> tuple[Conditions, float]:
         """Cuts some cycles open. Telling NULL at k hops takes one lookup fewer than a type does.
 
-        So it is a half step from k - 1 hops to k, which a whole cycle lacks. A cycle stays whole if
-        a cut would leave fewer possible answers than there are active types.
+        So it is a half step from k - 1 hops to k, which a whole cycle lacks.
         """
         own_key = jax.random.fold_in(key, 2)  # The rest of the example splits it into 0 and 1.
         is_cut = jax.random.uniform(own_key) < aids.cut_share
-        for form in self.rungs_so_far or [self]:
-            if not form.can_supply("train", is_cut=True):
+        forms: Sequence[PointerChasing] = self.rungs_so_far or [self]
+        for form in forms:
+            if not form.can_be_cut:
                 is_cut &= conditions.min_nodes != form.num_keys
         return conditions._replace(is_cut=is_cut), _NULL_SHARE_IF_CUT
 

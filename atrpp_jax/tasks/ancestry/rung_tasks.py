@@ -13,12 +13,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.tasks.ancestry import rungs
+from atrpp_jax.tasks.ancestry.sampler import Conditions
 from atrpp_jax.tasks.ladder import Ladder, Rung, mixture
 from atrpp_jax.tasks.pointers import weighted_index
 
-# The task's module defines these two, and imports this one.
-AncestryTask = Any
-Conditions = Any
+AncestryTask = Any  # Its module imports this one.
 
 
 def ladder_of(task: AncestryTask, sizes: Sequence[rungs.Size]) -> Ladder:

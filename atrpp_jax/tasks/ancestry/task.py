@@ -7,23 +7,19 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from atrpp_jax.config.options import option
 from atrpp_jax.config.schema import check_distinct, setting
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.tasks.ancestry import corruptions, documents, roles, rung_tasks, rungs
 from atrpp_jax.tasks.ancestry.breakdown import ancestry_subsets
-from atrpp_jax.tasks.ancestry.documents import Document, Graph, Instance
 from atrpp_jax.tasks.ancestry.encoding import Encoding
 from atrpp_jax.tasks.ancestry.reading import diagram_of
-from atrpp_jax.tasks.ancestry.rejection import first_accepted
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.ancestry.sampler import MAX_NODES, Conditions, DocumentSampler
 from atrpp_jax.tasks.curriculum import Aids, CurriculumConfig
 from atrpp_jax.tasks.examples import (
     Diagram,
@@ -33,50 +29,18 @@ from atrpp_jax.tasks.examples import (
     Subset,
 )
 from atrpp_jax.tasks.ladder import Ladder
-from atrpp_jax.tasks.pointers import ancestors, anywhere_on_path, gather, namespace
+from atrpp_jax.tasks.pointers import ancestors, gather
 
-MAX_NODES = 1024
 MAX_VOCABULARY = 2**21
-TREE_DRAWS = 6  # The uniform draws that `propose` takes for each node.
 
 OTHER_TYPE = "any type but the referent's own"
 SHORTCUT_EXAMPLES = 1024
 _SHORTCUT_SHOWN_FROM = 0.01  # Above the floor.
 
-# A config is accepted if about 1 attempt in 100 succeeds.
-_PROBE_BATCH, _PROBE_BATCHES, _PROBE_SUCCESSES = 32, 32, 10
 
-
-class Conditions(NamedTuple):
-    """What sets a split apart. These are traced, so splits of one size share a compilation."""
-
-    min_nodes: int
-    one_row: bool = False
-    held_out_path: bool = False
-    grammar: Any = None
-    is_cut: Any = False  # Whether a cycle lacks one of its pointers.
-    # On a ladder these make room for a lower rung's document. None: as the task's fields say.
-    max_nodes: Any = None
-    num_keys: Any = None
-    hops: Any = None  # The hop counts at which every active type must be a possible answer.
-
-
-class AncestryTask(Task):
+class AncestryTask(DocumentSampler):
     """Documents of records that each name a parent, and queries for an ancestor's type."""
 
-    hops: tuple[int, ...] = option((1,), "Hop counts, drawn uniformly.", minimum=0, maximum=64)
-    num_keys: int = option(16, "Keys that can name a record.", minimum=2, maximum=MAX_NODES)
-    num_types: int = option(16, "Types in the vocabulary.", minimum=2, maximum=1024)
-    active_types: int = option(4, "Types in one document.", minimum=2)
-    queries: int = option(16, "Queries after each training document.", minimum=1, maximum=256)
-    record_form: str = option(
-        "tokens", "Three tokens for each record, or one.", choices=("tokens", "fused")
-    )
-    query_form: str = option(
-        "tuple", "Two tokens for each query, or one.", choices=("tuple", "token")
-    )
-    distractors: int = option(0, "Inert markers in each record.", minimum=0, maximum=16)
-    min_distance: int = option(0, "Least records from a referent to its answer.", minimum=0)
     rung_records: tuple[int, ...] = setting(
         (),
         "Climb a ladder: the most records on each rung.",
@@ -92,7 +56,6 @@ class AncestryTask(Task):
     corruptions = corruptions.DESCRIPTIONS
     has_aids = True
     is_tree = False
-    draws_per_node = TREE_DRAWS
     query_corruptions = ("referent_query",)
     training_only = ("queries",)
     independent_errors = True
@@ -110,11 +73,6 @@ class AncestryTask(Task):
         """Whether each record comes after its parent's."""
         return False
 
-    @property
-    def answering_records_needed(self) -> int:
-        """How many records of a document must be possible answers at every hop count."""
-        return self.active_types
-
     def setup(self) -> None:
         """Checks the fields, and works out what follows from them."""
         check_distinct("task.hops", self.hops)
@@ -125,11 +83,7 @@ class AncestryTask(Task):
             raise bad_value("task.active_types", self.active_types, remedy)
         self.own_size = own_size = rungs.Size(self.capacity("train"), max(self.hops))
         self._rung_sizes = rungs.rung_sizes(self.rung_records, self.rung_hops, own_size)
-        self.rungs_so_far: Sequence[AncestryTask] = ()  # A rung's task has those up to its own.
-        sizes = [own_size, *self._rung_sizes]
-        most_records = max(size.records for size in sizes)
-        most_keys = rungs.keys_for(most_records, own_size.records, self.num_keys)
-        self.encoding = self.make_encoding(most_keys, max(size.hops for size in sizes))
+        self.rungs_so_far: Sequence[Self] = ()  # A rung's task has those up to its own.
         self.scored_hops = tuple(sorted(hops for hops in self.hops if hops))
         rungs.check_task_is_trained(self._rung_sizes, own_size.records, self.scored_hops)
         self.has_anchors = self.record_form != "fused"
@@ -140,6 +94,14 @@ class AncestryTask(Task):
                 f"holding out pairs of {self.active_types} active types needs "
                 f"task.num_types of at least {self.active_types**2}"
             )
+
+    @cached_property
+    def encoding(self) -> Any:
+        """It has the keys and hops of the highest rung, so all rungs share one vocabulary."""
+        sizes = [self.own_size, *self._rung_sizes]
+        most_records = max(size.records for size in sizes)
+        most_keys = rungs.keys_for(most_records, self.own_size.records, self.num_keys)
+        return self.make_encoding(most_keys, max(size.hops for size in sizes))
 
     def make_encoding(self, num_keys: int, max_hops: int) -> Any:
         """Its tokens, for that many keys and hops."""
@@ -157,20 +119,8 @@ class AncestryTask(Task):
         return encoding
 
     @abc.abstractmethod
-    def capacity(self, split: str) -> int:
-        """The most records that a document of the split has."""
-
-    @abc.abstractmethod
     def size_fields(self, records: int) -> dict[str, Any]:
         """The fields, other than the keys, that give training documents that many records."""
-
-    @abc.abstractmethod
-    def conditions(self, split: str) -> Conditions:
-        """What a document of the split must meet."""
-
-    @abc.abstractmethod
-    def propose(self, draws: Float[Any, "*batch nodes 6"], conditions: Conditions) -> Graph:
-        """Turns uniform draws, NumPy's or JAX's, into pointers that may yet be rejected."""
 
     @cached_property
     def token_parts(self) -> Int[np.ndarray, "vocabulary parts"]:
@@ -306,101 +256,3 @@ class AncestryTask(Task):
     def diagram(self, tokens: Sequence[str]) -> Diagram | None:
         """The records as nodes that point at their parents, with the queried path."""
         return diagram_of(tokens)
-
-    def hop_chances(self, hops: tuple[int, ...]) -> Float[np.ndarray, " hops+1"]:
-        """Equal chances for these hop counts, in a vector over all from 0 to the most."""
-        return np.isin(np.arange(max(self.hops) + 1), hops) / len(hops)
-
-    def graph(self, size: Any, parent: Any, held_out_rule: Any, conditions: Conditions) -> Graph:
-        """Works out which queries the split allows on these pointers."""
-        xp = namespace(parent)
-        lineage = ancestors(parent, max(self.hops))
-        records = xp.arange(parent.shape[-1])
-        allowed = (abs(lineage - records) >= self.min_distance) & (
-            anywhere_on_path(held_out_rule, lineage) | xp.logical_not(conditions.held_out_path)
-        )
-        zero_hops = xp.arange(lineage.shape[-2])[:, None] == 0
-        askable = (lineage >= 0) & (records < size[..., None, None]) & (allowed | zero_hops)
-        return Graph(size, parent, held_out_rule, lineage, askable)
-
-    def can_supply(self, split: str, **changes: Any) -> bool:
-        """Whether enough proposals pass, with any changes to the split's conditions.
-
-        This runs in NumPy, so it compiles nothing.
-        """
-        random, conditions = np.random.RandomState(0), self.conditions(split)._replace(**changes)
-        successes = 0
-        for _ in range(_PROBE_BATCHES):
-            shape = _PROBE_BATCH, self.capacity(split), self.draws_per_node
-            draws = random.rand(*shape).astype(np.float32)
-            successes += self._accepts(self.propose(draws, conditions), conditions).sum()
-            if successes >= _PROBE_SUCCESSES:
-                return True
-        return False
-
-    def _hops_under(self, conditions: Conditions) -> Any:
-        return self.scored_hops if conditions.hops is None else conditions.hops
-
-    def _accepts(self, graph: Graph, conditions: Conditions) -> Bool[Any, "*batch"]:
-        answers = documents.answering_records(graph, self._hops_under(conditions)).sum(-1)
-        return (graph.size >= conditions.min_nodes) & (answers >= self.answering_records_needed)
-
-    def _accepted_graph(
-        self, key: PRNGKeyArray, conditions: Conditions, capacity: int
-    ) -> tuple[Graph, Bool[Array, ""]]:
-        def attempt(number: Any) -> tuple[Graph, Bool[Array, ""]]:
-            shape = capacity, self.draws_per_node
-            draws = jax.random.uniform(jax.random.fold_in(key, number), shape)
-            graph = self.propose(draws, conditions)
-            return graph, self._accepts(graph, conditions)
-
-        return first_accepted(attempt)
-
-    def _example(
-        self,
-        key: PRNGKeyArray,
-        conditions: Conditions,
-        hop_chances: Any,
-        null_rate: Any,
-        aids: Aids,
-        capacity: int,
-        queries: int,
-    ) -> Example:
-        active = self.active_types
-        graph_key, key = jax.random.split(key)
-        graph, valid = self._accepted_graph(graph_key, conditions, capacity)
-
-        # One call to the generator compiles and runs faster than one for each use.
-        sizes = [capacity, self.num_types + active, 2 * self.num_keys, 2 * queries]
-        draws = jax.random.uniform(key, (sum(sizes) + capacity * self.distractors,))
-        for_slots, for_types, for_keys, for_queries, noise = jnp.split(draws, np.cumsum(sizes))
-
-        slots = documents.deal_slots(for_slots, graph, self._hops_under(conditions), active)
-        types = documents.draw_active_types(for_types, active, conditions.one_row)[slots]
-        for_keys, keys_in_use = for_keys.reshape(2, -1), self.num_keys
-        if conditions.num_keys is not None:  # Keys are taken by their draws, the lowest first.
-            keys_in_use = conditions.num_keys
-            for_keys = for_keys.at[0].add(2 * (jnp.arange(self.num_keys) >= keys_in_use))
-        keys = documents.draw_keys(for_keys, types, graph.size, active, aids.hint_rate)
-        distractors = (noise * keys_in_use).astype(jnp.int32).reshape(capacity, self.distractors)
-        document = Document(graph.size, graph.parent, keys, types, distractors, graph.held_out_rule)
-        chances = documents.referent_chances(graph, slots, active, null_rate)
-        chances = documents.favour_referent_first(chances, graph, aids.referent_first)
-        asked = documents.draw_queries(for_queries.reshape(2, -1), chances, hop_chances)
-        return self.encoding.encode(Instance(document, asked), valid)
-
-    @partial(jax.jit, static_argnames=("self", "capacity", "queries"))
-    def _batch(
-        self,
-        keys: PRNGKeyArray,
-        conditions: Conditions,
-        hop_chances: Any,
-        null_rate: Any,
-        capacity: int,
-        queries: int,
-    ) -> Example:
-        return jax.vmap(
-            lambda key: self._example(
-                key, conditions, hop_chances, null_rate, Aids(), capacity, queries
-            )
-        )(keys)

@@ -22,7 +22,8 @@ from atrpp_jax.tasks.ancestry.documents import Graph
 from atrpp_jax.tasks.ancestry.extended import corruptions, instances, roles, routes
 from atrpp_jax.tasks.ancestry.extended.encoding import Encoding
 from atrpp_jax.tasks.ancestry.extended.instances import Document, Instance
-from atrpp_jax.tasks.ancestry.task import SHORTCUT_EXAMPLES, TREE_DRAWS, Conditions
+from atrpp_jax.tasks.ancestry.sampler import TREE_DRAWS, Conditions
+from atrpp_jax.tasks.ancestry.task import SHORTCUT_EXAMPLES
 from atrpp_jax.tasks.config import TaskConfig
 from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import IS_NULL, NON_NULL, Diagram, Example, Lookups, PairBatch, Subset
