@@ -4,6 +4,7 @@ import pytest
 
 from atrpp_jax import InputError, load, plots, stats, storage
 from atrpp_jax.storage import workdir as layout
+from tests.analysis.conftest import edit, trial_files
 
 
 def test_each_model_is_much_nearer_to_the_circuit_of_its_own_kind(workdir):
@@ -54,3 +55,17 @@ def test_the_figure_frames_the_stored_leader_at_each_block(workdir):
     assert len(leaders) == 5 and {(round(x), rows[round(y, 2)]) for x, y in framed} == leaders
     with pytest.raises(InputError, match="no program was measured there"):
         plots.certificate(results, hops=2)
+
+
+@pytest.mark.parametrize("blocks", [4, 6, 16])
+def test_a_long_name_stays_inside_its_block(workdir, blocks):
+    for path in trial_files(workdir, "certificate-*.json"):
+        edit(path, lambda values: values.update(mixers=["forgetting_attention"] * blocks))
+    figure = plots.certificate(load(workdir).select(seed=0))
+    figure.draw_without_rendering()
+    for axes in figure.axes:
+        names = [text for text in axes.texts if text.get_text().startswith("block ")]
+        assert [text.get_text() for text in names[:1]] == ["block 0\nforgetting_\nattention"]
+        for text, box in zip(names, axes.patches[:blocks], strict=True):
+            corners = text.get_window_extent().corners()
+            assert box.get_window_extent().count_contains(corners) == 4

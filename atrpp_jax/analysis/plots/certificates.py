@@ -26,7 +26,12 @@ _MOST_PANELS = 24
 _MOST_BLOCKS_SIDE_BY_SIDE = 6
 _MOST_BLOCKS_PRINTED = 16
 _INCHES_PER_ROW = 0.21
-_HEADER_ROWS = 3.4
+_INCHES_PER_BLOCK = 0.8
+_LABEL_INCHES = 1.5
+_PAGE_INCHES = 11
+_LETTERS_PER_BLOCK = 12
+_BOX_ROWS = 2.6
+_ROWS_PER_LINE = 0.55  # Of a mixer's name.
 _CELL_WIDTH = 0.86
 _STORE_COLOURS = {"cache": "#E69F00", "state": "#009E73"}
 _BINDING_ROWS = {"residual": "in the residual stream", "in_mixer": "inside the mixer"}
@@ -56,18 +61,37 @@ def certificate(results: Results, hops: int | None = None) -> Figure:
     columns = min(len(trials), 2) if deepest <= _MOST_BLOCKS_SIDE_BY_SIDE else 1
     figure = Figure()
     grid = figure.add_gridspec(math.ceil(len(trials) / columns), columns, wspace=0.04)
-    width = 11 if columns == 2 else min(11, 2.4 + 0.8 * (deepest + 1))
+    width = _width(deepest, columns)
     heights = []
     for index, stored in enumerate(trials):
         axes = figure.add_subplot(grid[index])
         rows = _draw_trial(axes, stored, hops)
-        title = _title(stored, hops, letters=int(14 * (width / columns - 1.5)))
+        title = _title(stored, hops, letters=int(14 * (width / columns - _LABEL_INCHES)))
         axes.set_title(title, loc="left", fontsize=9, linespacing=1.35)
         heights.append(_INCHES_PER_ROW * (rows + title.count("\n") + 2))
     row_heights = [max(heights[start:][:columns]) for start in range(0, len(trials), columns)]
     grid.set_height_ratios(row_heights)
     figure.set_size_inches(width, sum(row_heights))
     return figure
+
+
+def _width(blocks: int, columns: int) -> float:
+    """In inches. Blocks that have words in them get the room for those, even beyond a page."""
+    if blocks > _MOST_BLOCKS_PRINTED:
+        return _PAGE_INCHES
+    panel = _LABEL_INCHES + _INCHES_PER_BLOCK * (blocks + 1)
+    return columns * max(panel, _PAGE_INCHES / 2)
+
+
+def _name_lines(mixer: str) -> list[str]:
+    """Up to two lines that fit a block.
+
+    >>> _name_lines("forgetting_attention")
+    ['forgetting_', 'attention']
+    """
+    words = mixer.replace("_", "_ ") if len(mixer) > _LETTERS_PER_BLOCK else mixer
+    lines = textwrap.wrap(words, _LETTERS_PER_BLOCK, max_lines=2, placeholder="…")
+    return [line.replace("_ ", "_") for line in lines]
 
 
 def _title(stored: StoredTrial, hops: int | None, letters: int) -> str:
@@ -106,29 +130,32 @@ class _Panel:
     def __init__(self, axes: Axes, certificate: Certificate, answers: dict[str, str]) -> None:
         self.axes, self.certificate, self.answers = axes, certificate, answers
         self.blocks = len(certificate.mixers)
-        self.row = _HEADER_ROWS
+        self.row = 0.0
         self.labels: dict[float, str] = {}
 
     def draw_blocks(self, hops: int | None, solved: bool) -> None:
         """The residual stream as a line, and on it a box for each block that says what it does."""
         gains = {} if hops is None else certificate_text.gains(self.certificate, hops)
-        self.axes.plot([-0.3, self.blocks + 0.3], [1.4, 1.4], color="#888888", zorder=0)
-        self.axes.plot(
-            range(self.blocks + 1), [1.4] * (self.blocks + 1), "o", color="#555555", ms=3
-        )
-        for block, mixer in enumerate(self.certificate.mixers):
+        names = [_name_lines(mixer) for mixer in self.certificate.mixers]
+        top, height = 0.1, _BOX_ROWS + _ROWS_PER_LINE * (max(map(len, names)) - 1)
+        middle, bottom = top + height / 2, top + height
+        self.axes.plot([-0.3, self.blocks + 0.3], [middle, middle], color="#888888", zorder=0)
+        inputs = range(self.blocks + 1)
+        self.axes.plot(inputs, [middle] * len(inputs), "o", color="#555555", ms=3)
+        for block, name in enumerate(names):
             deeds = ["binds"] if solved and block == self.certificate.binding_block else []
             deeds += [f"→ {gains[block]}"] if block in gains else []
             box = Rectangle(
-                (block + 0.09, 0.1), 0.82, 2.6, facecolor="#f2f2f2", edgecolor="#888888"
+                (block + 0.07, top), _CELL_WIDTH, height, facecolor="#f2f2f2", edgecolor="#888888"
             )
             self.axes.add_patch(box)
             if self.blocks > _MOST_BLOCKS_PRINTED:
-                self._text(block + 0.5, 1.4, str(block), fontsize=6)
+                self._text(block + 0.5, middle, str(block), fontsize=6)
                 continue
-            name = mixer if len(mixer) <= 12 else f"{mixer[:10]}…"
-            self._text(block + 0.5, 0.8, f"block {block}\n{name}", fontsize=6.5, color="#555555")
-            self._text(block + 0.5, 2.02, "\n".join(deeds), fontsize=7, weight="bold")
+            label = "\n".join([f"block {block}", *name])
+            self._text(block + 0.5, top + 0.2, label, va="top", fontsize=6.5, color="#555555")
+            self._text(block + 0.5, bottom - 0.68, "\n".join(deeds), fontsize=7, weight="bold")
+        self.row = bottom + 0.7
 
     def draw_binding(self) -> None:
         """A row at the blocks' inputs, and one inside the blocks. The last cell is all at once."""
