@@ -2,7 +2,8 @@
 
     python -m experiments.run --config=depth_frontier
 
-Five depths at one width, on the hop ladder. Each has three rates and five seeds.
+Four depths at one width, on the hop ladder. Each has five seeds, at the rate that the leaderboard
+chose for a Transformer.
 """
 
 from ml_collections import ConfigDict
@@ -13,6 +14,10 @@ from experiments.configs import _ladders
 
 def get_config() -> ConfigDict:
     """A sweep over the layers."""
-    depths = sweep.values("model.layers", (2, 3, 4, 6, 8))
-    transformer = _ladders.architecture("transformer")
-    return _ladders.study("hop", sweep.product([transformer], depths, _ladders.RATES))
+    depths = sweep.values("model.layers", (2, 3, 4, 6))
+    transformer = _ladders.as_entered("transformer", "hop")
+    config = _ladders.study("hop", sweep.product([transformer], depths))
+    # Under the leaderboard's training, the budget ends before the layers do.
+    config.train.token_budget = 10_000_000
+    config.train.curriculum.cut_share = 0.5
+    return config

@@ -3,12 +3,11 @@
     python -m experiments.run --config=local_frontier
 
 Attention over a window of 2, 8 or 32 tokens, alone and ahead of Mamba-2 in each block, beside
-Mamba-2 alone. Each has three rates and five seeds.
+Mamba-2 alone. Each has five seeds, at the rate that the leaderboard chose for its architecture.
 """
 
 from ml_collections import ConfigDict
 
-from atrpp_jax import sweep
 from experiments.configs import _ladders
 
 _RADII = (2, 8, 32)
@@ -16,9 +15,9 @@ _RADII = (2, 8, 32)
 
 def get_config() -> ConfigDict:
     """A sweep over the window's radius."""
-    window, mamba2 = _ladders.architecture("window"), _ladders.architecture("mamba2")
+    window, mamba2 = _ladders.as_entered("window", "load"), _ladders.as_entered("mamba2", "load")
     alone = [{**window, "model.radius": radius} for radius in _RADII]
     mixed = [
         {**mamba2, "model.local.kind": "window", "model.local.radius": radius} for radius in _RADII
     ]
-    return _ladders.study("load", sweep.product([*alone, mamba2, *mixed], _ladders.RATES))
+    return _ladders.study("load", [*alone, *mixed, mamba2])
