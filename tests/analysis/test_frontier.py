@@ -1,7 +1,7 @@
 import copy
+import itertools
 import json
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +10,7 @@ from atrpp_jax import InputError, storage
 from atrpp_jax.analysis import inference, leaderboard
 from atrpp_jax.analysis.frontier import forecast, page, parts, standings
 from atrpp_jax.analysis.frontier.entry import shipped_entries
+from atrpp_jax.analysis.frontier.tiers import tiers
 from atrpp_jax.config.trials import trial_values
 from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
 from atrpp_jax.tasks.registry import make_task
@@ -113,18 +114,26 @@ def test_the_validator_refuses(change, message):
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 3)), min_size=1, max_size=8))
-def test_tiers_are_the_groups_that_overlapping_intervals_join(means_and_widths):
-    from scipy.sparse.csgraph import connected_components
+def test_tiers_never_overlap_and_are_one_only_if_no_two_intervals_are_apart(means_and_widths):
+    scores = [inference.Estimate(m, 0, m - w, m + w) for m, w in means_and_widths]
+    found = tiers(scores)
+    for (a, tier_a), (b, tier_b) in itertools.product(zip(scores, found, strict=True), repeat=2):
+        assert a.low > b.high or not tier_a.worst < tier_b.best
+    some_are_apart = max(score.low for score in scores) > min(score.high for score in scores)
+    assert (len({tier for tier in found if tier.is_single}) > 1) == some_are_apart
 
-    scores = [inference.Estimate(m, 0, m - w, m + w) for m, w in sorted(means_and_widths)[::-1]]
-    overlap = [[a.low <= b.high and b.low <= a.high for a in scores] for b in scores]
-    assert standings.tiers(scores) == list(connected_components(np.array(overlap))[1] + 1)
+
+def test_a_noisy_entry_moves_no_other_entrys_tier():
+    noisy = made_up_entry("noisy", [1, 5, 3], [1, 4, 2])
+    placed = standings.standings([LOW, noisy, HIGH])
+    assert [str(standing.tier) for standing in placed] == ["1", "1 to 2", "2"]
 
 
 def test_yours_is_placed_by_its_mean_and_moves_no_tier():
     yours = made_up_entry("mine", [3], [2])
     placed = standings.standings([LOW, HIGH], yours)
-    assert [(s.name, s.tier) for s in placed] == [("high", 1), ("mine", None), ("<b>low", 2)]
+    assert [standing.name for standing in placed] == ["high", "mine", "<b>low"]
+    assert [standing.tier for standing in placed] == [(1, 1), None, (2, 2)]
     text = page.render_page([LOW, HIGH], yours)
     assert "16 records, and 2 hops" in text and "1 climb more and 1 fewer" in text
     assert "first look" in text and "<b>low" not in text and "&lt;b&gt;low" in text

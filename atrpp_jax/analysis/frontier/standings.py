@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from atrpp_jax.analysis import inference
 from atrpp_jax.analysis.frontier import parts
 from atrpp_jax.analysis.frontier.parts import Entry
+from atrpp_jax.analysis.frontier.tiers import Tier, tiers
 from atrpp_jax.interventions.protocol import SOLVED_ACCURACY
 
 Run = dict[str, Any]  # An item of a part's `runs`.
@@ -24,7 +25,7 @@ class Standing:
 
     entry: Entry
     score: inference.Estimate
-    tier: int | None = None  # From 1. None if it `is_yours`.
+    tier: Tier | None = None  # None if it `is_yours`.
     is_yours: bool = False  # Whether it is shown beside the others, and not as one of them.
 
     @property
@@ -84,30 +85,13 @@ def score(entry: Entry) -> inference.Estimate:
     return inference.estimate(list(totals.values()))
 
 
-def tiers(scores: Sequence[inference.Estimate]) -> list[int]:
-    """For scores in falling order, each one's tier.
-
-    A tier ends only where every interval so far lies wholly above every interval still to come.
-
-    >>> tiers([inference.Estimate(mean, 0, mean - 1, mean + 1) for mean in (9, 7.5, 6, 3)])
-    [1, 1, 1, 2]
-    """
-    found, tier = [], 1
-    for place in range(len(scores)):
-        above, below = scores[:place], scores[place:]
-        if above and min(score.low for score in above) > max(score.high for score in below):
-            tier += 1
-        found.append(tier)
-    return found
-
-
 def standings(entries: Iterable[Entry], yours: Entry | None = None) -> list[Standing]:
     """The best first. `yours` is placed by its mean, and moves no other entry's tier."""
     others = _best_first(Standing(entry, score(entry)) for entry in entries)
-    numbers = tiers([standing.score for standing in others])
+    found = tiers([standing.score for standing in others])
     placed = [
         dataclasses.replace(standing, tier=tier)
-        for standing, tier in zip(others, numbers, strict=True)
+        for standing, tier in zip(others, found, strict=True)
     ]
     if yours is not None:
         placed.append(Standing(yours, score(yours), is_yours=True))

@@ -14,7 +14,7 @@ from atrpp_jax.analysis.plots.style import Figure, colour, styled, wrapped
 from atrpp_jax.analysis.stored_trial import Look
 
 _HUE_OF_STORE = {"cache": 0, "state": 1, "both": 2}
-_NO_STORE = "#777777"
+_GREY = "#777777"
 _TIER_SHADE, _YOUR_SHADE = "#f0f0f0", "#ffe9a8"
 _AREA_OF_ALL_SEEDS = 70  # In square points.
 
@@ -60,21 +60,22 @@ def _draw_frontiers(axes: Axes, standings: Sequence[Standing], ladder: str) -> N
 
 def _draw_scores(axes: Axes, standings: Sequence[Standing]) -> None:
     most = sum(len(parts.levels(ladder)) for ladder in parts.LADDERS)
-    named_tiers = set()
     for row, standing in enumerate(standings):
         score, ink = standing.score, _colour(_store(standing))
         axes.hlines(row, score.low, score.high, ink)
         axes.scatter(score.mean, row, 22, ink, clip_on=False, zorder=3)
-        if standing.tier and standing.tier not in named_tiers:
-            named_tiers.add(standing.tier)
-            axes.text(most - 0.2, row, f"tier {standing.tier}", ha="right", va="center")
+        if tier := standing.tier:
+            ink = "black" if tier.is_single else _GREY
+            axes.text(most - 0.2, row, f"tier {tier}", ha="right", va="center", color=ink)
     axes.set(xlim=(0, most), xticks=range(0, most + 1, 3))
     axes.set_xlabel("rungs climbed, with 95% interval")
 
 
 def _shade_rows(axes: Axes, standings: Sequence[Standing]) -> None:
+    """Yours, and those of every other tier."""
     for row, standing in enumerate(standings):
-        if standing.tier is None or standing.tier % 2:
+        tier = standing.tier
+        if tier is None or (tier.is_single and tier.best % 2):
             shade = _YOUR_SHADE if standing.is_yours else _TIER_SHADE
             axes.axhspan(row - 0.5, row + 0.5, color=shade, linewidth=0, zorder=0)
 
@@ -86,4 +87,4 @@ def _store(standing: Standing) -> str:
 
 
 def _colour(store: str) -> str:
-    return colour(Look(_HUE_OF_STORE[store])) if store in _HUE_OF_STORE else _NO_STORE
+    return colour(Look(_HUE_OF_STORE[store])) if store in _HUE_OF_STORE else _GREY
