@@ -145,7 +145,7 @@ class StoredTrial:
     @cached_property
     def protocol(self) -> str:
         """Signatures can be compared only if this is equal."""
-        task_fields = self.trial.task.evaluated_fields(self.traits.training_only)
+        task_fields = self.trial.task.without_ladder().evaluated_fields(self.traits.training_only)
         return comparison_key(task_fields, self.trial.signature, self.signature.get("protocol"))
 
     @property

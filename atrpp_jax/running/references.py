@@ -62,7 +62,8 @@ def measure_references(results: Results, workdir: epath.Path) -> bool:
 
 def _circuit_like(trial: Trial, name: str) -> Trial:
     signature = {**dataclasses.asdict(trial.signature), "sites": ("block_input",)}
-    values = {"task": trial.task.as_dict(), "model": {"name": name}, "signature": signature}
+    task = trial.task.without_ladder().as_dict()
+    values = {"task": task, "model": {"name": name}, "signature": signature}
     (circuit,) = resolve({**values, "eval": {"examples": DRAW_SIZE}})
     return circuit
 

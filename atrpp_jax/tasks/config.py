@@ -10,6 +10,8 @@ from atrpp_jax.config.schema import LARGEST_SEED, Values, setting
 
 # Filled in for a user's task: hashes of the code that training uses, and of all its code.
 SOURCE_FIELDS = ("source", "analysis_source")
+# They give a shipped task a ladder, and change none of its own examples.
+_LADDER_FIELDS = ("rung_records", "rung_hops")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,13 @@ class TaskConfig:
         """As a config gives it, and as a record stores it."""
         code = {"analysis_source": self.analysis_source} if self.source else {}
         return {**self.training_fields, **code}
+
+    def without_ladder(self) -> TaskConfig:
+        """The task on which Sig is measured, however training climbed to it."""
+        if self.source:
+            return self
+        kept = {name: value for name, value in self.options.items() if name not in _LADDER_FIELDS}
+        return dataclasses.replace(self, options=Values(kept))
 
     def evaluated_fields(self, training_only: Collection[str]) -> dict[str, Any]:
         """All that can shape the test examples, their floors and their corruptions."""

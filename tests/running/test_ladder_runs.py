@@ -159,6 +159,16 @@ def test_a_rung_counts_only_if_all_below_it_do(accuracies, passed):
     assert rungs_passed({"rungs": [{**row, "accuracy": 0.901, "answers": [typed]}]}) == 0
 
 
+def test_sig_is_compared_however_training_climbed_to_the_task(whole):
+    (stored,) = whole
+
+    def protocol(**fields):
+        (trial,) = resolve({**CONFIG, "task": {**CONFIG["task"], **fields}})
+        return dataclasses.replace(stored, trial=trial).protocol
+
+    assert stored.protocol == protocol(rung_records=()) != protocol(num_keys=6)
+
+
 def test_a_table_holds_as_many_records_as_it_has_rows(tmp_path):
     config = {
         "task": {**FUSED, "num_keys": 4, "rung_records": (4, 8, 16)},

@@ -35,6 +35,17 @@ def test_each_rung_is_tested_at_its_own_size_and_hops_with_the_ladders_vocabular
             assert sorted(map(int, reading.type)) == list(range(records))
 
 
+@pytest.mark.parametrize("fields", [CYCLES | BOTH, TREES], ids=["cycles", "trees"])
+def test_a_ladder_changes_no_pair_of_the_task_itself(fields):
+    def pairs(task):
+        keys = jax.random.split(jax.random.key(0), 16)
+        batch, names = task.pair_batch(keys, "test", "pointer", 1), np.array(task.token_names())
+        return [names[rows.tokens].tolist() for rows in (batch.clean, batch.corrupted)]
+
+    plain = {name: value for name, value in fields.items() if not name.startswith("rung_")}
+    assert pairs(builders.task(**fields)) == pairs(builders.task(**plain))
+
+
 def test_training_mixes_the_rungs_below_and_gives_the_newest_half():
     readings = list(training_rows(builders.task(**CYCLES, **BOTH).rung_tasks[-1], 2048))
     hops_by_size = collections.defaultdict(list)
