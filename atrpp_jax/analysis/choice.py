@@ -34,7 +34,8 @@ def best(results: Results, by: str | Sequence[str] = (), split: str = "test") ->
     chosen one maximises (1 / S_v) sum_s a(v, s), where a(v, s) is the validation accuracy of seed
     s, or 0 if that seed failed or is unfinished. Ties go to the smaller share of such seeds, then
     the lower validation log-loss, then the variant's name. No other split plays a part.
-    On a ladder, the mean number of rungs that validation has passed comes before all of these.
+    On a ladder, how high it climbs on validation comes before all of these, and then the lower
+    learning rate.
 
     Variants that differ in `eval.*`, `model.source` or `task.source` never compete. They get
     separate rows, and a column shows the field.
@@ -187,7 +188,16 @@ def _chosen(ranking: Sequence[Seeds], separating: dict[str, Any], split: str) ->
         has_measured_floor=has_measured_floor(first),
         parameters=first.record["model"]["parameters"],
         doubts=_doubts(ranking),
+        frontiers=_frontiers(winner),
     )
+
+
+def _frontiers(seeds: Seeds) -> str:
+    """Such as "16, -, 32 records", where the second seed has none."""
+    if not (unit := seeds[0].ladder_unit):
+        return ""
+    levels = ("-" if stored.frontier is None else str(stored.frontier) for stored in seeds)
+    return f"{', '.join(levels)} {unit}"
 
 
 def _doubts(ranking: Sequence[Seeds]) -> list[str]:

@@ -32,6 +32,7 @@ class Chosen:
     has_measured_floor: bool
     parameters: int | None  # Unknown for some models from outside.
     doubts: list[str]
+    frontiers: str  # Each seed's, with their unit. Empty if the task has no ladder.
 
     @property
     def settings_text(self) -> str:
@@ -114,15 +115,23 @@ def _figure_columns(rows: Sequence[Chosen], split: str, digits: int) -> list[Col
         ("solved", [_solved_text(row) for row in rows]),
         ("parameters", ["-" if row.parameters is None else f"{row.parameters:,}" for row in rows]),
     ]
+    if any(row.frontiers for row in rows):
+        cells.append(("frontier, by seed", [row.frontiers or "-" for row in rows]))
     return [Column(heading, texts, is_numeric=True) for heading, texts in cells]
 
 
 def _caption(rows: Sequence[Chosen], split: str) -> list[str]:
     tasks = {row.task for row in rows}
     of_task = f" of {rows[0].task}" if len(tasks) == 1 else ""
+    rules = {
+        f"how high it climbs its ladder on {CHOOSING_SPLIT}"
+        if row.frontiers
+        else f"mean {CHOOSING_SPLIT} accuracy"
+        for row in rows
+    }
     sentences = [
         f"Mean accuracy over seeds on the {split} split{of_task}.",
-        f"Each row has the best of its tried variants, by mean {CHOOSING_SPLIT} accuracy.",
+        f"Each row has the best of its tried variants, by {', or else by '.join(sorted(rules))}.",
     ]
     if any(row.doubts for row in rows):
         sentences.append("A failed or unfinished seed scores 0 in that choice, and is in no mean.")

@@ -7,7 +7,10 @@ from experiments.config_files import find_config, load_config, shipped_configs
 from tests.commands import ROOT, run
 
 STUDIES = [name for name, summary in shipped_configs().items() if summary.startswith("Study:")]
-UNPUBLISHED = [name for name in STUDIES if not (ROOT / f"docs/results/{name}.csv").exists()]
+# These trained in the first release, and the ladders' studies have replaced their results.
+SUPERSEDED = {"architectures", "depth_hops", "sig_ood", "state_size"}
+PUBLISHED = {path.stem for path in (ROOT / "docs/results").glob("*.csv")}
+UNPUBLISHED = sorted(set(STUDIES) - PUBLISHED - SUPERSEDED)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import shutil
 import chex
 import pytest
 
-from atrpp_jax import InputError, load, load_model, plots, run
+from atrpp_jax import InputError, load, load_model, plots, run, stats
 from atrpp_jax.analysis.frontier.rate_search import best_rate
 from atrpp_jax.analysis.ranking import ranked_variants
 from atrpp_jax.config import schema
@@ -157,6 +157,13 @@ def test_a_rung_counts_only_if_all_below_it_do(accuracies, passed):
     assert rungs_passed({"rungs": [{**row, "accuracy": share} for share in accuracies]}) == passed
     typed = {**row, "group": "answer", "value": "non-NULL", "accuracy": 0.89}
     assert rungs_passed({"rungs": [{**row, "accuracy": 0.901, "answers": [typed]}]}) == 0
+
+
+def test_the_table_of_choices_has_the_frontier_and_names_the_rule_of_a_ladder(whole):
+    (stored,) = whole
+    text = stats.best(whole).to_markdown()
+    assert f"{stored.frontier} records" in text and "how high it climbs" in text
+    assert "mean validation accuracy" not in text
 
 
 def test_sig_is_compared_however_training_climbed_to_the_task(whole):
