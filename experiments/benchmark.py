@@ -15,11 +15,31 @@ import jax
 from atrpp_jax import devices, storage
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.progress import say
-from experiments.benchmarks import timing, workloads
-from experiments.benchmarks.cases import CASES, Setting
+from experiments.benchmarks import cases, commands, timing, workloads
 from experiments.command_line import Parser, run_command, whole_number
 
 _PEERS = ("torch", "transformer_lens", "mambapy", "transformers")
+
+CASES = {
+    case.__name__: case
+    for case in (
+        cases.patch_cold,
+        cases.patch_warm,
+        cases.patch_ssm,
+        cases.screening,
+        cases.train_transformer,
+        cases.train_mamba,
+        cases.train_mamba2,
+        cases.train_gated_deltanet,
+        commands.sweep,
+        commands.quickstart,
+        commands.edited_mixer,
+        commands.tenfold,
+        cases.scaling,
+        cases.signature_memory,
+        commands.start_up,
+    )
+}
 
 
 def main(flags: argparse.Namespace) -> int:
@@ -34,7 +54,7 @@ def main(flags: argparse.Namespace) -> int:
         raise bad_value("baseline", flags.baseline, "name a checkout of this project")
     jax.config.update("jax_enable_compilation_cache", False)
     devices.use_cpu_cores([workloads.BATCH])
-    setting = Setting(_peers(), flags.repeats, timing.matmul_peak(), flags.baseline)
+    setting = timing.Setting(_peers(), flags.repeats, timing.matmul_peak(), flags.baseline)
     libraries = ["jax", "flax"]
     if setting.peers:
         libraries += _PEERS

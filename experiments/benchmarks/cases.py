@@ -1,30 +1,32 @@
-"""Each case gives its timings, and the ratios that follow from them."""
+"""The cases that time one part of the work. Each gives its timings, and the ratios that follow."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
 import subprocess
 import sys
-import tempfile
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from atrpp_jax.config.assembly import assemble
 from atrpp_jax.interventions import cone, general
+from atrpp_jax.interventions.certificate.reading import Certificate
+from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.models import costs
 from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.running.analyses import Analyses
 from atrpp_jax.training.program import hyperparameters_of
 from atrpp_jax.training.step import initial_state, train_step, training_batch
 from experiments.benchmarks import workloads
-from experiments.benchmarks.timing import Figures, Work, race, speed_up
+from experiments.benchmarks.timing import Figures, Setting, Work, race, speed_up
 from experiments.benchmarks.workloads import BATCH, GATED_DELTANET, MAMBA, MAMBA2, TRANSFORMER
 
 _GRID_TOLERANCE = 1e-4
 _COLD_PAIRS = 256
-_SWEPT = 16
+_SCREENED_PAIRS = 32
 _LENGTHS = (512, 1024, 2048, 4096, 8192)
 _LINEAR_MIXERS = (
     "window",
@@ -41,16 +43,6 @@ _LINEAR_MIXERS = (
     "rwkv7",
     "mamba3",
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    """What every case is given."""
-
-    peers: Any  # The module, or None if its libraries are not installed.
-    repeats: int
-    peak: float
-    baseline: str | None = None  # The folder of an earlier version of this project.
 
 
 def patch_cold(setting: Setting) -> Figures:
@@ -149,39 +141,24 @@ def train_gated_deltanet(setting: Setting) -> Figures:
     return _train(setting, GATED_DELTANET, steps=4) | _training_memory(setting, "GATED_DELTANET")
 
 
-def sweep(setting: Setting) -> Figures:
-    """Each side starts with an empty compilation cache. The separate runs then share theirs."""
-    seeds = list(map(str, range(_SWEPT)))
-    with tempfile.TemporaryDirectory() as scratch:
+def screening(setting: Setting) -> Figures:
+    """Once in each mode, a circuit's signature and certificate on documents of 1,010 tokens."""
+    task, model, params = assemble(workloads.LONG_TASK, ModelConfig(name="pointer_jumping"))
+    assert params is not None, "a circuit comes with its weights"
+    analyses, answers = Analyses(task, model, params, "pointer_jumping"), {}
 
-        def run(side: str, groups: list[str]) -> None:
-            for group in groups:
-                _run_command(f"{scratch}/{side}", "--config=smoke", f"--config.seeds={group}")
-
-        sides = {"packed": [",".join(seeds)], "separate": seeds}
-        times = race(
-            {
-                side: Work(partial(run, side, groups), warm_up=False)
-                for side, groups in sides.items()
-            },
-            1,
-        )
-    return {"times": times, "ratios": {"sweep": speed_up(times, "packed", "separate")}}
-
-
-def quickstart(setting: Setting) -> Figures:
-    """The whole command with an empty cache, beside the same in the baseline's folder."""
-    folders = {"ours": None, **({"baseline": setting.baseline} if setting.baseline else {})}
-    with tempfile.TemporaryDirectory() as scratch:
-        works = {
-            side: Work(
-                partial(_run_command, f"{scratch}/{side}", "--config=quickstart", folder=folder),
-                warm_up=False,
-            )
-            for side, folder in folders.items()
+    def run(mode: str) -> None:
+        jax.clear_caches()
+        config = SignatureConfig(pairs=_SCREENED_PAIRS, screening=mode == "screened")
+        signature, _ = analyses.signature(config, config.sites)
+        answers[mode] = {
+            "anchor_score": signature["components"]["anchor_score"],
+            **Certificate(analyses.certificate(config)).answers,
         }
-        times = race(works, 1)
-    return {"times": times, "ratios": {"quickstart": speed_up(times, "ours", "baseline")}}
+
+    modes = ("screened", "exact")
+    times = race({mode: Work(partial(run, mode), warm_up=False) for mode in modes}, 1)
+    return {"times": times, "ratios": {"screening": speed_up(times, *modes)}, "answers": answers}
 
 
 def scaling(setting: Setting) -> Figures:
@@ -215,51 +192,6 @@ def signature_memory(setting: Setting) -> Figures:
     return {
         "times": race({f"{n} pairs": Work(partial(run, n), warm_up=False) for n in (16, 64)}, 1)
     }
-
-
-def start_up(setting: Setting) -> Figures:
-    """How long `--help` and a config's error take."""
-
-    def run(flag: str) -> None:
-        subprocess.run(
-            [sys.executable, "-m", "experiments.run", "--config=atrpp", flag], capture_output=True
-        )
-
-    flags = {"help": "--help", "config error": "--config.model.name=none"}
-    return {
-        "times": race(
-            {name: Work(partial(run, flag)) for name, flag in flags.items()}, setting.repeats
-        )
-    }
-
-
-CASES = {
-    case.__name__: case
-    for case in (
-        patch_cold,
-        patch_warm,
-        patch_ssm,
-        train_transformer,
-        train_mamba,
-        train_mamba2,
-        train_gated_deltanet,
-        sweep,
-        quickstart,
-        scaling,
-        signature_memory,
-        start_up,
-    )
-}
-
-
-def _run_command(scratch: str, *flags: str, folder: str | None = None) -> None:
-    """With its cache and a new workdir in `scratch`. Python finds the code in `folder` first."""
-    os.makedirs(scratch, exist_ok=True)
-    environment = {**os.environ, "XDG_CACHE_HOME": scratch}
-    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-    workdir = f"--workdir={tempfile.mkdtemp(dir=scratch)}"
-    command = [sys.executable, "-m", "experiments.run", *flags, workdir]
-    subprocess.run(command, env=environment, cwd=folder, check=True, capture_output=True)
 
 
 def _train(setting: Setting, config: ModelConfig, steps: int) -> Figures:

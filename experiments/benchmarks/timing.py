@@ -20,6 +20,16 @@ Figures = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
+class Setting:
+    """What every case is given."""
+
+    peers: Any  # The module, or None if its libraries are not installed.
+    repeats: int
+    peak: float
+    baseline: str | None = None  # The folder of an earlier version of this project.
+
+
+@dataclasses.dataclass(frozen=True)
 class Work:
     """One rival in a race: a function to time, and the FLOPs of a call if they are known."""
 
