@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from atrpp_jax import devices
 from atrpp_jax.interventions.cone_sizes import tokens_per_call
 from atrpp_jax.interventions.model_outputs import logits_of
-from atrpp_jax.interventions.pairs import padded_chunks
+from atrpp_jax.interventions.pairs import Pairs, padded_chunks
 from atrpp_jax.interventions.taps import Address, Tap, View, find_taps, intercept
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone
@@ -168,7 +168,7 @@ def with_taps(
     return output, [views[index] for index in range(len(taps))]
 
 
-def answer_score(logits: Float[Array, "time answers"], row: Rows) -> Float[Array, ""]:
+def answer_score(logits: Float[Array, "time answers"], row: Rows | Pairs) -> Float[Array, ""]:
     """The log-probability of the row's answer."""
     return jax.nn.log_softmax(logits[row.position].astype(jnp.float32))[row.answer]
 

@@ -7,16 +7,17 @@ activation at the anchors brings the clean answer back, the key had been moved t
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Array, Bool, Float, Int
 
 from atrpp_jax.interventions.attribution import attribution
 from atrpp_jax.interventions.certificate.scores import ALL_BLOCKS, Score, restoration_score
 from atrpp_jax.interventions.discovery import sites_in
 from atrpp_jax.interventions.pairs import Pairs, Patched
-from atrpp_jax.interventions.tapped import Chosen, Plan, Rows, patched_score, tapped
+from atrpp_jax.interventions.tapped import Chosen, Plan, Tapped, answer_score, tapped
 from atrpp_jax.interventions.taps import Tap
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.registry import is_own
@@ -26,6 +27,14 @@ class _Patch(NamedTuple):
     hypothesis: str
     block: int
     taps: list[Tap]
+
+
+class _Runs(NamedTuple):
+    """All the runs of a pair. They copy from one clean run."""
+
+    tokens: Int[Any, "*pairs runs time"]
+    masks: list[Bool[Any, "*pairs runs time 1"]]  # By tap.
+    pair: Pairs
 
 
 def measure_binding(
@@ -55,21 +64,20 @@ def measure_binding(
     positions = np.pad(np.stack(places, 1), [(0, 0), (0, 2), (0, 0)])
     clean_run, runs = len(patches), len(patches) + 2
 
-    def rows_at(numbers: np.ndarray) -> Rows:
-        pair, run = np.divmod(numbers, runs)
-        masks = [(positions[pair, run] & column[run, None])[..., None] for column in is_patched.T]
-        tokens = np.where((run == clean_run)[:, None], pairs.clean[pair], pairs.corrupted[pair])
-        asked = pairs.position[pair], pairs.answer[pair]
-        return Rows(tokens, pairs.clean[pair], *asked, Chosen(masks, []))
+    def runs_of(pair: np.ndarray) -> _Runs:
+        masks = [(positions[pair] & column[:, None])[..., None] for column in is_patched.T]
+        is_clean = (np.arange(runs) == clean_run)[:, None]
+        tokens = np.where(is_clean, pairs.clean[pair, None], pairs.corrupted[pair, None])
+        return _Runs(tokens, masks, Pairs(*(field[pair] for field in pairs)))
 
-    scores = np.empty(len(anchors) * runs, np.float32)
+    by_run = np.empty((len(anchors), runs), np.float32)
     size = tapped(model).rows_per_call(plan, time, memory_gb)
-    calls = tapped(model).map_rows(patched_score, plan, variables, rows_at, len(scores), size)
-    for rows, values in calls:
-        scores[rows] = values
-        on_progress(len(values) / len(scores))
+    for rows, scores in tapped(model).map_rows(
+        _scores, plan, variables, runs_of, len(by_run), size
+    ):
+        by_run[rows] = scores
+        on_progress(len(scores) / len(by_run))
 
-    by_run = scores.reshape(-1, runs)
     restored = attribution(Patched(by_run[:, clean_run], by_run[:, -1], by_run[:, :clean_run]))
     restored[~anchors.any(-1)] = np.nan
     restored[~positions[:, :clean_run].any(-1)] = np.nan
@@ -93,6 +101,18 @@ def unseen_blocks(model: Backbone) -> list[int]:
             for name, site in sites_in(block).items()
         )
     ]
+
+
+def _scores(model: Tapped, plan: Plan, variables: Any, runs: _Runs) -> Float[Array, " runs"]:
+    """The log-probability of one pair's answer, in each of its runs."""
+    _, source = model.run(variables, runs.pair.clean, plan)
+
+    def score(run: tuple[Array, list[Array]]) -> Array:
+        tokens, masks = run
+        logits, _ = model.run(variables, tokens, plan, source, Chosen(masks, []))
+        return answer_score(logits, runs.pair)
+
+    return jax.lax.map(score, (runs.tokens, runs.masks))
 
 
 def _patches(model: Backbone, taps: list[Tap]) -> list[_Patch]:
