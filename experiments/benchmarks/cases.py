@@ -11,13 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from atrpp_jax.config.assembly import assemble
 from atrpp_jax.interventions import cone, general
-from atrpp_jax.interventions.certificate.reading import Certificate
-from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.models import costs
 from atrpp_jax.models.config import ModelConfig
-from atrpp_jax.running.analyses import Analyses
 from atrpp_jax.training.program import hyperparameters_of
 from atrpp_jax.training.step import initial_state, train_step, training_batch
 from experiments.benchmarks import workloads
@@ -26,7 +22,6 @@ from experiments.benchmarks.workloads import BATCH, GATED_DELTANET, MAMBA, MAMBA
 
 _GRID_TOLERANCE = 1e-4
 _COLD_PAIRS = 256
-_SCREENED_PAIRS = 32
 _LENGTHS = (512, 1024, 2048, 4096, 8192)
 _LINEAR_MIXERS = (
     "window",
@@ -139,26 +134,6 @@ def train_mamba2(setting: Setting) -> Figures:
 def train_gated_deltanet(setting: Setting) -> Figures:
     """Training steps and their memory, beside each form of the `transformers` library's layer."""
     return _train(setting, GATED_DELTANET, steps=4) | _training_memory(setting, "GATED_DELTANET")
-
-
-def screening(setting: Setting) -> Figures:
-    """Once in each mode, a circuit's signature and certificate on documents of 1,010 tokens."""
-    task, model, params = assemble(workloads.LONG_TASK, ModelConfig(name="pointer_jumping"))
-    assert params is not None, "a circuit comes with its weights"
-    analyses, answers = Analyses(task, model, params, "pointer_jumping"), {}
-
-    def run(mode: str) -> None:
-        jax.clear_caches()
-        config = SignatureConfig(pairs=_SCREENED_PAIRS, screening=mode == "screened")
-        signature, _ = analyses.signature(config, config.sites)
-        answers[mode] = {
-            "anchor_score": signature["components"]["anchor_score"],
-            **Certificate(analyses.certificate(config)).answers,
-        }
-
-    modes = ("screened", "exact")
-    times = race({mode: Work(partial(run, mode), warm_up=False) for mode in modes}, 1)
-    return {"times": times, "ratios": {"screening": speed_up(times, *modes)}, "answers": answers}
 
 
 def scaling(setting: Setting) -> Figures:

@@ -30,10 +30,6 @@ from atrpp_jax.training.step import initial_state
 BATCH = 32
 # 32 records and one query are 99 tokens.
 TASK = parse_task({"max_nodes": 32, "min_nodes": 32, "num_keys": 64, "queries": 1})
-# 53 records of 19 tokens and one query are 1,010 tokens.
-LONG_TASK = parse_task(
-    {"max_nodes": 53, "min_nodes": 53, "length_nodes": 54, "num_keys": 64, "distractors": 16}
-)
 _SIZES: dict[str, Any] = {"layers": 4, "width": 128, "heads": 4, "shared_embeddings": False}
 TRANSFORMER = ModelConfig(name="transformer", mlp_ratio=4.0, rope_base=10_000.0, **_SIZES)
 MAMBA = ModelConfig(name="mamba", mlp_ratio=0.0, expand=2, state_size=16, **_SIZES)
