@@ -69,7 +69,7 @@ def edited_mixer(setting: Setting) -> Figures:
 def tenfold(setting: Setting) -> Figures:
     """`smoke` at ten times the pairs, the trials and the length. Each runs once before it is timed.
 
-    So the times leave out compilation and the reference circuits, which would hide any growth.
+    So the times leave out compilation, which would hide any growth.
     """
     long_documents = ["--config.task.max_nodes=89", "--config.task.num_keys=96"]
     sizes = {

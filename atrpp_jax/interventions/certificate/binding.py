@@ -21,6 +21,7 @@ from atrpp_jax.interventions.tapped import Chosen, Plan, Tapped, answer_score, t
 from atrpp_jax.interventions.taps import Tap
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.registry import is_own
+from atrpp_jax.tasks.examples import select
 
 
 class _Patch(NamedTuple):
@@ -68,13 +69,12 @@ def measure_binding(
         masks = [(positions[pair] & column[:, None])[..., None] for column in is_patched.T]
         is_clean = (np.arange(runs) == clean_run)[:, None]
         tokens = np.where(is_clean, pairs.clean[pair, None], pairs.corrupted[pair, None])
-        return _Runs(tokens, masks, Pairs(*(field[pair] for field in pairs)))
+        return _Runs(tokens, masks, select(pairs, pair))
 
     by_run = np.empty((len(anchors), runs), np.float32)
     size = tapped(model).rows_per_call(plan, time, memory_gb)
-    for rows, scores in tapped(model).map_rows(
-        _scores, plan, variables, runs_of, len(by_run), size
-    ):
+    calls = tapped(model).map_rows(_scores, plan, variables, runs_of, len(by_run), size)
+    for rows, scores in calls:
         by_run[rows] = scores
         on_progress(len(scores) / len(by_run))
 
