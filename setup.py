@@ -53,8 +53,7 @@ setup(
         "cuda": ["jax[cuda12]"],
         "tpu": ["jax[tpu]"],
         "wandb": ["wandb>=0.19.10"],
-        # From 2.14 on, a convolution by FFT and the gradient of `clamp` are translated wrongly.
-        "torch": ["torch>=2.8,<2.14", "transformers>=5"],
+        "torch": ["torch>=2.8", "transformers>=5"],
         "peers": ["torch>=2.4", "transformer-lens>=4.5", "mambapy>=1.2", "transformers>=5.23"],
         # tests/references reaches into these, so their versions are exact.
         "references": [

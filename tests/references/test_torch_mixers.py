@@ -124,7 +124,16 @@ def test_a_random_buffer_is_refused_and_a_function_may_build_a_module_with_a_car
 
 
 @pytest.mark.parametrize(
-    "function", [torch.abs, torch.relu, torch.nn.functional.leaky_relu, lambda x: x.clamp(0, 1)]
+    "function",
+    [
+        torch.abs,
+        torch.relu,
+        torch.nn.functional.leaky_relu,
+        lambda x: x.clamp(0, 1),
+        lambda x: x.clamp(max=0),
+        lambda x: x.clamp(min=torch.zeros(())),
+        lambda x: x + 2 * x.detach(),
+    ],
 )
 def test_the_gradient_at_a_kink_is_that_of_pytorch(function):
     mixer, x = applying(function), np.ones((1, 2, WIDTH), np.float32)

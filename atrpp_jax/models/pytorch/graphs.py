@@ -61,7 +61,8 @@ def record(module: torch.nn.Module, arguments: Any) -> Graph:
         # With oneDNN on, an LSTM would be one operation that nothing breaks down.
         without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
         with _marked_sites(module), without_onednn:
-            written = trace(flat)(*weights, *inputs)
+            # Given no rules at all, PyTorch 2.14 adds one that drops every `detach`.
+            written = trace(flat, {})(*weights, *inputs)
         # JAX has no writing in place, and fewer operations than PyTorch.
         pure = torch.func.functionalize(written, remove="mutations")
         operations = trace(pure, _decompositions())(*weights, *inputs)

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import lax
 from jaxtyping import Array
 
@@ -63,9 +64,21 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
 
 
 def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
-    """As in PyTorch, a value that is at a bound keeps its whole gradient."""
-    x = x if min is None else jnp.where(x < min, min, x)
-    return x if max is None else jnp.where(x > max, max, x)
+    """A value that is at a bound has the gradient that the installed PyTorch gives it.
+
+    Before 2.14 it keeps all of it. From then on it shares it with a bound that is a tensor, and
+    has none at a bound that is a number.
+    """
+    for bound, is_beyond, nearer in ((min, jnp.less, jnp.maximum), (max, jnp.greater, jnp.minimum)):
+        if bound is None:
+            continue
+        if torch.__version__ < "2.14":
+            x = jnp.where(is_beyond(x, bound), bound, x)
+        elif isinstance(bound, jax.Array):
+            x = nearer(x, bound)
+        else:
+            x = jnp.where(is_beyond(x, bound) | (x == bound), bound, x)
+    return x
 
 
 def _expand(x: Array, sizes: Sequence[int], implicit: bool = False) -> Array:
