@@ -135,7 +135,7 @@ def test_yours_is_placed_by_its_mean_and_moves_no_tier():
     assert [standing.name for standing in placed] == ["high", "mine", "<b>low"]
     assert [standing.tier for standing in placed] == [(1, 1), None, (2, 2)]
     text = page.render_page([LOW, HIGH], yours)
-    assert "16 records, and 2 hops" in text and "1 climb more and 1 fewer" in text
+    assert "16 records, and 2 hops" in text and "below 1 of the other entries, and above 1" in text
     assert "first look" in text and "<b>low" not in text and "&lt;b&gt;low" in text
 
 

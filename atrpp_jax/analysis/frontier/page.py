@@ -77,9 +77,7 @@ def summary(placed: Sequence[Standing]) -> list[str]:
         f"It climbs {yours.score.mean:.1f} rungs.",
     ]
     if others:
-        sentences[-1] += (
-            f" Of the {len(others)} other entries, {higher} climb more and {lower} fewer."
-        )
+        sentences[-1] += f" That is below {higher} of the other entries, and above {lower}."
     if len(yours.passed("load")) < inference.FEWEST_SEEDS:
         sentences.append(
             "This is a first look, with one seed and one learning rate, where an entry has the "
