@@ -1,8 +1,13 @@
 import re
 
+import pytest
 import tqdm.std
 
+from atrpp_jax.interventions import measurement
+from atrpp_jax.interventions.patchers import patcher
+from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.progress import progress_bar
+from tests import builders
 
 
 def lines_of(monkeypatch, capsys, total, amounts):
@@ -29,3 +34,12 @@ def test_a_bar_never_passes_its_total(monkeypatch, capsys):
         ["40%", "16/40"],
         ["100%", "40/40"],
     ]
+
+
+@pytest.mark.parametrize("split", ["test", "length"])
+def test_patching_makes_as_many_swaps_as_its_bar_expects(split):
+    task, model, params = builders.assembled({"max_nodes": 8, "hops": (1,)}, name="pointer_jumping")
+    condition = measurement.Condition(split, task.document_corruptions[0], task.scored_hops[0])
+    config, done = SignatureConfig(pairs=4), []
+    measurement.measure(task, patcher(model, params, config, done.append), config, condition)
+    assert sum(done) == pytest.approx(4 * measurement.swaps_per_pair(task, condition))

@@ -124,6 +124,12 @@ def conditions(task: Task, sites: Sequence[str]) -> list[Condition]:
     ]
 
 
+def swaps_per_pair(task: Task, condition: Condition) -> int:
+    """How many masks `measure` gives the patcher for each pair, without screening."""
+    single_positions = task.sequence_length("test") if condition.split == "test" else 0
+    return len(POOLS) + single_positions
+
+
 def as_pairs(batch: PairBatch) -> Pairs:
     """The part of a task's pairs that a patcher needs."""
     clean = batch.clean

@@ -15,13 +15,16 @@ def patcher(
     model: Backbone,
     params: Params,
     config: SignatureConfig,
-    on_progress: Callable[[float], object] = lambda pairs: None,
+    on_progress: Callable[[float], object] = lambda swaps: None,
 ) -> Patcher:
-    """By the path that `signature.path` names."""
+    """By the path that `signature.path` names. Progress is in swaps: a mask of a pair is one."""
 
     def patch(pairs: Pairs, site: str, masks: Masks) -> Patched:
+        def on_pairs(done: float) -> None:
+            on_progress(done * masks.shape[1])
+
         if config.path == "general":
-            return general.patch_layers(model, params, pairs, site, masks, on_progress)
-        return cone.patch_layers(model, params, pairs, site, masks, config.memory_gb, on_progress)
+            return general.patch_layers(model, params, pairs, site, masks, on_pairs)
+        return cone.patch_layers(model, params, pairs, site, masks, config.memory_gb, on_pairs)
 
     return Patcher(patch, starts_unmixed=not model.config.local.applies_to("embeddings"))

@@ -56,9 +56,10 @@ class Analyses:
         """
         task = self.task
         conditions = measurement.conditions(task, sites)
-        pairs = len(conditions) * config.pairs / (jax.process_count() if over_hosts else 1)
-        total = None if config.screening else pairs  # Screening adds pairs until it can decide.
-        with progress_bar(f"{self.title}, patch", total, "pair", self.check_stop) as advance:
+        pairs = config.pairs / (jax.process_count() if over_hosts else 1)
+        swaps = pairs * sum(measurement.swaps_per_pair(task, part) for part in conditions)
+        total = None if config.screening else swaps  # Screening adds pairs until it can decide.
+        with progress_bar(f"{self.title}, patch", total, "swap", self.check_stop) as advance:
             patch = patcher(self.model, self.params, config, advance)
             patch = over_hosts(patch) if over_hosts else patch
             return signature.measure_signature(task, patch, config, conditions)
