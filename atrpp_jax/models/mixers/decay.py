@@ -15,6 +15,7 @@ from atrpp_jax.models.fusion import computed_once
 Vectors = Float[Array, "*batch time keys"]
 Scores = Float[Array, "*batch time time"]
 Sums = Float[Array, "*batch time #keys"]
+Rows = Float[Array, "rows time keys"]
 
 _SMALLEST_BLOCK = 8
 
@@ -43,7 +44,10 @@ class Decay:
             return jnp.tril(readers @ keys.mT)
         if self._sums.shape[-1] == 1:
             return readers @ keys.mT * _fading(self._sums)[..., 0]
-        return _scores_by_halves(*jnp.broadcast_arrays(readers, keys, self._sums))
+        readers, keys, sums = jnp.broadcast_arrays(readers, keys, self._sums)
+        *batch, time, channels = sums.shape
+        in_rows = (x.reshape(-1, time, channels) for x in (readers, keys, sums))
+        return _scores_by_halves(*in_rows).reshape(*batch, time, time)
 
 
 def _fading(sums: Sums) -> Float[Array, "*batch time time #keys"]:
@@ -54,28 +58,32 @@ def _fading(sums: Sums) -> Float[Array, "*batch time time #keys"]:
     return jnp.exp(jnp.where(causal, between, -jnp.inf))
 
 
-def _scores_by_halves(readers: Vectors, keys: Vectors, sums: Sums) -> Scores:
+def _scores_by_halves(readers: Rows, keys: Rows, sums: Rows) -> Float[Array, "rows time time"]:
     """For a decay in each channel, where `_fading` of a whole chunk would be too large.
 
     From a write in the first half to a read in the second, the decay is that up to the middle
     times that from the middle on. Both are at most 1, so one matrix product gives those scores.
-    The scores within each half are found in the same way.
+    The scores within each half are found in the same way, with the halves as more rows. They get
+    no axis of their own, since jaxlib 0.10.2 can crash on a CPU where it sums an array of 7 axes.
     """
     time = sums.shape[-2]
     if time <= _SMALLEST_BLOCK:
         return (readers[..., :, None, :] * keys[..., None, :, :] * _fading(sums)).sum(-1)
 
     readers, keys, sums = _halves(readers), _halves(keys), _halves(sums)
-    first, second = _scores_by_halves(readers, keys, sums)
-    middle = sums[0][..., -1:, :]
-    late_readers = readers[1] * jnp.exp(sums[1] - middle)
-    early_keys = keys[0] * jnp.exp(middle - sums[0])
+    rows, _, half, channels = sums.shape
+    in_rows = (x.reshape(2 * rows, half, channels) for x in (readers, keys, sums))
+    within = _scores_by_halves(*in_rows).reshape(rows, 2, half, half)
+    first, second = within[:, 0], within[:, 1]
+    middle = sums[:, 0, -1:]
+    late_readers = readers[:, 1] * jnp.exp(sums[:, 1] - middle)
+    early_keys = keys[:, 0] * jnp.exp(middle - sums[:, 0])
     corner = late_readers @ early_keys.mT
     return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])[..., :time, :time]
 
 
-def _halves(x: Vectors) -> Float[Array, "2 *batch half keys"]:
+def _halves(x: Rows) -> Float[Array, "rows 2 half keys"]:
     """An odd length is made even by repeating the last token."""
-    if x.shape[-2] % 2:
-        x = jnp.concatenate([x, x[..., -1:, :]], -2)
-    return jnp.stack(jnp.split(x, 2, -2))
+    if x.shape[1] % 2:
+        x = jnp.concatenate([x, x[:, -1:]], 1)
+    return x.reshape(len(x), 2, -1, x.shape[-1])

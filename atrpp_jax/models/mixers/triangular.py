@@ -29,12 +29,16 @@ def _solution_and_change(
 
 
 def _inverse(lower: Float[Array, "*batch size size"]) -> Float[Array, "*batch size size"]:
-    """Of the identity plus `lower`, from those of its two diagonal blocks."""
+    """Of the identity plus `lower`, from those of its two diagonal blocks.
+
+    The blocks share one batch axis, since jaxlib 0.10.2 can crash on a CPU on arrays of 7 axes.
+    """
     size = lower.shape[-1]
     if size <= 2:
         return jnp.eye(size, dtype=lower.dtype) - lower
     half = (size + 1) // 2
     even = jnp.pad(lower, [(0, 0)] * (lower.ndim - 2) + [(0, size % 2)] * 2)
-    first, second = _inverse(jnp.stack([even[..., :half, :half], even[..., half:, half:]]))
+    blocks = jnp.stack([even[..., :half, :half], even[..., half:, half:]])
+    first, second = _inverse(blocks.reshape(-1, half, half)).reshape(blocks.shape)
     corner = -second @ even[..., half:, :half] @ first
     return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])[..., :size, :size]
