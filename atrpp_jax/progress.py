@@ -40,6 +40,7 @@ def progress_bar(
     """Shows a bar while the block runs, if the work takes a while.
 
     Gives a function `advance(amount, note="")`, which moves the bar and then calls `on_update`.
+    With `skipped=True` the amount took no time, and so does not shorten the estimate of the rest.
     Where the total is not known beforehand, it shows only the count so far.
     """
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
@@ -59,9 +60,13 @@ def progress_bar(
         bar_format=_BAR if total else _COUNT,
     ) as bar:
 
-        def advance(amount: float, note: str = "") -> None:
+        def advance(amount: float, note: str = "", skipped: bool = False) -> None:
+            amount = min(amount, total - bar.n) if total else amount
+            if skipped:
+                bar.initial += amount
+                bar.last_print_n += amount
             bar.set_postfix_str(note, refresh=False)
-            bar.update(min(amount, total - bar.n) if total else amount)
+            bar.update(amount)
             on_update()
 
         yield advance

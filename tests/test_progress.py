@@ -36,6 +36,16 @@ def test_a_bar_never_passes_its_total(monkeypatch, capsys):
     ]
 
 
+def test_work_done_before_a_resume_does_not_shorten_the_time_left(monkeypatch, capsys):
+    clock = [0.0]
+    monkeypatch.setattr(tqdm.std, "time", lambda: clock[0])
+    with progress_bar("Training", 1000, "step") as advance:
+        advance(800, skipped=True)
+        clock[0] += 20
+        advance(20)
+    assert "820/1000 steps [00:20<03:00]" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("split", ["test", "length"])
 def test_patching_makes_as_many_swaps_as_its_bar_expects(split):
     task, model, params = builders.assembled({"max_nodes": 8, "hops": (1,)}, name="pointer_jumping")

@@ -141,17 +141,18 @@ class _Worker:
         unit = "token" if in_tokens else "step"
         with progress_bar("Training", sum(ends.values()), unit) as advance:
 
-            def reach(job: Job, amount: int, row: Row) -> None:
+            def reach(job: Job, amount: int, row: Row, skipped: bool) -> None:
                 if amount > reached[job]:
-                    advance(amount - reached[job], _progress_note(jobs[job], row))
+                    advance(amount - reached[job], _progress_note(jobs[job], row), skipped)
                     reached[job] = amount
 
             def show(job: Job, step: int, row: Row) -> None:
-                reach(job, row.get("tokens", 0) if in_tokens else step, row)
+                is_first = not reached[job]  # It includes what an earlier launch did.
+                reach(job, row.get("tokens", 0) if in_tokens else step, row, skipped=is_first)
 
             with contextlib.closing(train(engine, jobs, show)) as outcomes:
                 for job, outcome in outcomes:
-                    reach(job, ends[job], {})
+                    reach(job, ends[job], {}, skipped=True)
                     self._after_training(jobs[job], outcome, group.layout.spans_hosts)
         return engine.dismiss()
 
