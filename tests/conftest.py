@@ -22,6 +22,7 @@ from hypothesis import settings
 
 from atrpp_jax.interventions import cone_sizes
 from atrpp_jax.models import registry
+from atrpp_jax.running import compiled_programs
 from atrpp_jax.storage import buckets
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, TASKS
 from tests.running.object_store import ObjectStore
@@ -30,6 +31,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 logging.set_verbosity(logging.ERROR)
 cone_sizes.SHORT_ROW = 24  # So that patches start from carries on the short rows of tests too.
+compiled_programs.release = lambda: None  # Tests share programs. Their commands do release them.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

@@ -1,4 +1,4 @@
-"""Sets up JAX's devices and its compilation cache."""
+"""Sets up JAX's devices and its compilation."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ import jax
 
 from atrpp_jax import devices
 from atrpp_jax.config.trials import Trial
+from atrpp_jax.running import compiled_programs
 
 
 def prepare_jax(trials: Sequence[Trial]) -> None:
     """Call it before JAX starts. Whatever the user has chosen stays."""
     devices.use_cpu_cores({trial.train.batch_size for trial in trials}, len(trials))
+    compiled_programs.tidy_after_each_compilation()
     # A kill or a full disk can leave a torn entry. Its program is simply compiled again.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]

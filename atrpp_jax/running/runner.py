@@ -17,7 +17,7 @@ from atrpp_jax.config import schema
 from atrpp_jax.config.trials import Trial
 from atrpp_jax.errors import InputError, InterruptionError
 from atrpp_jax.progress import progress_bar, say, say_lines
-from atrpp_jax.running import hosts, preflight
+from atrpp_jax.running import compiled_programs, hosts, preflight
 from atrpp_jax.running.placement import place
 from atrpp_jax.running.plan import Group, Machine, make_plan
 from atrpp_jax.running.shared_signature import share_signature
@@ -87,6 +87,7 @@ class _Worker:
     failures: int = 0
     ended: set[TrialRun] = dataclasses.field(default_factory=set)
     tracebacks_shown: set[str] = dataclasses.field(default_factory=set)
+    last_trial: Trial | None = None
 
     def engine(self, group: Group, run: TrialRun) -> Engine:
         """For the group, with the stored data that this run of it reads."""
@@ -119,6 +120,7 @@ class _Worker:
             return None
         try:
             self._check_stop()
+            self._turn_to(run.trial)
             run.analyse(self._check_stop)
         except (InterruptionError, OSError):
             raise
@@ -132,6 +134,7 @@ class _Worker:
         if not runs:
             return Engine(group.program, group.layout).dismiss()
         self._check_stop(unless=group.layout.spans_hosts)
+        self._turn_to(runs[0].trial)
         engine = self.engine(group, runs[0])
         jobs = {run.job(partial(self.tracking.metrics, run)): run for run in runs}
         reached = dict.fromkeys(jobs, 0)
@@ -155,6 +158,12 @@ class _Worker:
                     reach(job, ends[job], {}, skipped=True)
                     self._after_training(jobs[job], outcome, group.layout.spans_hosts)
         return engine.dismiss()
+
+    def _turn_to(self, trial: Trial) -> None:
+        """Another model or task has no use for the programs of the last."""
+        last, self.last_trial = self.last_trial, trial
+        if last and (last.model, last.task) != (trial.model, trial.task):
+            compiled_programs.release()
 
     def _after_training(self, run: TrialRun, outcome: Outcome, hosts_wait: bool) -> None:
         if isinstance(outcome, Exception):
@@ -189,8 +198,13 @@ def _progress_note(run: TrialRun, row: Row) -> str:
     accuracy = row.get("rung_accuracy", row.get("validation_accuracy"))
     if accuracy is None:
         return ""
-    rung = f" at {row['level']} {run.task.ladder.unit}" if run.task.ladder else ""
-    return f"{run.title}: {accuracy:.1%}{rung}"
+    note, ladder = f"{run.title}: {accuracy:.1%}", run.task.ladder
+    if not ladder:
+        return note
+    level, unit = row["level"], ladder.unit
+    if unit == "rungs":
+        return f"{note} on rung {level}"
+    return f"{note} at {level} {unit.removesuffix('s') if level == 1 else unit}"
 
 
 def _summary(error: Exception) -> str:
