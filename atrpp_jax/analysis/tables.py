@@ -16,6 +16,7 @@ from atrpp_jax.interventions.certificate.reading import ANSWERS
 from atrpp_jax.interventions.protocol import SOLVED_ACCURACY
 from atrpp_jax.tasks.base import MAIN_SPLITS
 from atrpp_jax.tasks.examples import NON_NULL
+from atrpp_jax.tasks.ladder import level_text
 
 _IDENTITY = ["trial", "model", "seed"]
 _SCORES = ["accuracy", "log_loss", "floor", "calibrated_log_loss", "count", "errors"]
@@ -163,9 +164,8 @@ def frontier_text(stored: StoredTrial) -> str:
     """With its unit. At the top rung the ladder has not found where the model breaks."""
     if stored.frontier is None:
         return "-"
-    unit = stored.ladder_unit.removesuffix("s") if stored.frontier == 1 else stored.ladder_unit
     is_top = stored.frontier == stored.rungs[-1]["level"]
-    return f"{stored.frontier} {unit}{' (the top)' if is_top else ''}"
+    return level_text(stored.frontier, stored.ladder_unit) + (" (the top)" if is_top else "")
 
 
 def certificate_notes(trials: Sequence[StoredTrial]) -> list[str]:

@@ -25,6 +25,7 @@ from atrpp_jax.running.tracking import OnMetrics, Tracking
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage.lease import lease
 from atrpp_jax.storage.workdir import Row
+from atrpp_jax.tasks.ladder import level_text
 from atrpp_jax.tracebacks import traceback_text
 from atrpp_jax.training.engine import Engine, Layout
 from atrpp_jax.training.trainer import DivergedError, Job, Outcome, train
@@ -201,10 +202,9 @@ def _progress_note(run: TrialRun, row: Row) -> str:
     note, ladder = f"{run.title}: {accuracy:.1%}", run.task.ladder
     if not ladder:
         return note
-    level, unit = row["level"], ladder.unit
-    if unit == "rungs":
-        return f"{note} on rung {level}"
-    return f"{note} at {level} {unit.removesuffix('s') if level == 1 else unit}"
+    if ladder.unit == "rungs":
+        return f"{note} on rung {row['level']}"
+    return f"{note} at {level_text(row['level'], ladder.unit)}"
 
 
 def _summary(error: Exception) -> str:

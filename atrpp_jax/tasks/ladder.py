@@ -26,6 +26,15 @@ class Ladder(NamedTuple):
     rungs: tuple[Rung, ...]
 
 
+def level_text(level: float, unit: str) -> str:
+    """A height on a ladder, with its unit.
+
+    >>> level_text(1, "hops"), level_text(8, "records")
+    ('1 hop', '8 records')
+    """
+    return f"{level} {unit.removesuffix('s') if level == 1 else unit}"
+
+
 def mixture(count: int) -> Float[np.ndarray, " count"]:
     """The chance of each of several forms in training. The newest, which is last, gets half.
 
