@@ -14,7 +14,7 @@ from etils import epath
 from atrpp_jax.errors import InterruptionError
 from atrpp_jax.models.backbone import Params
 from atrpp_jax.storage import DamageError
-from atrpp_jax.storage.workdir import METRICS_FILE
+from atrpp_jax.storage.workdir import METRICS_FILE, read_trial
 from atrpp_jax.training.checkpoints import Checkpoints
 from atrpp_jax.training.climb import Climb
 from atrpp_jax.training.config import TrainConfig
@@ -185,8 +185,10 @@ class _OpenJob:
         config, step = self.config, int(state.step)
         row: Row = {}
         self.program.task.check_valid(bool(state.valid_data))
-        if step % config.validate_every == 0 or step == self.climb.last_step:
+        is_scheduled = step % config.validate_every == 0
+        if is_scheduled or step == self.climb.last_step:
             row = _metrics(self.climb, state)
+        if is_scheduled:  # Otherwise a run that continues this one goes on adding to them.
             state = state._replace(totals=jax.tree.map(np.zeros_like, state.totals))
         arrays = [*jax.tree.leaves(state.params), row.get("validation_log_loss", 0)]
         if not (state.finite and all(np.isfinite(leaf).all() for leaf in arrays)):
@@ -208,11 +210,26 @@ class _OpenJob:
         if job.continues:
             earlier, step = job.continues()
             state, checksum = Checkpoints(earlier).state(step, shapes)
-            return state, MetricsLog(job.folder, step, checksum, earlier)
+            log = MetricsLog(job.folder, step, checksum, earlier)
+            if self._ends_with_extra_line(log.rows, earlier):
+                log = MetricsLog(job.folder, step - 1, earlier=earlier)
+            return state, log
         state = jax.device_get(initial_state(self.program, job.seed))
         if job.first_params:
             state = state._replace(params=job.first_params())
         return state, MetricsLog(job.folder, 0)
+
+    def _ends_with_extra_line(self, rows: list[Row], earlier: epath.Path) -> bool:
+        """Whether the earlier run wrote its last line only because it ended between validations.
+
+        One long run has no such line, so it must not move this one up a rung, nor stop it.
+        """
+        period = read_trial(earlier)["config"]["train"]["validate_every"]
+        if not rows or period != self.config.validate_every:
+            return False
+        step = rows[-1]["step"]
+        goes_on = Climb(self.program, self.config, rows[:-1]).last_step > step
+        return step % period != 0 and goes_on
 
     def _check_curve_is_there(self) -> None:
         is_due = self.step >= self.config.validate_every
@@ -235,7 +252,8 @@ class _OpenJob:
         config, row, climb = self.config, self.last_row, self.climb
         good_enough = (
             config.stop_accuracy is not None
-            and row.get("hint_rate") == 0
+            and row.get("step") == self.step
+            and row["hint_rate"] == 0
             and (row["validation_accuracy"] or 0) >= config.stop_accuracy
         )
         if self.program.task.ladder:

@@ -105,6 +105,18 @@ def test_the_budget_is_never_passed_and_a_larger_one_goes_on(whole, tmp_path):
         train(tmp_path / "wider", {**named, "train.batch_size": 8})
 
 
+def test_a_budget_that_ends_between_validations_leaves_no_trace_in_the_longer_run(whole, tmp_path):
+    short = train(tmp_path / "short", {"train.token_budget": 176 + 68})
+    assert short.curves["step"].tolist() == [2, 4, 5] and short.rungs["climbed"][1]
+    earlier = {"train.continue_from": str(tmp_path / "short")}
+    longer = train(tmp_path / "long", {**earlier, "train.token_budget": 10_000})
+    assert next(iter(longer)).metrics == next(iter(whole)).metrics
+    assert longer.rungs["steps"].tolist() == whole.rungs["steps"].tolist()
+    chex.assert_trees_all_equal(weights(longer), weights(whole))
+    no_further = train(tmp_path / "same", {**earlier, "train.token_budget": 176 + 69})
+    assert next(iter(no_further)).metrics == next(iter(short)).metrics
+
+
 def test_trials_of_one_pack_climb_at_their_own_pace(whole, tmp_path):
     sweep = [{"train.climb_accuracy": 0.0}, {"train.climb_accuracy": 1.0}]
     results = train(tmp_path, {"sweep": sweep})

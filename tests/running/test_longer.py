@@ -112,6 +112,16 @@ def test_with_no_decay_training_for_longer_equals_one_long_run(short, long, tmp_
     assert load(workdir, long.parents[1]).table.variant.nunique() == 3
 
 
+@pytest.mark.filterwarnings("ignore:train.stop_accuracy")
+def test_the_last_validation_of_a_shorter_run_does_not_stop_the_longer_one(tmp_path):
+    # Any validation stops it, once the hints are gone at step 9.
+    stopping = {"train.stop_accuracy": 0.0, "train.steps": 14}
+    long = train(tmp_path / "long", stopping)
+    train(tmp_path, {**stopping, "train.steps": 9})
+    continued = train(tmp_path, {**stopping, "train.continue_from": tmp_path})
+    assert curve(continued) == curve(long) and curve(long)[-1]["step"] == 10
+
+
 def test_the_schedule_is_that_of_the_longer_run(tmp_path):
     plain = {"train.decay_share": 0.5, "train.curriculum.final_rate_share": 1.0}
     train(tmp_path, plain)
