@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import re
 from typing import Any
 
@@ -88,7 +87,7 @@ def _valid_entries(paths: list[str]) -> list[dict[str, Any]]:
     for path in paths:
         text = storage.read_users_text("entry", path)
         try:
-            entries.append(json.loads(text))
+            entries.append(storage.parse_json(text))
         except ValueError as error:
             raise InputError(f"{path} is not JSON ({error}); make it again with `entry`") from error
         leaderboard.validate(entries[-1], path)

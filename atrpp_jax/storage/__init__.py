@@ -27,6 +27,7 @@ from atrpp_jax.storage.growing import GrowingFile, read_growing
 from atrpp_jax.storage.records import (
     DamageError,
     checksum,
+    parse_json,
     parse_record,
     read_arrays,
     read_record,
@@ -47,6 +48,7 @@ __all__ = [
     "is_folder",
     "is_remote",
     "list_folder",
+    "parse_json",
     "parse_record",
     "publish_folder",
     "read_arrays",

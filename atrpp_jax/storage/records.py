@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import json
@@ -14,6 +15,9 @@ from etils import epath
 
 from atrpp_jax.errors import InputError
 from atrpp_jax.storage import files
+
+# Far more than any of our files has, and far less than Python's limit on recursion.
+_DEEPEST_JSON = 100
 
 
 class DamageError(InputError):
@@ -41,6 +45,15 @@ def to_json(value: Any) -> str:
     return json.dumps(_plain(value), allow_nan=False)
 
 
+def parse_json(text: str | bytes) -> Any:
+    """As `json.loads`, but JSON that is nested too deeply is a `json.JSONDecodeError` too."""
+    with contextlib.suppress(RecursionError):
+        value = json.loads(text)
+        if not _is_too_deep(value):
+            return value
+    raise json.JSONDecodeError(f"Nested over {_DEEPEST_JSON} deep", doc="", pos=0)
+
+
 def write_json(path: epath.Path, value: Any) -> None:
     """Writes a value as JSON with no checksum, for files that people may edit."""
     files.write_text(path, to_json(value) + "\n")
@@ -60,7 +73,7 @@ def read_record(path: epath.Path) -> dict[str, Any]:
 def parse_record(path: epath.Path, data: bytes, checked: bool = False) -> dict[str, Any]:
     """The record in a file's data. With `checked`, one without a checksum is damaged."""
     try:
-        record = json.loads(data)
+        record = parse_json(data)
     except ValueError as error:
         raise DamageError(path, f"it is not JSON: {error}") from error
     if not isinstance(record, dict):
@@ -94,6 +107,19 @@ def read_arrays(path: epath.Path, expected: str | None, prefix: str = "") -> dic
         return {name: archive[name] for name in archive if name.startswith(prefix)}
     except Exception as error:  # zipfile, zlib and NumPy each have their own.
         raise DamageError(path, f"it is no npz file: {type(error).__name__}") from error
+
+
+def _is_too_deep(value: Any) -> bool:
+    """Whether it has more than `_DEEPEST_JSON` lists and objects, one inside the other."""
+    level = [value]
+    for _ in range(_DEEPEST_JSON + 1):
+        containers = [item for item in level if type(item) in (list, dict)]
+        if not containers:
+            return False
+        level = []
+        for container in containers:
+            level += container.values() if type(container) is dict else container
+    return True
 
 
 def _checksum_of_values(values: Mapping[str, Any]) -> str:

@@ -1,5 +1,6 @@
 import shutil
 import tarfile
+import zipfile
 
 import pytest
 
@@ -37,3 +38,57 @@ def test_an_archive_that_is_cut_short_empty_or_missing_is_named(tmp_path, kind):
     path.unlink()
     with pytest.raises(InputError, match="no such file"):
         atrpp_jax.load(path)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data, header: data[:header],
+        lambda data, header: data[: header + 100],
+        lambda data, header: data[:header] + b"?" + data[header + 1 :],
+        lambda data, header: data[:header] + bytes(512) + data[header + 512 :],
+    ],
+    ids=["cut before", "cut within", "garbled", "zeroed"],
+)
+def test_a_tar_file_that_breaks_off_at_a_header_is_refused(tmp_path, damage):
+    path = tmp_path / "run.tar"
+    with tarfile.open(path, "w") as archive:
+        archive.add(EXAMPLE_RESULTS / "trials", "trials")
+    with tarfile.open(path) as archive:
+        *_, last_trial = (member for member in archive if member.isdir())
+    path.write_bytes(damage(path.read_bytes(), last_trial.offset))
+    with pytest.raises(InputError, match="damaged or cut short"):
+        atrpp_jax.load(path)
+
+
+@pytest.mark.parametrize("compression", ["gz", "bz2", "xz"])
+@pytest.mark.parametrize("place", [0.5, 0.9999])
+def test_a_flipped_byte_in_a_compressed_tar_file_is_noticed(tmp_path, compression, place):
+    path = tmp_path / f"run.tar.{compression}"
+    with tarfile.open(path, f"w:{compression}") as archive:
+        archive.add(EXAMPLE_RESULTS / "trials", "trials")
+    data = bytearray(path.read_bytes())
+    data[int(place * len(data))] ^= 0xFF
+    path.write_bytes(data)
+    with pytest.raises(InputError, match="damaged or cut short"):
+        atrpp_jax.load(path)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [("flag_bits", 1, "needs a password"), ("compress_type", 9, "compression method")],
+)
+def test_a_zip_file_that_python_cannot_unpack_gets_the_cause(tmp_path, field, value, message):
+    with zipfile.ZipFile(tmp_path / "run.zip", "w") as archive:
+        archive.writestr("trials/one/trial.json", "{}")
+        setattr(archive.infolist()[0], field, value)
+    with pytest.raises(InputError, match=message):
+        atrpp_jax.load(tmp_path / "run.zip")
+
+
+def test_a_link_out_of_a_tar_file_is_named(tmp_path):
+    (tmp_path / "latest").symlink_to(tmp_path / "elsewhere")
+    with tarfile.open(tmp_path / "run.tar", "w") as archive:
+        archive.add(tmp_path / "latest", "latest")
+    with pytest.raises(InputError, match=r"'latest' in it .* leads out"):
+        atrpp_jax.load(tmp_path / "run.tar")
