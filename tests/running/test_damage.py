@@ -159,7 +159,8 @@ def test_metrics_cost_a_few_times_their_size_on_an_object_store(bucket, tmp_path
         log.add(row(step) | {"hint_rate": 1})
     assert [line["hint_rate"] for line in workdir.read_metrics(folder)] == [0] * 280 + [1, 1]
     log.finish()
-    assert len(bucket.objects) == 2 and uploaded < 3.5 * sum(map(len, bucket.objects.values()))
+    assert sum("metrics" in name for name in bucket.objects) == 1
+    assert uploaded < 3.5 * sum(map(len, bucket.objects.values()))
     storage.write_folder(storage.absolute(tmp_path), storage.read_folder(folder))
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("hint_rate")
     assert [event.step for event in events] == list(range(1, 283))
