@@ -10,6 +10,7 @@ import importlib.metadata
 import io
 import re
 import shlex
+import sys
 import tarfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,13 +20,6 @@ from launch.job import Job
 
 ARCHIVE = "atrpp-job.tar.gz"
 LOG_END_LINES = 30
-
-# TPU images have an older Python, so uv fetches one.
-DEFAULT_SETUP = (
-    "python3 -m pip install --quiet --upgrade --target tools uv"
-    " && tools/bin/uv venv --quiet --clear --python '>=3.11,<3.14' venv"
-    " && tools/bin/uv pip install --quiet --python venv/bin/python -r requirements.txt"
-)
 
 _PINNED = ("flax", "optax", "orbax-checkpoint", "numpy")
 _ENTER = "mkdir -p ~/atrpp-job && cd ~/atrpp-job && touch seen"
@@ -61,6 +55,19 @@ def guard(delete: Sequence[str], deadline: float, patience: float, pause: float)
     """The workers' startup script, which bounds the cost even if the launcher is gone."""
     seconds = {"deadline": round(deadline), "patience": round(patience), "pause": pause}
     return _GUARD.format(delete=shlex.join(delete), **seconds)
+
+
+def default_setup() -> str:
+    """Makes the `venv` with this machine's version of Python, which uv fetches if need be.
+
+    The requirements are pinned to the versions here, and those may exist for no other Python.
+    """
+    major, minor = sys.version_info[:2]
+    return (
+        "python3 -m pip install --quiet --upgrade --target tools uv"
+        f" && tools/bin/uv venv --quiet --clear --python {major}.{minor} venv"
+        " && tools/bin/uv pip install --quiet --python venv/bin/python -r requirements.txt"
+    )
 
 
 def install(setup: str) -> str:
@@ -115,7 +122,7 @@ def log_end(standing: str) -> str:
 def write_archive(job: Job, copy: snapshot.Snapshot, path: Path) -> None:
     """It holds the snapshot and the versions here, so the pod computes what this machine would."""
     contents = {f"snapshot/{name}": data for name, data in copy.contents.items()}
-    contents["requirements.txt"] = "\n".join(_requirements(job, copy)).encode()
+    contents["requirements.txt"] = "\n".join(requirements(job, copy)).encode()
     with tarfile.open(path, "w:gz") as archive:
         for name, data in contents.items():
             entry = tarfile.TarInfo(name)
@@ -123,13 +130,16 @@ def write_archive(job: Job, copy: snapshot.Snapshot, path: Path) -> None:
             archive.addfile(entry, io.BytesIO(data))
 
 
-def _requirements(job: Job, copy: snapshot.Snapshot) -> list[str]:
+def requirements(job: Job, copy: snapshot.Snapshot) -> list[str]:
     """Our dependencies and the config's, with those that shape results at their versions here."""
-    version = importlib.metadata.version
+
+    def version(name: str) -> str:
+        return importlib.metadata.version(name).partition("+")[0]  # No index has a local build.
+
     declared = importlib.metadata.requires("atrpp-jax") or []
-    requirements = [requirement for requirement in declared if "extra ==" not in requirement]
-    requirements.append(f"jax[tpu]=={version('jax')}")
-    requirements += [f"{name}=={version(name)}" for name in _PINNED]
+    needed = [requirement for requirement in declared if "extra ==" not in requirement]
+    needed.append(f"jax[tpu]=={version('jax')}")
+    needed += [f"{name}=={version(name)}" for name in _PINNED]
     if any(trial.wandb.project for trial in job.trials):
-        requirements.append(f"wandb=={version('wandb')}")
-    return list(dict.fromkeys([*requirements, *sorted(copy.needs.libraries)]))
+        needed.append(f"wandb=={version('wandb')}")
+    return list(dict.fromkeys([*needed, *sorted(copy.needs.libraries)]))

@@ -62,7 +62,7 @@ def commands(job: Job, flags: argparse.Namespace) -> str:
     """The gcloud commands of a launch, one on a line, for a dry run to print."""
     tpu_checks.check_flags(flags)
     say_lines(tpu_checks.plan_on_pod(job, flags))
-    if problem := tpu_checks.unreachable_path(job, flags, job.take_snapshot()):
+    if problem := tpu_checks.obstacle(job, flags, job.take_snapshot()):
         say(f"warning: a real launch would be refused: {problem}")
     tpu_checks.warn_of_wandb(job, flags)
     say(_cost_bound(flags))
@@ -85,7 +85,7 @@ def start(job: Job, flags: argparse.Namespace) -> int:
     tpu_checks.check_flags(flags)
     tpu_checks.plan_on_pod(job, flags)
     copy = job.take_snapshot()
-    if problem := tpu_checks.unreachable_path(job, flags, copy):
+    if problem := tpu_checks.obstacle(job, flags, copy):
         raise problem
     copy.check(from_copied_folder=True)
     resource = tpu_checks.check_cloud(_resource(job, flags), flags)
@@ -158,7 +158,7 @@ def _watch(
 
     install = [
         resource.copy(str(scratch / pod_scripts.ARCHIVE), pod_scripts.ARCHIVE),
-        resource.ssh(pod_scripts.install(flags.setup or pod_scripts.DEFAULT_SETUP)),
+        resource.ssh(pod_scripts.install(flags.setup or pod_scripts.default_setup())),
     ]
     launch = resource.ssh(pod_scripts.launch(job, flags.doctor))
     return tpu_watch.Watch(

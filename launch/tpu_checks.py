@@ -13,6 +13,7 @@ from atrpp_jax import storage
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.progress import say
 from atrpp_jax.running import plan
+from launch import pod_scripts
 from launch.accelerators import accelerator
 from launch.gcloud import READ_SECONDS, GcloudError, Resource, call
 from launch.job import Job
@@ -49,7 +50,23 @@ def plan_on_pod(job: Job, flags: argparse.Namespace) -> str:
     return plan.describe(plan.make_plan(job.trials, machine), machine)
 
 
-def unreachable_path(job: Job, flags: argparse.Namespace, copy: Snapshot) -> InputError | None:
+def obstacle(job: Job, flags: argparse.Namespace, copy: Snapshot) -> InputError | None:
+    """The error for something here that the workers could not get, if there is any."""
+    return _unreachable_path(job, flags, copy) or _unreleased_library(job, flags, copy)
+
+
+def _unreleased_library(job: Job, flags: argparse.Namespace, copy: Snapshot) -> InputError | None:
+    """The error for a nightly or a build from source, which the default install cannot fetch."""
+    if flags.setup:
+        return None
+    for requirement in pod_scripts.requirements(job, copy):
+        if ".dev" in requirement.partition("==")[2]:
+            problem = f"the pod cannot fetch {requirement}, which is no release"
+            return bad_value("setup", None, f"{problem}; install a release here, or give --setup")
+    return None
+
+
+def _unreachable_path(job: Job, flags: argparse.Namespace, copy: Snapshot) -> InputError | None:
     """The error for a path that the workers would not see, if there is one."""
     if not storage.is_remote(job.workdir) and not flags.mounted:
         remedy = (
