@@ -15,6 +15,7 @@ from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.measurement import as_pairs
 from atrpp_jax.interventions.positions import CLASSES, position_classes
 from atrpp_jax.progress import progress_bar, say
+from atrpp_jax.running.predictions import named_rows, score_files
 from atrpp_jax.tasks.ancestry import audit as shortcuts
 from atrpp_jax.tasks.ancestry.task import AncestryTask
 from atrpp_jax.tasks.base import Task
@@ -25,32 +26,25 @@ from experiments.command_line import Parser, chosen_config, run_command, whole_n
 
 def sample(flags: argparse.Namespace) -> int:
     """Prints examples as JSON Lines."""
-    task = make_task(_first_trial(flags).task)
+    trial = _first_trial(flags)
+    task = make_task(trial.task)
     task.check_split(flags.split)
-    for batch in task.plain_batches(flags.split, flags.seed, flags.count):
-        for tokens, length, positions, targets, supervised in zip(*batch[:5], strict=True):
-            answers = dict(
-                zip(positions[supervised].tolist(), targets[supervised].tolist(), strict=True)
-            )
-            row = {
-                "tokens": [task.token_name(token) for token in tokens[:length].tolist()],
-                "targets": [
-                    task.token_name(answers[at]) if at in answers else None for at in range(length)
-                ],
-            }
-            print(json.dumps(row))
+    for batch in task.plain_batches(flags.split, _seed(flags, trial.eval.seed), flags.count):
+        for tokens, targets in named_rows(task, batch):
+            print(json.dumps({"tokens": tokens, "targets": targets, "sample_size": flags.count}))
     return 0
 
 
 def pairs(flags: argparse.Namespace) -> int:
     """Prints clean and corrupted examples as JSON Lines, with the class of each token."""
-    task = make_task(_first_trial(flags).task)
+    trial = _first_trial(flags)
+    task, seed = make_task(trial.task), _seed(flags, trial.signature.seed)
     if not task.corruptions:
         raise bad_value("task.name", task.config.name, "it has no corruptions; choose another task")
     corruption = flags.corruption or next(iter(task.corruptions))
     hops = task.scored_hops[-1] if flags.hops is None else flags.hops
     printed = 0
-    for page, _ in pair_pages(task, flags.split, corruption, hops, flags.seed, flags.count):
+    for page, _ in pair_pages(task, flags.split, corruption, hops, seed, flags.count):
         batch = as_pairs(page)
         classes = position_classes(batch, page.records).argmax(1)
         for clean, corrupted, position, answer, row_classes in zip(*batch, classes, strict=True):
@@ -71,11 +65,10 @@ def pairs(flags: argparse.Namespace) -> int:
 
 def score(flags: argparse.Namespace) -> int:
     """Stores an outside model's predictions as a trial, and writes the report."""
-    from atrpp_jax.running.experiment import report_on  # These are slow to import.
-    from atrpp_jax.running.predictions import score_files
+    from atrpp_jax.running.experiment import report_on  # This is slow to import.
 
-    workdir = storage.absolute(flags.workdir)
-    score_files(_first_trial(flags), flags.predictions, flags.name, flags.seed, workdir)
+    trial, workdir = _first_trial(flags), storage.absolute(flags.workdir)
+    score_files(trial, flags.predictions, flags.name, _seed(flags, trial.eval.seed), workdir)
     print(report_on(workdir))
     return 0
 
@@ -98,8 +91,7 @@ def build(flags: argparse.Namespace) -> int:
         task = make_task(trial.task)
         counts = {split: task.evaluation_count(split, trial.eval) for split in task.splits}
         counts["train"] = flags.count
-        seed = trial.eval.seed if flags.seed is None else flags.seed
-        recipe = Recipe(trial.task, seed, tuple(counts.items()))
+        recipe = Recipe(trial.task, _seed(flags, trial.eval.seed), tuple(counts.items()))
         with progress_bar("build", sum(counts.values()), "example") as advance:
             folder = files.build(recipe, task, data_dir, advance)
         print(folder)
@@ -144,6 +136,10 @@ def _first_trial(flags: argparse.Namespace) -> Trial:
     if any(trial.task != first.task for trial in others):
         say("note: the sweep varies the task; this is its first")
     return first
+
+
+def _seed(flags: argparse.Namespace, in_config: int) -> int:
+    return in_config if flags.seed is None else flags.seed
 
 
 def _tasks(flags: argparse.Namespace) -> list[Task]:
@@ -200,9 +196,10 @@ def parser() -> Parser:
         help=f"training examples (default: {TRAIN_EXAMPLES}); other splits get eval.examples",
     )
     seed = whole_number(0, LARGEST_SEED)
-    building.add_argument("--seed", type=seed, help="default: eval.seed")
-    for command in (sampling, pairing, scoring, auditing):
-        command.add_argument("--seed", type=seed, default=0, help="default: 0")
+    for command in (sampling, scoring, building):
+        command.add_argument("--seed", type=seed, help="default: eval.seed")
+    pairing.add_argument("--seed", type=seed, help="default: signature.seed")
+    auditing.add_argument("--seed", type=seed, default=0, help="default: 0")
     for command, main in (
         (sampling, sample),
         (pairing, pairs),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -56,6 +56,7 @@ class OutsideTrial:
         evaluation: dict[str, Any],
         sizes: Mapping[str, int] | None = None,
         signature: tuple[dict[str, Any], dict[str, Any]] | None = None,
+        cautions: Sequence[str] = (),
     ) -> None:
         """The record goes last, so a trial is never there in part."""
         settings = dataclasses.asdict(self.trial.eval)
@@ -77,6 +78,7 @@ class OutsideTrial:
             "task": describe_task(self._like),
             "model": {**_UNKNOWN_SIZES, **(sizes or {})},
             "versions": versions(),
+            "cautions": list(cautions),
             "outside": self._origin,
         }
         workdir.write_trial(self.folder, record)

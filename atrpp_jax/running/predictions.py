@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 import dataclasses
 import json
+import reprlib
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -16,17 +17,11 @@ from atrpp_jax import storage
 from atrpp_jax.config.trials import Trial
 from atrpp_jax.errors import bad_value
 from atrpp_jax.running.outside import OutsideTrial, check_workdir
+from atrpp_jax.running.prediction_files import Answers, Line, read_lines
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.tasks.registry import make_task
 from atrpp_jax.training.evaluation import score_split
-
-
-class Line(NamedTuple):
-    """One row of a file. Both have an entry for each token."""
-
-    tokens: tuple[str, ...]
-    predictions: tuple[str | None, ...]
 
 
 def score_files(
@@ -41,57 +36,54 @@ def score_files(
     by_split: dict[str, list[Line]] = {}
     for path in paths:
         lines = read_lines(path)
+        _check_count(lines, path)
         split = _split_of(task, lines, seed, path)
+        _check_targets(task, split, lines, seed)
         if by_split.setdefault(split, lines) is not lines:
             raise bad_value("predictions", path, f"another file has {split}; give one for each")
     if "test" not in by_split:
         raise bad_value("predictions", list(paths), "none has rows of test; add such a file")
 
     evaluation: dict[str, Any] = {"temperature": None, "splits": [], "breakdown": []}
+    cautions: list[str] = []
     for split in (split for split in task.splits if split in by_split):
-        whole, parts = _scores(task, split, by_split[split], seed)
+        whole, parts, unknown = _scores(task, split, by_split[split], seed)
         evaluation["splits"].append(whole)
         evaluation["breakdown"] += parts
+        cautions += _of_unknown_answers(task, whole, unknown)
+        cautions += _of_few_rows(split, by_split[split], task.evaluation_count(split, trial.eval))
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=1)
+
     counted = dataclasses.replace(trial.eval, seed=seed, examples=max(2, len(by_split["test"])))
     contents = json.dumps(
         {split: sorted(map(repr, rows)) for split, rows in sorted(by_split.items())}
     )
     origin = {"predictions": storage.checksum(contents.encode())[:12]}
     like = dataclasses.replace(trial, eval=counted)
-    OutsideTrial(workdir, like, name, "", origin).store(evaluation)
+    OutsideTrial(workdir, like, name, "", origin).store(evaluation, cautions=cautions)
 
 
-def read_lines(path: str) -> list[Line]:
-    """JSON Lines, each with `tokens` and `predictions`."""
-    lines = []
-    for number, text in enumerate(storage.read_users_text("predictions", path).splitlines(), 1):
-        if text.strip():
-            lines.append(_parsed(text, f"{path}, line {number}"))
-    if not lines:
-        raise bad_value("predictions", path, "it is empty; add predictions to rows of data sample")
-    return lines
+def named_rows(task: Task, rows: Example) -> Iterator[tuple[tuple[str, ...], Answers]]:
+    """Each row's tokens and its target at each token, as `atrpp data sample` prints them."""
+    for tokens, length, positions, targets, supervised in zip(*rows[:5], strict=True):
+        names = map(task.token_name, targets[supervised].tolist())
+        answers = dict(zip(positions[supervised].tolist(), names, strict=True))
+        yield (
+            tuple(map(task.token_name, tokens[:length].tolist())),
+            tuple(map(answers.get, range(length))),
+        )
 
 
-def _parsed(text: str, place: str) -> Line:
-    try:
-        row = json.loads(text)
-        tokens, predictions = row["tokens"], row["predictions"]
-    except (ValueError, KeyError, TypeError):
-        remedy = 'give one JSON object a line, with "tokens" and "predictions"'
-        raise bad_value("predictions", place, remedy) from None
-    are_lists = isinstance(tokens, list) and isinstance(predictions, list)
-    if not are_lists or len(tokens) != len(predictions):
-        remedy = 'give a list with an answer or null for each token, as "targets" is'
-        raise bad_value("predictions", place, remedy)
-    answers = (None if answer is None else str(answer).strip() for answer in predictions)
-    return Line(tuple(map(str, tokens)), tuple(answers))
-
-
-def _names(task: Task, rows: Example) -> list[tuple[str, ...]]:
-    return [
-        tuple(map(task.token_name, tokens[:length].tolist()))
-        for tokens, length in zip(rows.tokens, rows.length, strict=True)
-    ]
+def _check_count(lines: Sequence[Line], path: str) -> None:
+    """A file that was cut short still holds a split's first rows, so each row says how many."""
+    for line in lines:
+        if line.count not in (None, len(lines)):
+            remedy = (
+                f"it has {len(lines)} rows, and data sample printed {line.count}; answer each "
+                "once, or sample again with another --count"
+            )
+            raise bad_value("predictions", path, remedy)
 
 
 def _split_of(task: Task, lines: Sequence[Line], seed: int, path: str) -> str:
@@ -100,7 +92,7 @@ def _split_of(task: Task, lines: Sequence[Line], seed: int, path: str) -> str:
     for split in task.splits:
         left = given.copy()
         for rows in task.plain_batches(split, seed, len(lines)):
-            left.subtract(_names(task, rows))
+            left.subtract(tokens for tokens, _ in named_rows(task, rows))
             if min(left.values()) < 0:
                 break
         else:
@@ -112,7 +104,23 @@ def _split_of(task: Task, lines: Sequence[Line], seed: int, path: str) -> str:
     raise bad_value("predictions", path, remedy)
 
 
-def _scores(task: Task, split: str, lines: Sequence[Line], seed: int) -> tuple[Any, Any]:
+def _check_targets(task: Task, split: str, lines: Sequence[Line], seed: int) -> None:
+    """Two tasks can have the same tokens, and ask for other answers."""
+    pages = task.plain_batches(split, seed, len(lines))
+    ours = {row for rows in pages for row in named_rows(task, rows)}
+    for line in lines:
+        if line.targets is not None and (line.tokens, line.targets) not in ours:
+            remedy = (
+                'its "targets" are not this task\'s; leave them as they were, and use the --config '
+                "that data sample had"
+            )
+            raise bad_value("predictions", line.place, remedy)
+
+
+def _scores(
+    task: Task, split: str, lines: Sequence[Line], seed: int
+) -> tuple[Any, Any, list[str | None]]:
+    """The split's row, its rows of the breakdown, and the predictions that are no answer."""
     waiting = collections.defaultdict(list)
     for line in sorted(lines, key=repr):
         waiting[line.tokens].append(line.predictions)
@@ -122,7 +130,7 @@ def _scores(task: Task, split: str, lines: Sequence[Line], seed: int) -> tuple[A
 
     def logits_of(rows: Example) -> np.ndarray:
         logits = np.zeros((*rows.targets.shape, task.num_answers))
-        for row, names in enumerate(_names(task, rows)):
+        for row, (names, _) in enumerate(named_rows(task, rows)):
             answers = waiting[names].pop()
             for output in np.flatnonzero(rows.scored[row]):
                 answer = answers[rows.positions[row, output]]
@@ -137,12 +145,24 @@ def _scores(task: Task, split: str, lines: Sequence[Line], seed: int) -> tuple[A
 
     pages = task.plain_batches(split, seed, len(lines))
     whole, parts = score_split(task, split, task.floor(split), pages, logits_of)
-    if unknown:
-        problem = f"{len(unknown)} of {whole['count']} on {split} are no answer of the task"
-        if len(unknown) == whole["count"]:
-            remedy = f"{problem}; put a name such as {task.token_name(0)!r} where each target is"
-            raise bad_value("predictions", unknown[0], remedy)
-        warnings.warn(f"{problem}, such as {unknown[0]!r}; they count as errors", stacklevel=1)
     for row in (whole, *parts):  # A bare answer has no probability.
         row.update(log_loss=None, calibrated_log_loss=None)
-    return whole, parts
+    return whole, parts, unknown
+
+
+def _of_unknown_answers(task: Task, scores: Any, unknown: Sequence[str | None]) -> Iterator[str]:
+    if not unknown:
+        return
+    problem = f"{len(unknown)} of {scores['count']} on {scores['split']} are no answer of the task"
+    if len(unknown) == scores["count"]:
+        remedy = f"{problem}; put a name such as {task.token_name(0)!r} where each target is"
+        raise bad_value("predictions", unknown[0], remedy)
+    yield f"{problem}, such as {reprlib.repr(unknown[0])}; they count as errors."
+
+
+def _of_few_rows(split: str, lines: Sequence[Line], usual: int) -> Iterator[str]:
+    if len(lines) < usual and all(line.count is None for line in lines):
+        yield (
+            f"The file for {split} has {len(lines)} rows, where the config has {usual}, and may be "
+            'cut short; keep the "sample_size" that data sample gives each row.'
+        )

@@ -6,7 +6,7 @@ import atrpp_jax
 from atrpp_jax.config.resolution import resolve
 from atrpp_jax.running.predictions import score_files
 from atrpp_jax.storage import absolute
-from experiments import EXAMPLE_RESULTS
+from experiments import EXAMPLE_RESULTS, data
 from tests import builders
 from tests.commands import results, run
 
@@ -34,7 +34,8 @@ def scored(folder, *files, write=json.dumps):
     for path, rows in zip(paths, files, strict=True):
         with open(path, "w", encoding="utf-8-sig", newline="\r\n") as file:
             file.write("\n\n".join(map(write, rows)))
-    score_files(resolve({"task": TASK})[0], paths, "mine", 0, absolute(folder / "run"))
+    (trial,) = resolve({"task": TASK, "eval": {"examples": 5}})
+    score_files(trial, paths, "mine", 0, absolute(folder / "run"))
     return atrpp_jax.load(folder / "run").table.set_index("split")
 
 
@@ -88,6 +89,8 @@ def test_order_case_and_line_ends_change_nothing_and_a_stray_answer_is_an_error(
         (lambda: [answered(answer=lambda tokens: 7)], "12 of 12 on test are no answer"),
         (lambda: [[{"tokens": ["K:1"], "predictions": "V:1"}]], "line 1.*a list"),
         (lambda: [[{"tokens": []}]], 'line 1.*"predictions"'),
+        (lambda: [[{"tokens": ["K:1"], "predictions": [["V:1"]]}]], "line 1.*a list"),
+        (lambda: [[answered()]], "line 1.*one JSON object a line"),
         (lambda: [[]], "it is empty"),
     ],
 )
@@ -95,6 +98,77 @@ def test_a_file_that_cannot_be_scored_is_refused_and_nothing_is_stored(files, ca
     with pytest.raises(atrpp_jax.InputError, match=cause):
         scored(tmp_path, *files())
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[" * 100_000, "nested too deeply"),
+        ('{"tokens": ["K', "not JSON"),
+        ("9" * 5000, "too long"),
+    ],
+    ids=["nested", "cut", "long number"],
+)
+def test_a_line_that_cannot_be_parsed_is_named(text, cause, tmp_path):
+    with pytest.raises(atrpp_jax.InputError, match=f"line 1.*{cause}"):
+        scored(tmp_path, [text], write=str)
+
+
+def test_a_string_may_hold_unicodes_own_line_breaks(tmp_path):
+    rows = [{**row, "reply": "I think\u2028that it is\u0085this"} for row in answered()]
+    table = scored(tmp_path, rows, write=lambda row: json.dumps(row, ensure_ascii=False))
+    assert table.loc["test", ["count", "errors"]].tolist() == [12, 0]
+
+
+def test_a_short_file_that_does_not_say_its_count_is_marked_in_the_table(tmp_path):
+    with pytest.warns(UserWarning, match="3 rows, where the config has 5"):
+        table = scored(tmp_path, answered(count=3))
+    assert "cut short" in table.loc["test", "warning"]
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs `atrpp data` on a small automaton in this process, and gives the rows that it prints."""
+    monkeypatch.setattr("atrpp_jax.running.experiment.report_on", lambda workdir: "")
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, overrides=()):
+        flags = data.parser().parse_args([*arguments, "--config=automata"])
+        flags.overrides = {"task.automaton": "C3", "task.length": "6", **dict(overrides)}
+        flags.main(flags)
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines() if line]
+
+    return call
+
+
+def write_perfect(rows):
+    with open("test.jsonl", "w", encoding="utf-8") as file:
+        for row in rows:
+            print(json.dumps({**row, "predictions": row["targets"]}), file=file)
+
+
+def test_rows_of_a_task_with_the_same_tokens_and_other_targets_are_refused(command, tmp_path):
+    other = {"task.automaton": "C4"}
+    rows, others = command("sample"), command("sample", overrides=other)
+    assert [row["tokens"] for row in rows] == [row["tokens"] for row in others]
+    write_perfect(rows)
+    with pytest.raises(atrpp_jax.InputError, match=r'line \d.*"targets" are not this task'):
+        command("score", "test.jsonl", overrides=other)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_file_that_was_cut_short_is_refused(command):
+    write_perfect(command("sample", "--count=12")[:5])
+    with pytest.raises(atrpp_jax.InputError, match="5 rows, and data sample printed 12"):
+        command("score", "test.jsonl")
+
+
+def test_rows_follow_the_configs_seed(command):
+    rows = command("sample", overrides={"eval.seed": "3"})
+    assert rows == command("sample", "--seed=3") != command("sample")
+    write_perfect(rows)
+    command("score", "test.jsonl", overrides={"eval.seed": "3"})
+    assert atrpp_jax.load("runs/scored").table.set_index("split").loc["test", "accuracy"] == 1
 
 
 @pytest.mark.slow
