@@ -23,7 +23,7 @@ class TranslatedMixer(Mixer):
 
     @nn.nowrap
     def mistranslation(self, variables: Any, x: np.ndarray) -> str | None:
-        """How its outputs or gradients differ from those of the original, with a remedy."""
+        """How it would not start, train or evaluate as its author means, with a remedy."""
         raise NotImplementedError
 
 

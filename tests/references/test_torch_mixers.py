@@ -1,3 +1,4 @@
+import random
 from functools import partial
 
 import jax
@@ -11,6 +12,7 @@ from atrpp_jax.config.resolution import resolve
 from atrpp_jax.interventions import cone, general
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.contract import find_breach
+from atrpp_jax.models.layers import training_streams
 from experiments.config_files import find_config, load_config
 from experiments.configs import load_ladder
 from tests import builders
@@ -36,6 +38,9 @@ def applying(function):
         ("GatedDelta", {}),
         ("LongConvolution", {}),
         ("LinearAttention", {}),
+        ("Diagonal", {}),
+        ("Cached", {}),
+        ("Encoder", {}),
     ],
 )
 def test_outputs_and_gradients_equal_those_of_pytorch(name, options):
@@ -69,7 +74,7 @@ def test_outputs_and_gradients_equal_those_of_pytorch(name, options):
     close(ours, y.detach())
     close(by_x, inputs.grad)
     for key, gradient in as_torch(by_params).items():
-        close(gradient, module.get_parameter(key).grad)
+        close(gradient.conj(), module.get_parameter(key).grad)
     assert find_breach(mixer, 8) is None
 
 
@@ -89,6 +94,39 @@ def test_a_librarys_layer_passes_the_check_as_it_is(make):
     assert mixer.mistranslation(jax.jit(mixer.init)(jax.random.key(0), x, None), x) is None
 
 
+def test_training_gets_the_soft_gate_and_evaluation_the_hard_one():
+    mixer = translated(torch_modules.Gated)
+    x = np.random.RandomState(0).randn(2, 6, WIDTH).astype(np.float32)
+    variables = mixer.init(jax.random.key(0), x, None)
+    gate = variables["params"]["torch"]["gate"]
+    scores = x @ gate["kernel"] + gate["bias"]
+    trained = mixer.apply(variables, x, None, rngs=training_streams(jax.random.key(0)))[0]
+    np.testing.assert_allclose(trained, (x / (1 + np.exp(-scores))).cumsum(1), atol=1e-5)
+    evaluated = mixer.apply(variables, x, None)[0]
+    np.testing.assert_allclose(evaluated, (x * (scores > 0)).cumsum(1), atol=1e-5)
+    assert mixer.mistranslation(variables, x) is None
+
+
+@pytest.mark.parametrize(("name", "differs"), [("Gated", True), ("Attention", False)])
+def test_the_trainer_is_told_whether_a_module_has_two_modes(name, differs):
+    atrpp_jax.register_mixer("translated", atrpp_jax.from_torch(getattr(torch_modules, name)))
+    (trial,) = resolve({"model": {"name": "translated"}, "match": "none"})
+    assert trial.assembly.model.differs_in_training == differs
+
+
+def test_what_a_module_computes_on_being_told_to_evaluate_follows_its_weights():
+    mixer, x = translated(torch_modules.Folded), np.ones((1, 2, WIDTH), np.float32)
+    variables = mixer.init(jax.random.key(5), x, None)
+    factors = variables["params"]["torch"]
+    y = mixer.apply(variables, x, None)[0]
+    np.testing.assert_allclose(y, x @ factors["down"] @ factors["up"], atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "kept"), [("Annealed", "steps"), ("ScaledOnce", "something")])
+def test_a_module_that_learns_outside_its_parameters_is_refused(name, kept):
+    assert f"keeps {kept}" in find_breach(translated(getattr(torch_modules, name)), 8)
+
+
 def test_each_seed_gets_the_modules_own_starting_weights():
     mixer, x = translated(torch_modules.LinearAttention), np.ones((1, 2, WIDTH), np.float32)
     first, again, other = (
@@ -104,6 +142,7 @@ def test_each_seed_gets_the_modules_own_starting_weights():
     [
         (lambda x: torch.lgamma(x), "the operation aten.lgamma"),
         (lambda x: x if x.sum() > 0 else -x, "depends on values"),
+        (lambda x: x if random.random() > 1e-9 else -x, "random numbers from NumPy or Python"),
         (lambda x: torch.nn.functional.dropout(x, 0.1), "random numbers"),
     ],
 )

@@ -90,3 +90,106 @@ class Applies(nn.Module):
 
     def forward(self, x):
         return self.function(self.inner(x))
+
+
+class Gated(nn.Module):
+    """Its gate is soft in training, and hard in evaluation."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.gate = nn.Linear(width, width)
+
+    def forward(self, x):
+        scores = self.gate(x)
+        return ((scores.sigmoid() if self.training else (scores > 0).float()) * x).cumsum(1)
+
+
+class Folded(nn.Module):
+    """It multiplies its two factors once, when it is told to evaluate."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.down, self.up = (
+            nn.Parameter(torch.randn(width, 2)),
+            nn.Parameter(torch.randn(2, width)),
+        )
+
+    def train(self, mode=True):
+        self.product = None if mode else self.down @ self.up
+        return super().train(mode)
+
+    def forward(self, x):
+        return x @ self.down @ self.up if self.training else x @ self.product
+
+
+class Diagonal(nn.Module):
+    """A linear recurrence with complex parameters, as in S4D and the LRU."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.rate = nn.Parameter(torch.complex(-torch.rand(width), torch.arange(width) / 3))
+        self.into = nn.Linear(width, width, dtype=torch.complex64)
+        self.out = nn.Parameter(torch.randn(width, dtype=torch.complex64))
+
+    def forward(self, x):
+        time = x.shape[1]
+        u, taps = self.into(x.to(torch.complex64)), (self.rate * torch.arange(time)[:, None]).exp()
+        spectrum = torch.fft.fft(u, 2 * time, 1) * torch.fft.fft(taps, 2 * time, 0)
+        y = torch.fft.ifft(spectrum, dim=1)[:, :time] * self.out.conj()
+        return y.real + y.conj().imag * self.out.angle() + y.abs()
+
+
+class Cached(nn.Module):
+    """It fills a buffer and an attribute on its first call at each length."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.inner, self.table = nn.Linear(width, width), None
+        self.register_buffer("angles", torch.zeros(64, 1), persistent=False)
+
+    def forward(self, x):
+        time = x.shape[1]
+        if self.table is None or len(self.table) != time:
+            self.table = torch.arange(time).sin()[:, None]
+            self.angles[:time] = torch.arange(time)[:, None]
+        return (self.inner(x) * self.angles[:time].cos() + self.table).cumsum(1)
+
+
+class Annealed(Gated):
+    def __init__(self, width):
+        super().__init__(width)
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        return super().forward(x * (2 if self.steps > 1000 else 1))
+
+
+class ScaledOnce(Gated):
+    scale = None
+
+    def forward(self, x):
+        if self.scale is None:
+            self.scale = x.detach().abs().mean()
+        return super().forward(x / self.scale)
+
+
+class Encoder(nn.Module):
+    """After `eval()`, PyTorch may run this layer as one fused operation."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(width, 2, 8, dropout=0, batch_first=True)
+
+    def forward(self, x):
+        future = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+        return self.layer(x, future, is_causal=True)
+
+
+class Scaled(nn.Module):
+    def __init__(self, values):
+        super().__init__()
+        self.values = nn.Parameter(torch.as_tensor(values).to(torch.complex64))
+
+    def forward(self, x):
+        return x * self.values.abs().mean()

@@ -17,6 +17,7 @@ def from_torch(make: Callable[..., Any]) -> type[Mixer]:
     """A mixer that does what a PyTorch module does, for `register_mixer`.
 
     It is translated to JAX, and a run checks its outputs and gradients against PyTorch's own.
+    Training runs it as after `train()`, and all else as after `eval()`.
 
     Args:
       make: A subclass of `torch.nn.Module`, or a function that builds one. It is called with the

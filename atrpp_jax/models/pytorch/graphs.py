@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from atrpp_jax.errors import bad_value
+from atrpp_jax.models.pytorch.building import seeded, state_of_other_generators
 from atrpp_jax.models.pytorch.operations import OPERATIONS
 
 SITE_PREFIX = "site_"
@@ -39,28 +40,48 @@ class Graph(NamedTuple):
     name: str  # The module's class.
     operations: torch.fx.GraphModule
     structure: Any
+    buffers: list[np.ndarray]
 
 
-def record(module: torch.nn.Module, arguments: Any) -> Graph:
-    """`arguments` is a tree with a shape and a type in place of each array."""
-    name, names = type(module).__name__, [key for key, _ in module.named_parameters()]
+class _InMode(torch.nn.Module):
+    """Sets the mode within the call, since a module's own `train` may compute from its weights."""
+
+    def __init__(self, inner: torch.nn.Module, mode: bool) -> None:
+        super().__init__()
+        self.inner, self.mode = inner, mode
+
+    def forward(self, *arguments: Any) -> Any:
+        """The inner module's outputs."""
+        self.inner.train(self.mode)
+        return self.inner(*arguments)
+
+
+def record(module: torch.nn.Module, training: bool, arguments: Any) -> Graph:
+    """`arguments` is a tree with a shape and a type in place of each array.
+
+    The module may keep traces of the call, so it must not be used again.
+    """
+    name, in_mode = type(module).__name__, _InMode(module, training)
+    held = {**dict(in_mode.named_parameters()), **dict(in_mode.named_buffers())}
+    buffers = [buffer.numpy(force=True) for buffer in module.buffers()]
     leaves, given = jax.tree.flatten(arguments)
     structures = []
 
     def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        weights = dict(zip(names, tensors, strict=False))
-        inputs = jax.tree.unflatten(given, tensors[len(names) :])
-        outputs, structure = jax.tree.flatten(torch.func.functional_call(module, weights, inputs))
+        # The module gets copies, so that it may write to them.
+        copies = {key: tensor.clone() for key, tensor in zip(held, tensors, strict=False)}
+        inputs = jax.tree.unflatten(given, tensors[len(held) :])
+        outputs, structure = jax.tree.flatten(torch.func.functional_call(in_mode, copies, inputs))
         structures.append(structure)
         return outputs
 
     inputs = [torch.from_numpy(np.empty(leaf.shape, leaf.dtype)) for leaf in leaves]
-    weights = [weight.detach() for weight in module.parameters()]
+    weights = [tensor.detach() for tensor in held.values()]
     trace = partial(make_fx, tracing_mode="fake", _allow_non_fake_inputs=True)
     try:
         # With oneDNN on, an LSTM would be one operation that nothing breaks down.
         without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-        with _marked_sites(module), without_onednn:
+        with _marked_sites(module), without_onednn, _no_hidden_draws(name):
             # Given no rules at all, PyTorch 2.14 adds one that drops every `detach`.
             written = trace(flat, {})(*weights, *inputs)
         # JAX has no writing in place, and fewer operations than PyTorch.
@@ -69,12 +90,12 @@ def record(module: torch.nn.Module, arguments: Any) -> Graph:
     except _READS_VALUES as error:
         raise _unsupported(name, "a shape or a branch that depends on values") from error
     operations.graph.eliminate_dead_code()
-    return Graph(name, operations, structures[0])
+    return Graph(name, operations, structures[0], buffers)
 
 
 def replay(graph: Graph, weights: list[Array], arguments: Any, on_site: OnSite) -> Any:
     """The module's outputs. `weights` are in the order of its parameters."""
-    inputs = iter([*weights, *jax.tree.leaves(arguments)])
+    inputs = iter([*weights, *graph.buffers, *jax.tree.leaves(arguments)])
     values: dict[Any, Any] = {}
     for node in graph.operations.graph.nodes:
         args, named = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -110,7 +131,8 @@ def _typed(result: Any, like: Any) -> Any:
     if result is None or isinstance(result, list | tuple):
         return result and list(map(_typed, result, like))
     dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(str(like.dtype).removeprefix("torch.")))
-    return jnp.asarray(result).astype(dtype)
+    is_narrowed = jnp.iscomplexobj(result) and not like.dtype.is_complex
+    return jnp.asarray(jnp.real(result) if is_narrowed else result).astype(dtype)
 
 
 def _unsupported(module_name: str, what: str) -> Exception:
@@ -139,6 +161,17 @@ def _site(x: torch.Tensor, name: str) -> torch.Tensor:
 
 
 _site.register_fake(lambda x, name: torch.empty_like(x))
+
+
+@contextlib.contextmanager
+def _no_hidden_draws(module_name: str) -> Iterator[None]:
+    """A graph would keep one draw from NumPy or Python for good."""
+    with seeded(0):
+        before = state_of_other_generators()
+        yield
+        if state_of_other_generators() != before:
+            remedy = "its forward draws random numbers from NumPy or Python; draw none"
+            raise bad_value("module", module_name, remedy)
 
 
 @contextlib.contextmanager

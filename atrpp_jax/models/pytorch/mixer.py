@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -17,20 +16,21 @@ from flax import traverse_util
 from jaxtyping import Array, Float
 
 from atrpp_jax.errors import bad_value
-from atrpp_jax.models.layers import Site
+from atrpp_jax.models.layers import TRAINING, Site, training_streams
 from atrpp_jax.models.mixer import Carry, mixer_options
-from atrpp_jax.models.pytorch import graphs
+from atrpp_jax.models.pytorch import graphs, seeds
+from atrpp_jax.models.pytorch.building import Recipe
+from atrpp_jax.models.pytorch.original import Original, first
 from atrpp_jax.models.translated import TranslatedMixer
 
 TOLERANCE = 1e-3  # Of an array's largest entry.
-
-_GLOBAL_GENERATOR = threading.Lock()
 
 
 class TorchMixer(TranslatedMixer):
     """Its parameters are the module's, under `torch`, and start as the module's own code says.
 
     The weight of a `Linear` is transposed and named `kernel`, so that it trains as ours do.
+    Training runs the module as after `train()`, and all else runs it as after `eval()`.
     """
 
     make: ClassVar[Callable[..., torch.nn.Module]]
@@ -59,83 +59,89 @@ class TorchMixer(TranslatedMixer):
         arguments = (x,) if self.replays_inputs else (x, carry)
         leaves, structure = jax.tree.flatten(arguments)
         shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-        graph = _graph(self._module(), structure, shapes)
+        graph = _graph(self._recipe(), self.has_rng(TRAINING), structure, shapes)
         outputs = graphs.replay(graph, weights, arguments, on_site)
-        return (_first(outputs)[:, earlier:], x) if self.replays_inputs else outputs
+        return (first(outputs)[:, earlier:], x) if self.replays_inputs else outputs
 
     @nn.nowrap
     def mistranslation(self, variables: Any, x: np.ndarray) -> str | None:
-        """A graph has no trace of `no_grad`, or of a backward pass that is written by hand."""
-        module, direction = self._module(), np.random.RandomState(0).randn(*x.shape)
-
-        def loss(variables: Any, x: Any) -> tuple[Array, Array]:
-            y = self.apply(variables, x, None)[0]
-            return (y * direction).sum(), y
-
-        (by_weights, by_x), y = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(variables, x)
-        ours = [y, by_x, *_as_in_torch(module, by_weights["params"]["torch"])]
-
-        names = [name for name, _ in module.named_parameters()]
-        arrays = x, *_as_in_torch(module, variables["params"]["torch"])
-        torch_x, *weights = (torch.tensor(np.array(a), requires_grad=True) for a in arrays)
-        arguments = (torch_x,) if self.replays_inputs else (torch_x, None)
-        by_name = dict(zip(names, weights, strict=True))
-        torch_y = _first(torch.func.functional_call(module, by_name, arguments))
-        reseeded = _first(torch.func.functional_call(self._module(seed=1), by_name, arguments))
-        if not torch.allclose(reseeded, torch_y):
+        """A graph has no trace of `no_grad`, a backward pass written by hand, or earlier calls."""
+        if problem := seeds.problem_with_seeds(self._recipe()):
+            return problem
+        weights = _as_in_torch(self._module(), variables["params"]["torch"])
+        original = Original(self._recipe(), weights, takes_carry=not self.replays_inputs)
+        if name := original.remembered(x):
+            return (
+                f"keeps {name} from one call for the next, and only parameters are trained and "
+                "stored; use no running statistics or counters"
+            )
+        if original.has_random_buffer(x):
             return (
                 "has a random buffer, which all seeds and layers would share; make it a parameter"
             )
-        total = (torch_y * torch.tensor(direction)).sum()
-        gradients = torch.autograd.grad(total, [torch_x, *weights], materialize_grads=True)
-        theirs = [tensor.numpy(force=True) for tensor in (torch_y, *gradients)]
 
+        direction = np.random.RandomState(0).randn(*x.shape)
+        evaluated, trained, gradients = jax.jit(self._results)(variables, x, direction)
+        for mode, y, training in (("eval", evaluated, False), ("train", trained, True)):
+            if _differs(y, original.outputs(x, training)):
+                remedy = "read each weight from its module on every call, and keep no copy"
+                return f"gives other outputs in JAX than in PyTorch after {mode}(); {remedy}"
+
+        wanted = original.gradients(x, direction)
         # A gradient that is 0 but for rounding is held to the size of the others.
-        least_size = 0.01 * max(abs(array).max() for array in theirs[1:])
-        kinds = ["outputs", "gradients of its input", *(f"gradients of {name}" for name in names)]
-        for kind, mine, wanted in zip(kinds, ours, theirs, strict=True):
-            size = abs(wanted).max() if kind == "outputs" else max(abs(wanted).max(), least_size)
-            if not abs(mine - wanted).max() <= TOLERANCE * size:
+        least_size = 0.01 * max(abs(array).max() for array in wanted)
+        names = ["its input", *(name for name, _ in self._module().named_parameters())]
+        for name, ours, theirs in zip(names, gradients, wanted, strict=True):
+            if _differs(ours, theirs, least_size):
                 remedy = "use detach in place of no_grad or a hand-written backward pass"
-                return f"gives other {kind} in JAX than in PyTorch; {remedy}"
+                return f"gives other gradients of {name} in JAX than in PyTorch; {remedy}"
         return None
 
     @nn.nowrap
-    def _module(self, seed: int = 0) -> torch.nn.Module:
+    def _results(self, variables: Any, x: Array, direction: Array) -> tuple[Any, Any, list[Array]]:
+        """Its outputs in evaluation and in training, and the gradients of the latter."""
+
+        def loss(variables: Any, x: Array) -> tuple[Array, Array]:
+            y = self.apply(variables, x, None, rngs=training_streams(jax.random.key(0)))[0]
+            return (y * direction).sum(), y
+
+        (by_weights, by_x), trained = jax.grad(loss, (0, 1), has_aux=True)(variables, x)
+        gradients = [by_x, *_as_in_torch(self._module(), by_weights["params"]["torch"])]
+        return self.apply(variables, x, None)[0], trained, gradients
+
+    @nn.nowrap
+    def _recipe(self) -> Recipe:
         options = tuple((name, getattr(self, name)) for name in mixer_options(type(self)))
-        kind: Any = type(self)  # A new one is made whenever code may have been edited.
-        return _built(kind, self.config.width, options, seed)
+        return Recipe(type(self), self.config.width, options)
+
+    @nn.nowrap
+    def _module(self) -> torch.nn.Module:
+        return _specimen(self._recipe())
 
     @nn.nowrap
     def _initial_weights(self, key: Array) -> Any:
-        def drawn(seed: Any) -> Any:
-            return _as_in_flax(self._module(int(seed)))
-
-        return jax.pure_callback(drawn, drawn(0), jax.random.bits(key), vmap_method="sequential")
+        recipe = self._recipe()
+        return jax.pure_callback(
+            lambda seed: _as_in_flax(recipe.build(int(seed))),
+            _as_in_flax(self._module()),
+            jax.random.bits(key),
+            vmap_method="sequential",
+        )
 
 
 @lru_cache(maxsize=64)
-def _built(kind: Any, width: int, options: Any, seed: int) -> torch.nn.Module:
-    with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        module = kind.make(width, **dict(options))
-    if not isinstance(module, torch.nn.Module):
-        raise bad_value("make", kind.__name__, "it must give a torch.nn.Module")
-    for name, parameter in module.named_parameters():
-        if not parameter.requires_grad or parameter.dtype != torch.float32:
-            remedy = f"its parameter {name} is frozen or not float32; make it a buffer, or float32"
-            raise bad_value("module", type(module).__name__, remedy)
-    return module
+def _specimen(recipe: Recipe) -> torch.nn.Module:
+    """One to read names and shapes from. It is never called, since a call may change it."""
+    return recipe.build()
 
 
 @lru_cache(maxsize=512)
-def _graph(module: torch.nn.Module, structure: Any, shapes: tuple[Any, ...]) -> graphs.Graph:
-    return graphs.record(module, jax.tree.unflatten(structure, shapes))
+def _graph(recipe: Recipe, training: bool, structure: Any, shapes: tuple[Any, ...]) -> graphs.Graph:
+    return graphs.record(recipe.build(), training, jax.tree.unflatten(structure, shapes))
 
 
-def _first(outputs: Any) -> Any:
-    """Many modules return more than their output, such as a last state."""
-    return outputs[0] if isinstance(outputs, tuple | list) else outputs
+def _differs(ours: Array, theirs: np.ndarray, least_size: float = 0) -> bool:
+    return not abs(ours - theirs).max() <= TOLERANCE * max(abs(theirs).max(), least_size)
 
 
 def _flax_path(module: torch.nn.Module, name: str) -> tuple[str, ...]:

@@ -173,6 +173,12 @@ def _inverse_fourier(x: Array, dim: Sequence[int], normalization: int, last_size
     return jnp.fft.irfftn(x, sizes, dim, norm=("forward", "ortho", "backward")[normalization])
 
 
+def _complex_fourier(x: Array, dim: Sequence[int], normalization: int, forward: bool) -> Array:
+    if forward:
+        return _fourier(x, dim, normalization, onesided=False)
+    return jnp.fft.ifftn(x, axes=dim, norm=("forward", "ortho", "backward")[normalization])
+
+
 def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
     kept = [slice(None if axis == dim % x.ndim else size) for axis, size in enumerate(index.shape)]
     return jnp.take_along_axis(x[tuple(kept)], index, dim)
@@ -262,6 +268,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     # Complex numbers.
     "_fft_r2c": _fourier,
     "_fft_c2r": _inverse_fourier,
+    "_fft_c2c": _complex_fourier,
+    "complex": lambda real, imaginary: real + 1j * imaginary,
+    **dict.fromkeys(("_conj", "_conj_physical", "conj_physical"), jnp.conj),
+    "_neg_view": operator.neg,
+    "angle": jnp.angle,
     "view_as_complex": lambda x: lax.complex(x[..., 0], x[..., 1]),
     "view_as_real": lambda x: jnp.stack([x.real, x.imag], -1),
     "polar": lambda radius, angle: radius * jnp.exp(1j * angle),
