@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib.util
+from collections.abc import Collection, Sequence
 
+from atrpp_jax.config.trials import Trial
 from atrpp_jax.errors import InputError
+from atrpp_jax.progress import say
 from atrpp_jax.tasks.wording import FORMS
 from experiments.command_line import (
     Parser,
@@ -15,8 +19,8 @@ from experiments.command_line import (
     whole_number,
 )
 
-# A language model is far slower than one of ours, so these replace a config's own counts.
-_COUNTS = {"eval.examples": "64", "eval.sparse_examples": "None", "signature.pairs": "32"}
+# A language model is far slower than one of ours, so only a flag can ask for more than these.
+_MOST_EXAMPLES, _MOST_PAIRS = 64, 32
 
 
 def main(flags: argparse.Namespace) -> int:
@@ -26,9 +30,9 @@ def main(flags: argparse.Namespace) -> int:
     from atrpp_jax.config.overrides import with_overrides
     from atrpp_jax.config.resolution import resolve
 
-    flags.overrides = _COUNTS | flags.overrides
     file, config = chosen_config(flags)
     trials = resolve(with_overrides(config, {"train.climb": False}))  # Nothing is trained here.
+    trials = with_fewer_examples(trials, flags.overrides)
     workdir = chosen_workdir(flags, file)
 
     import transformers  # These are slow to import.
@@ -43,6 +47,36 @@ def main(flags: argparse.Namespace) -> int:
     score_tasks(model, trials, workdir, flags.form, flags.shots)
     print(report_on(workdir))
     return 0
+
+
+def with_fewer_examples(trials: Sequence[Trial], flagged: Collection[str]) -> list[Trial]:
+    """Lowers each large count that no flag has set, and says so."""
+    notes = []
+
+    def lowered(field: str, count: int, most: int) -> int:
+        if field in flagged or count <= most:
+            return count
+        notes.append(
+            f"note: {field} is {most} here; for the config's, add --config.{field}={count}"
+        )
+        return most
+
+    def smaller(trial: Trial) -> Trial:
+        examples = lowered("eval.examples", trial.eval.examples, _MOST_EXAMPLES)
+        sparse = trial.eval.sparse_examples
+        if sparse:
+            sparse = lowered("eval.sparse_examples", sparse, examples)
+        pairs = lowered("signature.pairs", trial.signature.pairs, _MOST_PAIRS)
+        return dataclasses.replace(
+            trial,
+            eval=dataclasses.replace(trial.eval, examples=examples, sparse_examples=sparse),
+            signature=dataclasses.replace(trial.signature, pairs=pairs),
+        )
+
+    found = list(map(smaller, trials))
+    for note in dict.fromkeys(notes):
+        say(note)
+    return found
 
 
 def parser() -> Parser:

@@ -34,6 +34,7 @@ class Prompts:
     preamble: str
     tokenizer: Any
     context: int | None  # The most tokens that the model can read.
+    vocabulary: int  # How many kinds of token it has embeddings for.
 
     def question(self, tokens: Int[np.ndarray, " time"], position: int) -> Question:
         """What asks for the answer at that position of a row."""
@@ -64,6 +65,17 @@ class Prompts:
                 "--shots, or --form=symbols"
             )
             raise bad_value("prompt.length", longest, remedy)
+        if (largest := max(map(max, answered))) >= self.vocabulary:
+            remedy = (
+                f"its tokenizer gives the token {largest}, and it has only {self.vocabulary} "
+                "embeddings; save the two from one model"
+            )
+            raise bad_value("model", self.tokenizer.name_or_path, remedy)
+        has_start = self.tokenizer.bos_token_id is not None  # It may double as the unknown token.
+        unknown = self.tokenizer.unk_token_id
+        if any(unknown in ids[has_start:] for ids in answered):
+            remedy = "its tokenizer does not know some of the task's text; try the other --form"
+            raise bad_value("model", self.tokenizer.name_or_path, remedy)
         if any(b[: len(a)] == a for a, b in itertools.pairwise(sorted(answered))):
             remedy = "its tokenizer cannot tell the answers apart; try the other --form"
             raise bad_value("model", self.tokenizer.name_or_path, remedy)

@@ -38,18 +38,20 @@ class OutsideTrial:
         plain_name = re.sub(r"[^A-Za-z0-9_]+", "_", name)[-40:]
         self.folder = root / workdir.TRIALS_FOLDER / f"{plain_name}-{self.trial.identity[0]}-seed0"
 
-    @property
-    def is_complete(self) -> bool:
-        """Whether it is stored whole, under the present settings."""
+    def stored(self) -> dict[str, Any]:
+        """Its analyses by kind, if it is stored whole and under the present settings."""
         if not workdir.is_trial(self.folder):
-            return False
+            return {}
         try:
             record = workdir.read_trial(self.folder)
-            for kind, name in record["files"].items():
-                workdir.read_analysis(self.folder, kind, name)
+            analyses = {
+                kind: workdir.read_analysis(self.folder, kind, name)
+                for kind, name in record["files"].items()
+            }
         except storage.DamageError:
-            return False
-        return storage.to_json(record["config"]) == storage.to_json(trial_values(self.trial))
+            return {}
+        is_present = storage.to_json(record["config"]) == storage.to_json(trial_values(self.trial))
+        return analyses if is_present else {}
 
     def store(
         self,

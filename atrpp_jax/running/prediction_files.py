@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import io
-import json
+import math
 from typing import Any
 
 from atrpp_jax import storage
@@ -45,9 +45,7 @@ def read_lines(path: str) -> list[Line]:
 
 def _parsed(text: str, place: str) -> Line:
     try:
-        row = json.loads(text, parse_constant=lambda _: None)  # Python writes a gap as NaN.
-    except RecursionError:
-        raise bad_value("predictions", place, f"it is nested too deeply; {_FORM}") from None
+        row = storage.parse_json(text)
     except ValueError as error:
         cause = getattr(error, "msg", "a number is too long")
         raise bad_value("predictions", place, f"it is not JSON ({cause}); {_FORM}") from None
@@ -73,6 +71,8 @@ def _names(row: dict[str, Any], field: str, place: str) -> Answers:
 
 
 def _name(value: Any) -> str | None:
-    if isinstance(value, float) and value.is_integer():  # pandas makes 1.0 of a 1 beside a gap.
+    if isinstance(value, float) and math.isnan(value):  # pandas makes NaN of a gap,
+        return None
+    if isinstance(value, float) and value.is_integer():  # and 1.0 of a 1 beside it.
         value = int(value)
     return None if value is None else str(value).strip()

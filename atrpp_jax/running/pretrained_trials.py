@@ -30,16 +30,22 @@ def score_tasks(
     by_task = list({trial.task: trial for trial in trials}.values())
     check_workdir(workdir, by_task)
     all_prompts = [_checked_prompts(model, trial, form, shots) for trial in by_task]
-    origin = {"weights": model.checksum, "form": form, "shots": shots, "wording": _WORDING_VERSION}
+    origin = {"checksum": model.checksum, "form": form, "shots": shots, "wording": _WORDING_VERSION}
     label = f"{model.name.rstrip('/').rpartition('/')[2]}, {form}, {shots}-shot"
     for number, (trial, prompts) in enumerate(zip(by_task, all_prompts, strict=True), 1):
         outside = OutsideTrial(workdir, trial, model.name, label, origin)
-        if not outside.is_complete:
-            evaluation = _evaluate(model, prompts, trial)
-            solved = not verdict.why_unsolved(verdict.scores(evaluation, "test"))
-            patched = _patch(model, prompts, trial) if solved and trial.signature.pairs else None
-            outside.store(evaluation, model.sizes, patched)
+        _finish(outside, model, prompts, trial)
         say(f"[{number}/{len(by_task)}] {outside.folder.name} is done")
+
+
+def _finish(outside: OutsideTrial, model: LanguageModel, prompts: Prompts, trial: Trial) -> None:
+    """The scores are stored first, so they are kept if the model cannot be patched."""
+    if not outside.stored():
+        outside.store(_evaluate(model, prompts, trial), model.sizes)
+    stored = outside.stored()
+    solved = not verdict.why_unsolved(verdict.scores(stored["evaluation"], "test"))
+    if solved and trial.signature.pairs and "signature" not in stored:
+        outside.store(stored["evaluation"], model.sizes, _patch(model, prompts, trial))
 
 
 def _checked_prompts(model: LanguageModel, trial: Trial, form: str, shots: int) -> Prompts:

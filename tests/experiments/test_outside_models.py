@@ -103,7 +103,7 @@ def test_a_file_that_cannot_be_scored_is_refused_and_nothing_is_stored(files, ca
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("[" * 100_000, "nested too deeply"),
+        ("[" * 100_000, "Nested"),
         ('{"tokens": ["K', "not JSON"),
         ("9" * 5000, "too long"),
     ],
