@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import os
+
+from etils import epath
 
 from atrpp_jax import storage
 from atrpp_jax.errors import bad_value
@@ -25,7 +28,11 @@ def main(flags: argparse.Namespace) -> int:
     output = storage.absolute(flags.output) if flags.output else sources[0]
     if not flags.output and (len(sources) > 1 or sources != named or flags.copy):
         raise bad_value("output", None, "name a folder for it, as in --output=report")
-    if flags.copy and output in sources:
+    is_a_source = any(_is_same_folder(output, source) for source in sources)
+    if not flags.copy and not is_a_source and workdir.trial_folders(output):
+        remedy = "it is another workdir, whose own tables would be lost; name a new folder"
+        raise bad_value("output", str(output), remedy)
+    if flags.copy and is_a_source:
         raise bad_value("output", str(output), "a copy needs another folder; name one")
     if flags.copy and flags.figures:
         raise bad_value("figures", flags.figures, "--copy draws nothing; use one of them")
@@ -43,6 +50,10 @@ def main(flags: argparse.Namespace) -> int:
         say(f"Wrote {output / workdir.REPORT_FILE}")
     print(results)
     return 0
+
+
+def _is_same_folder(first: epath.Path, second: epath.Path) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second)  # One may be a link to the other.
 
 
 def parser() -> Parser:

@@ -63,13 +63,12 @@ def load_trials(workdirs: Iterable[str | os.PathLike[str]]) -> Loaded:
     found: dict[Any, StoredTrial] = {}
     for trial in trials:
         first = found.setdefault(trial.key, trial)
-        both_ended = first.evaluation and trial.evaluation
-        if both_ended and first.evaluation["splits"] != trial.evaluation["splits"]:
+        if disagree(first, trial):
             skipped.append(
                 f"skipping {trial.folder}: it repeats {first.folder}, with other results; run one "
                 "again with a label to load both"
             )
-        elif _completeness(trial) > _completeness(first):
+        elif completeness(trial) > completeness(first):
             found[trial.key] = trial
     for note in skipped:
         warnings.warn(note, stacklevel=2)
@@ -91,6 +90,19 @@ def load_trial(folder: epath.Path) -> StoredTrial:
     return StoredTrial(folder, trial, record, evaluation, signature, Certificate(certificate))
 
 
+def disagree(first: StoredTrial, second: StoredTrial) -> bool:
+    """Whether two runs of one trial have both been evaluated, with different results."""
+    both_ended = bool(first.evaluation and second.evaluation)
+    return both_ended and first.evaluation["splits"] != second.evaluation["splits"]
+
+
+def completeness(trial: StoredTrial) -> tuple[bool, bool, int, bool]:
+    """Of two copies of a trial, the one with the greater value has got further."""
+    measurements = trial.signature.get("measurements", ())
+    has_ended = trial.status != "running"
+    return bool(trial.evaluation), bool(trial.certificate), len(measurements), has_ended
+
+
 def _trial_or_damage(folder: epath.Path) -> StoredTrial | DamageError:
     try:
         return load_trial(folder)
@@ -103,8 +115,3 @@ def _holds_work(folder: epath.Path) -> bool:
     names = [path.name for path in storage.list_folder(folder)]
     has_work = any(name.startswith(("evaluation-", workdir.CHECKPOINTS_FOLDER)) for name in names)
     return has_work and workdir.TRIAL_FILE not in names
-
-
-def _completeness(trial: StoredTrial) -> tuple[bool, bool, int]:
-    measurements = trial.signature.get("measurements", ())
-    return bool(trial.evaluation), bool(trial.certificate), len(measurements)
