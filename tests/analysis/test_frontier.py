@@ -50,6 +50,7 @@ def made_up_entry(name, load, hop, store="cache"):
     return json.loads(storage.to_json(entry))
 
 
+FAILED = {"status": "failed", "height": 0, "passed": 0, "accuracies": [], "flops": 0}
 HIGH = made_up_entry("high", [5, 5, 5], [4, 4, 5])
 LOW = made_up_entry("<b>low", [1, 1, 1], [1, 1, 0], store="state")
 
@@ -58,6 +59,14 @@ LOW = made_up_entry("<b>low", [1, 1, 1], [1, 1, 0], store="state")
 def test_an_entry_validates(entry):
     leaderboard.validate(entry, "entry")
     assert standings.score(entry).low <= standings.score(entry).mean
+
+
+def test_failed_runs_that_claim_nothing_are_valid():
+    entry, no_answers = copy.deepcopy(HIGH), {"store": "", "program": ""}
+    entry["hop"]["runs"][2].update(FAILED, **no_answers)
+    nothing = {"accuracy": None, "solved": False, "signature": {}, "binding": "", **no_answers}
+    entry["easy"]["runs"][0].update(nothing, status="failed")
+    leaderboard.validate(entry, "entry")
 
 
 def test_the_score_adds_each_seeds_rungs_at_the_chosen_rate():
@@ -103,6 +112,18 @@ def test_the_protocol_never_changes():
         (lambda entry: entry["load"]["runs"].pop(2), "each once at the best"),
         (lambda entry: entry["load"]["config"]["train"].update(learning_rate=0.1), "use those"),
         (lambda entry: entry.update(made_up_entry("one", [1], [1])), "too few"),
+        (lambda entry: entry["easy"]["runs"][0].update(accuracy=7), r"runs\[0\].accuracy=7"),
+        (lambda entry: entry["easy"]["runs"][0].update(accuracy=0.3), "solved=True"),
+        (lambda entry: entry["easy"]["runs"][0].update(status="failed"), "has no certificate"),
+        (lambda entry: entry["easy"]["runs"][0].update(solved=False), "has no certificate"),
+        (lambda entry: entry["easy"]["runs"][0].update(status="running"), "status='running'"),
+        (lambda entry: entry["easy"]["runs"][0].update(store="magic"), "store='magic'"),
+        (lambda entry: entry["easy"]["runs"][0]["signature"].update(x="1"), "signature='1'"),
+        (lambda entry: entry["easy"]["runs"][0].update(steps=10**6), "steps=1000000"),
+        (lambda entry: entry["hop"]["runs"][0].update(FAILED), "has no certificate"),
+        (lambda entry: entry["hop"]["runs"][0].update(flops=-1), "flops=-1"),
+        (lambda entry: entry["load"].update(parameters=float("nan")), "parameters=nan"),
+        (lambda entry: entry["hop"].update(state_sizes=[1]), "one for each rung"),
         (lambda entry: entry["hop"].pop("versions"), "lacks the field 'versions'"),
     ],
 )

@@ -50,6 +50,14 @@ def test_the_protocol_and_its_examples_never_change():
         (lambda entry: entry["seeds"][0].update(mechanism="bind_then_read"), "do not fit"),
         (lambda entry: entry["config"]["train"].update(origin="x"), "from scratch"),
         (lambda entry: entry.pop("seeds"), "lacks the field 'seeds'"),
+        (lambda entry: entry["seeds"][0]["splits"]["train"].update(accuracy=7), "accuracy=7"),
+        (lambda entry: entry["seeds"][0]["splits"]["length"].update(floor=0.99), "floor=0.99"),
+        (lambda entry: entry["seeds"][0]["splits"]["test"].update(calibrated_log_loss=-1), "=-1"),
+        (lambda entry: entry["seeds"][0].update(mechanism="failed"), "failed has none"),
+        (lambda entry: entry["seeds"][0]["evidence"].update(pairs=[500, 128]), "pairs=500"),
+        (lambda entry: entry["seeds"][0]["evidence"]["scores"][0].update(accuracy=7), "accuracy=7"),
+        (lambda entry: entry["splits"]["test"]["accuracy"].update(low=7), "does not follow"),
+        (lambda entry: entry["size"].update(parameters=-5), "parameters=-5"),
         (lambda entry: entry.pop("name"), "name=None"),
         (lambda entry: entry["size"].clear(), "lacks the field 'parameters'"),
         (
@@ -81,6 +89,11 @@ def test_the_page_ranks_the_shipped_entries_and_keeps_a_name_as_text(entry, tmp_
     mechanism = (tmp_path / "page.html").read_text().partition("<h2>Mechanism")[2]
     assert "<b>own" not in mechanism and "&lt;b&gt;own" in mechanism
     assert mechanism.index("pointer_jumping") < mechanism.index("streaming_table")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("leaderboard/*.json")), ids=lambda x: x.stem)
+def test_a_shipped_entry_validates(path):
+    leaderboard.validate(json.loads(path.read_text()), "entry")
 
 
 def test_equal_entries_share_a_rank(entry):

@@ -3,13 +3,28 @@
 from __future__ import annotations
 
 from atrpp_jax.analysis import inference
+from atrpp_jax.analysis.entry_figures import (
+    REMAKE,
+    check_absent,
+    check_count,
+    check_number,
+    check_scores,
+)
 from atrpp_jax.analysis.frontier import parts, rate_search, standings
 from atrpp_jax.analysis.frontier.entry import FORMAT_VERSION
 from atrpp_jax.analysis.frontier.page import table_row
 from atrpp_jax.analysis.frontier.parts import Entry
+from atrpp_jax.analysis.frontier.standings import Run
 from atrpp_jax.config.trials import parse_trials
-from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.errors import InputError, bad_value, choose_from
+from atrpp_jax.interventions.certificate.reading import ANSWERS
 from atrpp_jax.interventions.protocol import SOLVED_ACCURACY
+
+_STATUSES = ("complete", "failed")
+_CHOICES = {
+    "binding": ("", "residual", "in_mixer", "none", "unseen"),
+    "store": ("", "cache", "state", "both"),
+}
 
 
 def check_entry(entry: Entry) -> None:
@@ -17,7 +32,10 @@ def check_entry(entry: Entry) -> None:
     _check_heading(entry)
     _check_configs(entry)
     _check_seeds(entry)
+    for number, run in enumerate(entry[parts.EASY]["runs"]):
+        _check_easy_run(f"{parts.EASY}.runs[{number}]", run)
     for ladder in parts.LADDERS:
+        _check_state_sizes(entry, ladder)
         _check_runs(entry, ladder)
         _check_choice_of_rate(entry, ladder)
     table_row(standings.standings([entry])[0])  # The page reads more than the checks above do.
@@ -38,6 +56,7 @@ def _check_configs(entry: Entry) -> None:
     trials = {part: parse_trials(entry[part]["config"])[0] for part in parts.PARTS}
     architecture = parts.architecture_of(trials[parts.EASY])
     for part, trial in trials.items():
+        check_count(f"{part}.parameters", entry[part]["parameters"], lowest=1)
         parts.check_follows(part, trial, entry[part]["parameters"])
         if parts.architecture_of(trial) != architecture:
             raise InputError(f"the {part} part has another model than the others; use one for all")
@@ -66,15 +85,58 @@ def _check_seeds(entry: Entry) -> None:
             raise bad_value("seeds", seeds, remedy)
 
 
+def _check_outcome(field: str, run: Run, may_have_certificate: bool) -> None:
+    """Its status, and the answers of its certificate."""
+    if run["status"] not in _STATUSES:
+        raise bad_value(f"{field}.status", run["status"], choose_from(run["status"], _STATUSES))
+    for name in ANSWERS:
+        answer = run.get(name, "")  # A ladder has no `binding`.
+        if not may_have_certificate:
+            check_absent(f"{field}.{name}", answer, "a failed or unsolved run has no certificate")
+        elif not isinstance(answer, str) or answer not in _CHOICES.get(name, (answer,)):
+            raise bad_value(f"{field}.{name}", answer, f"no certificate gives this; {REMAKE}")
+
+
+def _check_easy_run(field: str, run: Run) -> None:
+    is_complete = run["status"] == "complete"
+    _check_outcome(field, run, may_have_certificate=is_complete and run["solved"])
+    if is_complete:
+        check_number(f"{field}.accuracy", run["accuracy"], highest=1)
+        check_scores(f"{field}.signature", run["signature"].values())
+    else:
+        for name in ("accuracy", "signature"):
+            check_absent(f"{field}.{name}", run[name], "a run that failed has none")
+    if run.get("steps") is not None:
+        check_count(f"{field}.steps", run["steps"], highest=parts.standard(parts.EASY).train.steps)
+    # A high accuracy can be unsolved too, by a score on some of the answers that an entry lacks.
+    may_be_solved = is_complete and run["accuracy"] >= SOLVED_ACCURACY
+    if type(run["solved"]) is not bool or (run["solved"] and not may_be_solved):
+        problem = f"it does not follow from the run's status and accuracy of {run['accuracy']}"
+        raise bad_value(f"{field}.solved", run["solved"], f"{problem}; {REMAKE}")
+
+
+def _check_state_sizes(entry: Entry, ladder: str) -> None:
+    field, sizes = f"{ladder}.state_sizes", entry[ladder]["state_sizes"]
+    if len(sizes) != len(parts.levels(ladder)):
+        raise bad_value(field, sizes, f"there must be one for each rung; {REMAKE}")
+    for size in sizes:
+        if size is not None:  # None if a mixer hides its state.
+            check_count(field, size)
+
+
 def _check_runs(entry: Entry, ladder: str) -> None:
     rungs = len(parts.levels(ladder))
-    for run in entry[ladder]["runs"]:
-        accuracies = run["accuracies"]
+    for number, run in enumerate(entry[ladder]["runs"]):
+        field, accuracies = f"{ladder}.runs[{number}]", run["accuracies"]
+        _check_outcome(field, run, may_have_certificate=run["status"] == "complete")
+        for accuracy in accuracies:
+            check_number(f"{field}.accuracies", accuracy, highest=1)
+        check_count(f"{field}.passed", run["passed"])
+        check_number(f"{field}.flops", run["flops"])
         # On the ladders' thousand examples, and with their floor, this is the rule for `solved`.
         solved = [accuracy >= SOLVED_ACCURACY for accuracy in accuracies]
         fits = (
             len(accuracies) == (rungs if run["status"] == "complete" else 0)
-            and all(0 <= accuracy <= 1 for accuracy in accuracies)
             and run["passed"] == [*solved, False].index(False)
             and 0 <= run["height"] <= len(accuracies)
         )

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from atrpp_jax import storage
 from atrpp_jax.analysis import inference
+from atrpp_jax.analysis.entry_figures import (
+    REMAKE,
+    check_absent,
+    check_count,
+    check_number,
+    check_scores,
+)
 from atrpp_jax.analysis.frontier.validation import check_entry
 from atrpp_jax.analysis.leaderboard import scoring
 from atrpp_jax.analysis.leaderboard.page import page_row
@@ -19,7 +26,7 @@ from atrpp_jax.config.trials import Trial, parse_trials
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.interventions import verdict
 from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER, LEADERBOARD
-from atrpp_jax.tasks.registry import SHIPPED_TASKS
+from atrpp_jax.tasks.registry import SHIPPED_TASKS, make_task
 
 _PROTOCOL = f"the leaderboard's protocol is {LEADERBOARD['name']}"
 _TOLERANCE = 1e-4
@@ -36,7 +43,7 @@ def validate(entry: Any, source: str) -> None:
         raise InputError(f"{source}: {error}") from None
     except KeyError as error:
         raise InputError(f"{source} lacks the field {error}; make it again with `entry`") from None
-    except (TypeError, AttributeError, IndexError, ValueError) as error:
+    except (TypeError, AttributeError, IndexError, ValueError, OverflowError) as error:
         raise InputError(
             f"{source} is not a whole entry ({error!r}); make it again with `entry`"
         ) from None
@@ -49,7 +56,7 @@ def _validate(entry: Entry) -> None:
     _check_config(trials[0])
     _check_seeds(entry, trials)
     _check_training(entry, trials[0])
-    _check_figures(entry)
+    _check_figures(entry, trials[0])
     page_row(entry)  # The page reads more than the checks above do.
 
 
@@ -60,9 +67,7 @@ def _check_heading(entry: Entry) -> None:
     for field in ("name", "curriculum"):
         if not isinstance(entry.get(field), str) or not entry[field].strip():
             raise bad_value(field, entry.get(field), "give it as text")
-    parameters = entry["size"]["parameters"]
-    if not isinstance(parameters, int):
-        raise bad_value("size.parameters", parameters, "give a whole number")
+    check_count("size.parameters", entry["size"]["parameters"], lowest=1)
 
 
 def _check_stated_protocol(entry: Entry) -> None:
@@ -114,8 +119,18 @@ def _check_training(entry: Entry, trial: Trial) -> None:
         raise bad_value("curriculum", entry["curriculum"], remedy)
 
 
-def _check_figures(entry: Entry) -> None:
-    for seed in entry["seeds"]:
+def _check_figures(entry: Entry, trial: Trial) -> None:
+    task = make_task(trial.task)
+    floors = {split: task.floor(split) for split in LEADERBOARD["splits"]}
+    for number, seed in enumerate(entry["seeds"]):
+        field = f"seeds[{number}]"
+        _check_floors(field, seed, floors)
+        if seed["steps"] is not None:
+            check_count(f"{field}.steps", seed["steps"], highest=trial.train.steps)
+        if seed["mechanism"] == "failed":
+            _check_has_no_figures(field, seed)
+        else:
+            _check_ranges(field, seed)
         if seed["mechanism"] != "failed" and not _fits_together(seed):
             remedy = "its figures do not fit together; make the entry again"
             raise bad_value("seed", seed["seed"], remedy)
@@ -125,10 +140,50 @@ def _check_figures(entry: Entry) -> None:
             raise InputError(f"{name} does not follow from the seeds; make the entry again")
 
 
+def _check_floors(field: str, seed: Seed, floors: Mapping[str, float]) -> None:
+    """They decide what is solved, and what a failed seed scores."""
+    if seed["splits"].keys() != floors.keys():
+        remedy = f"{_PROTOCOL}, with {', '.join(floors)}; {REMAKE}"
+        raise bad_value(f"{field}.splits", list(seed["splits"]), remedy)
+    for split, floor in floors.items():
+        if not _agrees(stated := seed["splits"][split]["floor"], floor):
+            remedy = f"{_PROTOCOL}, with {floor:.3f}; {REMAKE}"
+            raise bad_value(f"{field}.splits.{split}.floor", stated, remedy)
+
+
+def _check_has_no_figures(field: str, seed: Seed) -> None:
+    reason = "a seed that failed has none"
+    for split, scores in seed["splits"].items():
+        for measure in scoring.MEASURES:
+            check_absent(f"{field}.splits.{split}.{measure}", scores[measure], reason)
+    for name in ("signature", "heatmaps"):
+        check_absent(f"{field}.{name}", seed[name], reason)
+    check_absent(f"{field}.evidence.scores", seed.get("evidence", {}).get("scores"), reason)
+
+
+def _check_ranges(field: str, seed: Seed) -> None:
+    for split, scores in seed["splits"].items():
+        check_number(f"{field}.splits.{split}.accuracy", scores["accuracy"], highest=1)
+        if (loss := scores["calibrated_log_loss"]) is not None:  # None if it overflowed.
+            check_number(f"{field}.splits.{split}.calibrated_log_loss", loss)
+    check_scores(f"{field}.signature", seed["signature"].values())
+    for heatmap in seed["heatmaps"].values():
+        for layer in heatmap["restoration"]:
+            check_scores(f"{field}.heatmaps", layer)
+    if "evidence" not in seed:
+        return
+    for score in seed["evidence"]["scores"]:
+        if score["accuracy"] is not None:  # None if there was no such answer.
+            check_number(f"{field}.evidence.scores.accuracy", score["accuracy"], highest=1)
+        check_number(f"{field}.evidence.scores.floor", score["floor"], highest=1)
+        check_count(f"{field}.evidence.scores.answers", score["answers"])
+    kept, drawn = seed["evidence"]["pairs"]
+    check_count(f"{field}.evidence.pairs", drawn, highest=LEADERBOARD["signature"]["pairs"])
+    check_count(f"{field}.evidence.pairs", kept, highest=drawn)
+
+
 def _fits_together(seed: Seed) -> bool:
-    accuracies = [seed["splits"][split]["accuracy"] for split in ("test", *scoring.SHIFTED_SPLITS)]
-    in_range = all(0 <= accuracy <= 1 for accuracy in accuracies)
-    return in_range and seed["mechanism"] == _verdict(seed) and _has_heatmap(seed)
+    return seed["mechanism"] == _verdict(seed) and _has_heatmap(seed)
 
 
 def _verdict(seed: Seed) -> str:
@@ -150,14 +205,14 @@ def _has_heatmap(seed: Seed) -> bool:
     return np.array(heatmap["restoration"], float).shape[1:] == (len(heatmap["roles"]),)
 
 
-def _agrees(found: Any, expected: Any) -> bool:
+def _agrees(found: Any, expected: Any, slack: float = 0) -> bool:
     """Whether two numbers, or two nested dictionaries of numbers, are equal but for rounding."""
     if isinstance(expected, dict):
-        # Another NumPy may resample otherwise, so the ends of an interval need only be there.
-        compared = [name for name in expected if name not in ("low", "high")]
         if found.keys() != expected.keys():
             return False
-        return all(_agrees(found[name], expected[name]) for name in compared)
+        # Another NumPy may resample otherwise, which moves the ends of an interval a little.
+        slack = {end: expected.get("standard_error") or 0 for end in ("low", "high")}
+        return all(_agrees(found[name], expected[name], slack.get(name, 0)) for name in expected)
     if found is None or expected is None:
         return found is expected
-    return abs(found - expected) < _TOLERANCE
+    return abs(found - expected) < _TOLERANCE + slack
