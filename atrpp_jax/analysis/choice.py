@@ -11,8 +11,9 @@ from typing import Any
 import pandas as pd
 
 from atrpp_jax.analysis import over_seeds
+from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.choice_text import Chosen, text_table
-from atrpp_jax.analysis.naming import by_variant, grouped
+from atrpp_jax.analysis.naming import VERSION_FIELDS, by_variant, grouped
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, is_scored, ranked_variants
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import check_split, has_measured_floor
@@ -21,7 +22,6 @@ from atrpp_jax.analysis.typesetting import TextTable
 from atrpp_jax.config import schema
 from atrpp_jax.errors import InputError, bad_value, choose_from
 
-_SOURCE_FIELDS = ("model.source", "task.source")
 _MOST_DIGITS = 12
 
 Seeds = Sequence[StoredTrial]
@@ -89,8 +89,8 @@ class Choice:
         """A row for each task and architecture, and a column for each field that separates rows.
 
         `settings` are the chosen values of the fields that differ among the `tried` variants.
-        `validation` is the mean validation accuracy of the finished seeds. From `seeds` to
-        `solved`, the other columns are those of `stats.summary` on `split`.
+        `validation` is the mean validation accuracy. From `seeds` to `solved`, the other columns
+        are those of `stats.summary` on `split`. A ladder also has `frontiers` and `rungs_passed`.
         """
         names = pd.DataFrame(
             {"task": row.task, "architecture": row.architecture} for row in self._rows
@@ -151,7 +151,7 @@ def _contests(
     contests = []
     for architecture in grouped(trials, lambda stored: stored.trial.name).values():
         varied = schema.varied([stored.fields for stored in architecture])
-        source_fields = [field for field in _SOURCE_FIELDS if field in varied]
+        source_fields = [field for field in VERSION_FIELDS if field in varied]
         fields = [*by_fields, *eval_fields, *source_fields]
         rivals = collections.defaultdict(list)
         for seeds in by_variant(architecture).values():
@@ -189,11 +189,14 @@ def _chosen(ranking: Sequence[Seeds], separating: dict[str, Any], split: str) ->
         parameters=first.record["model"]["parameters"],
         doubts=_doubts(ranking),
         frontiers=_frontiers(winner),
+        rungs=over_seeds.rungs_summary(winner),
+        is_circuit=first.trial.is_circuit,
+        has_easy_base=has_easy_base(first),
     )
 
 
 def _frontiers(seeds: Seeds) -> str:
-    """Such as "16, -, 32 records", where the second seed has none."""
+    """Such as "16, -, 32 records", where the second seed failed or is unfinished."""
     if not (unit := seeds[0].ladder_unit):
         return ""
     levels = ("-" if stored.frontier is None else str(stored.frontier) for stored in seeds)
@@ -205,10 +208,11 @@ def _doubts(ranking: Sequence[Seeds]) -> list[str]:
     winner, *losers = ranking
     doubts = []
     finished = sum(map(is_scored, winner))
+    ended = sum(stored.status != "running" for stored in winner)
     if not finished:
         doubts.append("no seed has finished, so nothing was chosen")
-    elif finished < len(winner):
-        doubts.append(f"the means cover only {finished} of {len(winner)} seeds")
+    elif ended < len(winner):
+        doubts.append(f"the means cover only {ended} of {len(winner)} seeds")
 
     if winner[0].continues:
         doubts.append("its training went on from the end of a shorter run")

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from atrpp_jax.analysis.inference import FEWEST_SEEDS
-from atrpp_jax.analysis.over_seeds import HAND_SET
+from atrpp_jax.analysis.over_seeds import HAND_SET, ON_BASE_TASK
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT
 from atrpp_jax.analysis.tables import figure
 from atrpp_jax.analysis.typesetting import Column, TextTable
 
+_RUNG_DIGITS = 1
 _MEASURED_FLOOR = "the floor is measured on sampled examples, and not derived"
 
 
@@ -33,6 +34,13 @@ class Chosen:
     parameters: int | None  # Unknown for some models from outside.
     doubts: list[str]
     frontiers: str  # Each seed's, with their unit. Empty if the task has no ladder.
+    rungs: dict[str, float]  # The mean number of rungs passed, and the ends of its interval.
+    is_circuit: bool
+    has_easy_base: bool
+
+    def shows_accuracy(self, split: str) -> bool:
+        """On `test`, a ladder's result is its frontier, and not the accuracy on its base task."""
+        return not (self.has_easy_base and split == "test")
 
     @property
     def settings_text(self) -> str:
@@ -42,12 +50,15 @@ class Chosen:
             for field, value in self.settings.items()
         )
 
-    @property
-    def notes(self) -> list[str]:
+    def notes(self, shows_accuracy: bool) -> list[str]:
         """What a reader of this row must know, in phrases."""
         notes = list(self.doubts)
-        if self.summary["note"] == HAND_SET:
+        if self.is_circuit:
             notes.append("the weights are hand-set")
+        if not shows_accuracy:
+            return notes
+        if self.has_easy_base:
+            notes.append(ON_BASE_TASK)
         if not self.has_split:
             notes.append("it was not evaluated on this split")
         elif self.has_measured_floor:
@@ -56,15 +67,16 @@ class Chosen:
 
     def columns(self, split: str) -> dict[str, Any]:
         """This row of `Choice.table`, from `settings` on."""
-        notes = self.notes
-        if self.summary["note"] not in ("", HAND_SET):
-            notes.append(self.summary["note"])
+        notes = self.notes(shows_accuracy=True)
+        of_mean = self.summary["note"].split("; ")
+        notes += [note for note in of_mean if note not in ("", HAND_SET, *notes)]
         counts = ("seeds", "failed", "running")
         scores = ("mean", "standard_error", "low", "high", "floor")
         return {
             "settings": self.settings_text,
             "tried": self.tried,
             **{name: self.summary[name] for name in counts},
+            **({"frontiers": self.frontiers, **self.rungs} if self.frontiers else {}),
             "validation": self.validation,
             "split": split,
             **{name: self.summary[name] for name in scores},
@@ -78,9 +90,10 @@ class Chosen:
 def text_table(rows: Sequence[Chosen], split: str, digits: int) -> TextTable:
     """The rows as text with `digits` decimals. A column that would say nothing is left out."""
     columns = _name_columns(rows) + _figure_columns(rows, split, digits)
-    notes = list(dict.fromkeys(note for row in rows for note in row.notes))
+    notes_by_row = [row.notes(row.shows_accuracy(split)) for row in rows]
+    notes = list(dict.fromkeys(note for of_row in notes_by_row for note in of_row))
     if notes:
-        numbers = [sorted(notes.index(note) + 1 for note in row.notes) for row in rows]
+        numbers = [sorted(notes.index(note) + 1 for note in of_row) for of_row in notes_by_row]
         columns.append(Column("notes", [", ".join(map(str, listed)) for listed in numbers]))
     sentences = _caption(rows, split)
     sentences += [f"Note {number}: {note}." for number, note in enumerate(notes, 1)]
@@ -103,21 +116,44 @@ def _name_columns(rows: Sequence[Chosen]) -> list[Column]:
 
 def _figure_columns(rows: Sequence[Chosen], split: str, digits: int) -> list[Column]:
     cells = [
-        ("tried", [str(row.tried) for row in rows]),
-        ("seeds", [_seeds_text(row) for row in rows]),
+        [
+            ("tried", str(row.tried)),
+            ("seeds", _seeds_text(row)),
+            *_ladder_cells(row),
+            *_accuracy_cells(row, split, digits),
+            ("parameters", "-" if row.parameters is None else f"{row.parameters:,}"),
+        ]
+        for row in rows
     ]
-    if split != CHOOSING_SPLIT:
-        cells.append((CHOOSING_SPLIT, [figure(row.validation, digits) for row in rows]))
-    cells += [
-        (split, [figure(row.summary["mean"], digits) for row in rows]),
-        ("95% interval", [_interval_text(row, digits) for row in rows]),
-        ("floor", [_floor_text(row, digits) for row in rows]),
-        ("solved", [_solved_text(row) for row in rows]),
-        ("parameters", ["-" if row.parameters is None else f"{row.parameters:,}" for row in rows]),
-    ]
-    if any(row.frontiers for row in rows):
-        cells.append(("frontier, by seed", [row.frontiers or "-" for row in rows]))
-    return [Column(heading, texts, is_numeric=True) for heading, texts in cells]
+    columns = []
+    for column in zip(*cells, strict=True):
+        heading, texts = column[0][0], [text for _, text in column]
+        if any(texts):
+            columns.append(Column(heading, [text or "-" for text in texts], is_numeric=True))
+    return columns
+
+
+def _ladder_cells(row: Chosen) -> list[tuple[str, str]]:
+    """Each heading with its text, which is empty if the task has no ladder."""
+    passed, low, high = row.rungs["rungs_passed"], row.rungs["rungs_low"], row.rungs["rungs_high"]
+    cells = {
+        "frontier, by seed": row.frontiers,
+        "rungs passed": figure(passed, _RUNG_DIGITS),
+        "95% for rungs": _interval_text(low, high, _RUNG_DIGITS),
+    }
+    return [(heading, text if row.frontiers else "") for heading, text in cells.items()]
+
+
+def _accuracy_cells(row: Chosen, split: str, digits: int) -> list[tuple[str, str]]:
+    """Each heading with its text, which is empty if the row shows no accuracy."""
+    cells = {
+        CHOOSING_SPLIT: figure(row.validation, digits),
+        split: figure(row.summary["mean"], digits),  # One cell, if this is the choosing split.
+        "95% interval": _interval_text(row.summary["low"], row.summary["high"], digits),
+        "floor": _floor_text(row, digits),
+        "solved": _solved_text(row),
+    }
+    return [(heading, text if row.shows_accuracy(split) else "") for heading, text in cells.items()]
 
 
 def _caption(rows: Sequence[Chosen], split: str) -> list[str]:
@@ -129,15 +165,25 @@ def _caption(rows: Sequence[Chosen], split: str) -> list[str]:
         else f"mean {CHOOSING_SPLIT} accuracy"
         for row in rows
     }
-    sentences = [
-        f"Mean accuracy over seeds on the {split} split{of_task}.",
-        f"Each row has the best of its tried variants, by {', or else by '.join(sorted(rules))}.",
-    ]
-    if any(row.doubts for row in rows):
-        sentences.append("A failed or unfinished seed scores 0 in that choice, and is in no mean.")
+    sentences = []
+    if any(row.frontiers for row in rows):
+        sentences.append(
+            f"A seed's frontier is the highest rung{of_task} that it solves on test examples, "
+            "having solved all below. Rungs passed are a mean over seeds."
+        )
+    if any(row.shows_accuracy(split) for row in rows):
+        sentences.append(f"Mean accuracy over seeds on the {split} split{of_task}.")
+    sentences.append(
+        f"Each row has the best of its tried variants, by {', or else by '.join(sorted(rules))}."
+    )
+    if any(row.doubts or row.summary["failed"] for row in rows):
+        sentences.append("A failed or unfinished seed scores 0 in that choice.")
+    if any(row.summary["failed"] for row in rows):
+        no_rung = " and passes no rung" if any(row.frontiers for row in rows) else ""
+        sentences.append(f"In the means, a failed seed scores the floor{no_rung}.")
     if split == CHOOSING_SPLIT:
         sentences.append("These figures made the choice, so they are optimistic.")
-    sentences.append(f"Intervals are over seeds, and need {FEWEST_SEEDS} finished ones.")
+    sentences.append(f"Intervals are over seeds, and need {FEWEST_SEEDS} or more.")
     return sentences
 
 
@@ -152,8 +198,7 @@ def _seeds_text(row: Chosen) -> str:
     return f"{started} ({', '.join(troubles)})" if troubles else str(started)
 
 
-def _interval_text(row: Chosen, digits: int) -> str:
-    low, high = row.summary["low"], row.summary["high"]
+def _interval_text(low: float, high: float, digits: int) -> str:
     return "-" if math.isnan(low) else f"{figure(low, digits)} to {figure(high, digits)}"
 
 

@@ -12,6 +12,7 @@ from etils import epath
 
 from atrpp_jax import storage
 from atrpp_jax.analysis import pages, plots, stored_task
+from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.naming import by_variant, grouped, in_turn
 from atrpp_jax.analysis.plots.frontiers import RATE, STATE_SIZE
 from atrpp_jax.analysis.plots.style import Figure
@@ -75,6 +76,8 @@ class Gallery:
         Readers choose settings by these figures, so they show `validation` and never `test`. On a
         task with two tails, where alone the models may differ, each tail has a figure too.
         """
+        # A ladder's sweeps are drawn by their frontiers. Its base task tells no settings apart.
+        results = Results([stored for stored in results if not has_easy_base(stored)])
         swept = _swept_fields(results)
         limit = _limit_note(_MOST_SWEPT_FIELDS, len(swept), "swept fields have a figure")
         texts = {CHOOSING_SPLIT: _LINES + limit}
@@ -256,7 +259,7 @@ def _limit_note(shown: int, total: int, things: str) -> str:
 
 def _swept_fields(results: Results) -> list[str]:
     """The fields that vary among trials of one name. One that follows another is left out."""
-    trials = [stored for stored in results if stored.evaluation]
+    trials = [stored for stored in results if stored.status != "running"]
     varied = []
     for members in grouped(trials, lambda stored: stored.trial.name).values():
         varied += schema.varied([stored.fields for stored in members])

@@ -17,6 +17,9 @@ from atrpp_jax.tasks.registry import left_out_fields
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
 
+# The fields that name a version of a user's code.
+VERSION_FIELDS = ("model.source", "task.source", "task.analysis_source")
+
 _PALEST = 0.55
 _LONGEST_VALUE = 40
 
@@ -34,6 +37,22 @@ def grouped(
 def by_variant(trials: Iterable[StoredTrial]) -> dict[str, list[StoredTrial]]:
     """The seeds of each variant."""
     return grouped(trials, lambda trial: trial.variant)
+
+
+def by_architecture(trials: Sequence[StoredTrial]) -> dict[str, list[StoredTrial]]:
+    """The trials of each label or model's name, with each version of a user's code apart."""
+    fields = varied_versions(trials)
+    return grouped(trials, lambda stored: variant_name(stored, fields[stored.trial.name]))
+
+
+def varied_versions(trials: Sequence[StoredTrial]) -> dict[str, list[str]]:
+    """By label or model's name, the `VERSION_FIELDS` in which trials of one model differ."""
+    found: dict[str, list[str]] = {stored.trial.name: [] for stored in trials}
+    models = grouped(trials, lambda stored: (stored.trial.name, stored.trial.model.name))
+    for (name, _), members in models.items():
+        varied = schema.varied([stored.fields for stored in members])
+        found[name] += [field for field in varied if field in VERSION_FIELDS]
+    return {name: list(dict.fromkeys(fields)) for name, fields in found.items()}
 
 
 def in_turn(groups: Iterable[Sequence[Item]]) -> list[Item]:

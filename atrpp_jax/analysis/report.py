@@ -11,9 +11,10 @@ from etils import epath
 
 from atrpp_jax import storage
 from atrpp_jax.analysis import choice, clustering, inference, pages, stats, stored_task, tables
+from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.gallery import Gallery, Shown
 from atrpp_jax.analysis.naming import by_variant, grouped, in_turn
-from atrpp_jax.analysis.over_seeds import split_summary
+from atrpp_jax.analysis.over_seeds import rungs_summary, split_summary
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, ranked_variants
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import StoredTrial
@@ -22,6 +23,8 @@ from atrpp_jax.interventions import protocol
 from atrpp_jax.interventions.attribution import FEWEST_PAIRS
 from atrpp_jax.interventions.certificate.reading import ANSWERS
 from atrpp_jax.storage import workdir
+
+_RUNGS_FILE = "rungs.csv"
 
 _MOST_VARIANTS_PLOTTED = 12
 _MOST_CURRICULA = 12
@@ -49,7 +52,9 @@ def write_report(results: Results, folder: epath.Path, figure_format: str | None
         "certificates.csv": results.certificates,
     }
     if any(stored.rungs for stored in results):
-        files["rungs.csv"] = results.rungs
+        files[_RUNGS_FILE] = results.rungs
+    else:
+        storage.remove_file(folder / _RUNGS_FILE)  # It would be of an earlier report's trials.
     for name, table in files.items():
         storage.write_text(folder / name, tables.to_csv(table))
 
@@ -68,6 +73,7 @@ def write_report(results: Results, folder: epath.Path, figure_format: str | None
         measured_floors={
             stored.name for stored in results if stored_task.has_measured_floor(stored)
         },
+        has_easy_bases=any(map(has_easy_base, results)),
         has_verdicts=any(stored.has_verdict for stored in results),
         references=REFERENCES,
         similarities=_reference_similarities(results),
@@ -135,7 +141,13 @@ def _variant_row(seeds: Sequence[StoredTrial]) -> dict[str, Any]:
         "is_circuit": first.trial.is_circuit,
         "mechanisms": _counted(stored.mechanism for stored in solved),
         "answers": {name: _counted(stored.answers[name] for stored in seeds) for name in ANSWERS},
-        "frontiers": [tables.frontier_text(stored) for stored in seeds if stored.rungs],
+        "frontiers": [
+            tables.frontier_text(stored) if stored.rungs else "none (failed)"
+            for stored in seeds
+            if stored.ladder_unit and stored.status != "running"
+        ],
+        **rungs_summary(seeds),
+        "has_easy_base": has_easy_base(first),
         "no_verdict": sum(stored.has_verdict and not stored.mechanism for stored in solved),
         "anchors": (min(anchors), max(anchors)) if anchors else None,
         "size": first.record["model"],

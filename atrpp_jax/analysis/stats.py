@@ -32,7 +32,8 @@ def summary(results: Results, split: str = "test", measure: str = "accuracy") ->
 
     For n seeds the standard error is s / sqrt(n). `low` and `high` bound a 95% bootstrap interval,
     widened for few seeds, and are NaN with fewer than 3. The solved share has Clopper and
-    Pearson's interval. A seed that failed counts as unsolved, and is in no mean.
+    Pearson's interval. A seed that failed counts as unsolved and scores the floor. It has no
+    loss, so the mean loss of its variant is NaN. An unfinished seed is not counted.
 
     Args:
         results: What `load` or `run` returns.
@@ -40,13 +41,19 @@ def summary(results: Results, split: str = "test", measure: str = "accuracy") ->
         measure: "accuracy", "log_loss" or "calibrated_log_loss".
 
     Returns:
-        A row for each variant. `seeds` counts those that have ended, failed ones too.
+        A row for each variant. `seeds` counts those that have ended, failed ones too. If any
+        has a ladder, `rungs_passed`, `rungs_low` and `rungs_high` say how high its seeds get.
     """
     if measure not in _MEASURES:
         raise bad_value("measure", measure, choose_from(measure, _MEASURES))
     check_split(results, split)
+    has_ladder = any(stored.ladder_unit for stored in results)
     rows = [
-        {"variant": variant, **over_seeds.split_summary(seeds, split, measure)}
+        {
+            "variant": variant,
+            **(over_seeds.rungs_summary(seeds) if has_ladder else {}),
+            **over_seeds.split_summary(seeds, split, measure),
+        }
         for variant, seeds in by_variant(results).items()
     ]
     return pd.DataFrame(rows).set_index("variant")

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.config import schema
 from atrpp_jax.interventions.attribution import binomial_interval
@@ -134,6 +135,8 @@ def summary_text(trials: Sequence[StoredTrial]) -> str:
     has_ladder = any(stored.ladder_unit for stored in shown)
     if has_ladder:
         rows[0].append("frontier")
+    if shown and all(map(has_easy_base, shown)):
+        rows[0][rows[0].index("accuracy")] = "base-task accuracy"
     for stored in shown:
         anchor = stored.anchor[0] if stored.mechanism else None
         figures = map(figure, (stored.score("test"), stored.floors["test"], anchor))
@@ -153,6 +156,8 @@ def summary_text(trials: Sequence[StoredTrial]) -> str:
         lines.append(f"... and {len(trials) - len(shown)} more, in results.csv")
     if any(stored.record["task"].get("floor_kind") == "measured" for stored in shown):
         lines.append("The floor is measured on sampled examples, and not derived.")
+    if any(map(has_easy_base, shown)):
+        lines.append("A ladder's result is its frontier. Its accuracy is on its easy base task.")
     guesses = [stored.shortcut for stored in shown if stored.shortcut and not stored.solved]
     lines += dict.fromkeys(
         f"Guessing {guess['name']} scores {figure(guess['accuracy'])}." for guess in guesses

@@ -102,7 +102,8 @@ def test_a_winners_failed_seed_shows_in_every_form(tmp_path):
     choice, row = stats.best(load(tmp_path)), only_row(tmp_path)
     assert (row["seeds"], row["failed"], len(choice.results)) == (4, 1, 4)
     for text in (repr(choice), choice.to_latex(), choice.to_markdown(), choice._repr_html_()):
-        assert "4 (1 failed)" in text and "only 3 of 4 seeds" in " ".join(text.split())
+        assert "4 (1 failed)" in text and "failed seed scores the floor" in " ".join(text.split())
+        assert "0.731" in text  # Three seeds at 0.9, and one at 0.225.
 
 
 def test_a_winner_with_fewer_seeds_says_so_and_one_seed_has_no_interval(tmp_path):

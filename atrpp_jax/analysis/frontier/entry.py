@@ -39,6 +39,9 @@ def by_architecture(trials: Iterable[StoredTrial]) -> list[list[StoredTrial]]:
 def make_entry(trials: Sequence[StoredTrial]) -> Entry:
     """From all the trials of one architecture, failed ones too. It may have too few to be valid."""
     name = trials[0].trial.name
+    if len(versions := {stored.fields["model.source"] for stored in trials}) > 1:
+        problem = f"these trials of {name} come from different versions of its code"
+        raise bad_value("model.source", sorted(versions), f"{problem}; enter those of one")
     by_part: dict[str, list[StoredTrial]] = {part: [] for part in parts.PARTS}
     for stored in trials:
         by_part[_checked_part(stored)].append(stored)

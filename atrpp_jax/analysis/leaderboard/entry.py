@@ -11,9 +11,10 @@ from atrpp_jax.analysis import tables
 from atrpp_jax.analysis.leaderboard import scoring
 from atrpp_jax.analysis.leaderboard.scoring import Entry, Seed, rounded
 from atrpp_jax.analysis.leaderboard.validation import validate
+from atrpp_jax.analysis.naming import by_variant
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.config.trials import trial_values
-from atrpp_jax.errors import InputError
+from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.interventions import verdict
 from atrpp_jax.tasks.ancestry.leaderboard import LEADERBOARD
 
@@ -22,6 +23,8 @@ def make_entry(trials: Sequence[StoredTrial]) -> Entry:
     """A validated entry, ready for JSON, from every seed of one variant, failed ones too."""
     for stored in trials:
         _check_ready(stored)
+    if len(variants := by_variant(trials)) > 1:
+        raise bad_value("trials", list(variants), "an entry is of one variant; select its seeds")
     first = trials[0]
     config = trial_values(first.trial)
     config["train"].update(data_dir="", init_from="")  # Paths say nothing on another machine.

@@ -24,11 +24,18 @@ Seed = dict[str, Any]  # An item of an entry's `seeds`.
 
 
 def summaries(seeds: Sequence[Seed]) -> dict[str, Any]:
-    """An entry's `splits` and `signature`, as means with intervals. Sig needs a verdict."""
+    """An entry's `splits` and `signature`, as means with intervals. Sig needs a verdict.
+
+    A failed seed scores the floor. It has no loss, so the entry then has no mean loss.
+    """
     splits: dict[str, Any] = {}
     for split in seeds[0]["splits"]:
         scores = [seed["splits"][split] for seed in seeds]
-        splits[split] = {name: _estimate([score[name] for score in scores]) for name in MEASURES}
+        losses = [rounded(score["calibrated_log_loss"]) for score in scores]
+        splits[split] = {
+            "accuracy": _estimate([_counted_accuracy(score) for score in scores]),
+            "calibrated_log_loss": _estimate([] if any(map(math.isnan, losses)) else losses),
+        }
 
     with_verdict = [seed for seed in seeds if seed["mechanism"] not in ("unsolved", "failed", "")]
     components = with_verdict[0]["signature"] if with_verdict else ()
@@ -41,14 +48,11 @@ def summaries(seeds: Sequence[Seed]) -> dict[str, Any]:
 def shifted_accuracy(seeds: Sequence[Seed]) -> dict[str, float]:
     """The mean accuracy over the shifted splits and over seeds, with its interval over seeds.
 
-    A failed seed scores the floor, so that failing never helps.
+    A failed seed scores the floor.
     """
     means: list[float | None] = []
     for seed in seeds:
-        scores = [seed["splits"][split] for split in SHIFTED_SPLITS]
-        accuracies = [
-            score["floor"] if score["accuracy"] is None else score["accuracy"] for score in scores
-        ]
+        accuracies = [_counted_accuracy(seed["splits"][split]) for split in SHIFTED_SPLITS]
         means.append(sum(accuracies) / len(accuracies))
     return _estimate(means)
 
@@ -56,6 +60,11 @@ def shifted_accuracy(seeds: Sequence[Seed]) -> dict[str, float]:
 def rounded(value: float | None, digits: int = 6) -> float:
     """The value as an entry keeps it, with NaN for None."""
     return math.nan if value is None else round(value, digits)
+
+
+def _counted_accuracy(score: dict[str, Any]) -> float:
+    accuracy = rounded(score["accuracy"])
+    return score["floor"] if math.isnan(accuracy) else accuracy
 
 
 def _estimate(values: Sequence[float | None]) -> dict[str, float]:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from atrpp_jax.analysis.base_task import accuracy_label
 from atrpp_jax.analysis.naming import by_variant
+from atrpp_jax.analysis.over_seeds import counted_accuracy
 from atrpp_jax.analysis.plots.style import (
     FLOOR_LINE,
     Figure,
+    SeedPoint,
     colour,
     floor_label,
-    marks,
     panels,
+    seed_lines,
     styled,
     wrapped,
 )
@@ -23,6 +28,7 @@ from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import split_names
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.errors import InputError
+from atrpp_jax.tasks.ladder import level_text
 
 _DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (5, 1, 1, 1)), (0, (1.5, 1.5)), (0, (9, 2)))
 _HINT_LINE: dict[str, Any] = {"color": "#aaaaaa", "linewidth": 0.8}
@@ -32,6 +38,9 @@ _FEWEST_UNMARKED_STEPS = 10
 @styled
 def learning_curves(results: Results) -> Figure:
     """Validation accuracy by step, and the curriculum's hint rate, in a panel for each variant.
+
+    On a ladder it is the accuracy on the rung in training. Each rung has a line of its own, and
+    the panel names the one that each seed ends on.
 
     Args:
         results: Trials of which at least one was trained.
@@ -50,9 +59,15 @@ def learning_curves(results: Results) -> Figure:
         for stored in seeds:
             dash = dashes.get(stored.trial.seed, "-")
             _draw_curve(axes, stored, dash, alpha=1 if dashes else 0.6)
-        axes.axhline(seeds[0].floors["validation"], **FLOOR_LINE)
+        if seeds[0].ladder_unit:
+            _label_last_rungs(axes, seeds)
+        rung_floors = {rung["floor"] for stored in seeds for rung in stored.rungs}
+        for floor in rung_floors or {seeds[0].floors["validation"]}:
+            axes.axhline(floor, **FLOOR_LINE)
         axes.set(title=wrapped(variant, 32), xlabel="step", ylim=(-0.02, 1.02), xlim=(0, None))
-    figure.supylabel("validation accuracy", fontsize=9)
+    has_ladder = any(seeds[0].ladder_unit for seeds in variants.values())
+    on_rung = "\n(of a ladder: on the rung in training)" if has_ladder else ""
+    figure.supylabel(f"validation accuracy{on_rung}", fontsize=9, ha="left", ma="center")
 
     legend = {
         f"seed {seed}": Line2D([], [], color="black", ls=dash) for seed, dash in dashes.items()
@@ -79,27 +94,43 @@ def accuracy_by_split(results: Results) -> Figure:
     for lane, (variant, seeds) in enumerate(variants.items()):
         centres = np.arange(len(splits)) - 0.4 + lane_width * (lane + 0.5)
         offsets = lane_width * np.linspace(-0.3, 0.3, len(seeds) + 2)[1:-1]
-        places = [centre + offset for offset in offsets for centre in centres]
-        accuracies = [stored.score(split) for stored in seeds for split in splits]
-        axes.plot(places, accuracies, label=wrapped(variant), **marks(seeds[0].look))
+        points = [
+            SeedPoint(centre + offset, counted_accuracy(stored, split), stored.status == "failed")
+            for stored, offset in zip(seeds, offsets, strict=True)
+            for split, centre in zip(splits, centres, strict=True)
+        ]
+        seed_lines(axes, points, seeds[0].look, variant, joined=False)
         floors = [seeds[0].floors.get(split, np.nan) for split in splits]
         axes.hlines(floors, centres - lane_width / 2, centres + lane_width / 2, **FLOOR_LINE)
     for edge in np.arange(1, len(splits)) - 0.5:
         axes.axvline(edge, color="#e3e3e3", linewidth=0.8)
     axes.plot([], [], label=floor_label(results), **FLOOR_LINE)
     axes.set_xticks(range(len(splits)), [split.replace("_", "\n") for split in splits])
-    axes.set(ylabel="accuracy", ylim=(0, 1.03))
+    axes.set(ylabel=accuracy_label("accuracy", results), ylim=(0, 1.03))
     figure.legend(loc="outside right center")
     return figure
 
 
 def _draw_curve(axes: Axes, stored: StoredTrial, dash: Any, alpha: float) -> None:
     steps = [row["step"] for row in stored.metrics]
-    accuracies = [row["validation_accuracy"] for row in stored.metrics]
     hint_rates = [row["hint_rate"] for row in stored.metrics]
     marker = "." if len(steps) < _FEWEST_UNMARKED_STEPS else ""
-    axes.plot(
-        steps, accuracies, linestyle=dash, marker=marker, color=colour(stored.look), alpha=alpha
-    )
+    style = {"linestyle": dash, "marker": marker, "color": colour(stored.look), "alpha": alpha}
+    if stored.ladder_unit:
+        for _, lines in itertools.groupby(stored.metrics, key=lambda row: row["level"]):
+            rows = list(lines)
+            accuracies = [row["rung_accuracy"] for row in rows]
+            at_end = {"marker": ".", "markevery": [-1]}  # Or a rung of one line would not show.
+            axes.plot([row["step"] for row in rows], accuracies, **{**style, **at_end})
+    else:
+        axes.plot(steps, [row["validation_accuracy"] for row in stored.metrics], **style)
     if any(hint_rates):
         axes.plot(steps, hint_rates, linestyle=dash, **_HINT_LINE)
+
+
+def _label_last_rungs(axes: Axes, seeds: Sequence[StoredTrial]) -> None:
+    """In the panel's corner, the rung that each seed's curve ends on."""
+    levels = [stored.metrics[-1]["level"] for stored in seeds]
+    last = level_text(levels[-1], seeds[0].ladder_unit)
+    text = f"ends on {', '.join([*map(str, levels[:-1]), last])}"
+    axes.text(0.98, 0.04, wrapped(text), transform=axes.transAxes, ha="right", fontsize=8)

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Mapping
 
 from matplotlib.axes import Axes
 
+from atrpp_jax.analysis.base_task import accuracy_label
 from atrpp_jax.analysis.naming import by_variant
-from atrpp_jax.analysis.plots.style import Figure, floor_label, floor_lines, seed_lines, styled
+from atrpp_jax.analysis.plots.style import (
+    Figure,
+    SeedPoint,
+    failed_points,
+    floor_label,
+    floor_lines,
+    seed_lines,
+    styled,
+)
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import Axis, length_axis, rows_by_number, shift_axis
 from atrpp_jax.analysis.stored_trial import StoredTrial
@@ -46,7 +54,7 @@ def length_extrapolation(results: Results) -> Figure:
     axes.vlines(longest, 0, 1.03, "#999999", linewidth=0.8, label="longest in training")
     axes.locator_params("x", integer=True)
     axes.set_xlabel(_GROUP_LABELS.get(axis.group, axis.group))
-    axes.set_ylabel(f"accuracy on test, then on {axis.split}")
+    axes.set_ylabel(accuracy_label(f"accuracy on test, then on {axis.split}", results))
     figure.legend(loc="outside right center")
     return figure
 
@@ -66,7 +74,7 @@ def accuracy_by_hops(results: Results) -> Figure:
     if len(hop_counts) < 2:
         raise InputError("no two hop counts were asked; give task.hops several")
     figure, axes = _breakdown_lines(results, rows)
-    axes.set(xlabel="hops", xticks=hop_counts, ylabel="test accuracy")
+    axes.set(xlabel="hops", xticks=hop_counts, ylabel=accuracy_label("test accuracy", results))
     figure.legend(loc="outside right center")
     return figure
 
@@ -83,7 +91,7 @@ def accuracy_under_shift(results: Results) -> Figure:
         raise InputError("no trial has a split that is shifted by degrees; use a task that has one")
     figure, axes = _breakdown_lines(results, lambda stored: rows_by_number(stored, *axis))
     axes.set_xlabel(_GROUP_LABELS.get(axis.group, axis.group))
-    axes.set_ylabel(f"{axis.split} accuracy")
+    axes.set_ylabel(accuracy_label(f"{axis.split} accuracy", results))
     figure.legend(loc="outside right center")
     return figure
 
@@ -104,12 +112,10 @@ def _breakdown_lines(results: Results, rows: RowsOfTrial) -> tuple[Figure, Axes]
     axes = figure.add_subplot()
     floors = []
     for variant, seeds in by_variant(results).items():
-        accuracies, floor_at = collections.defaultdict(list), {}
-        for stored in seeds:
-            for x, row in rows(stored).items():
-                accuracies[x].append(row["accuracy"])
-                floor_at[x] = row["floor"]
-        seed_lines(axes, accuracies, seeds[0].look, variant)
+        found = [(x, row) for stored in seeds for x, row in rows(stored).items()]
+        points = [SeedPoint(x, row["accuracy"]) for x, row in found]
+        floor_at = {x: row["floor"] for x, row in found}
+        seed_lines(axes, points + failed_points(seeds, floor_at), seeds[0].look, variant)
         floors.append((seeds[0].look, floor_at))
     floor_lines(axes, floors, floor_label(results))
     axes.set_ylim(0, 1.03)

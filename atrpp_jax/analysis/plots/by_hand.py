@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from atrpp_jax.analysis.base_task import accuracy_label
 from atrpp_jax.analysis.plots.heatmaps import draw_restoration, print_values
 from atrpp_jax.analysis.plots.style import FLOOR_LINE, Figure, colour, floor_label, styled, wrapped
 from atrpp_jax.analysis.results import Results
@@ -84,7 +85,11 @@ def over_training(history: pd.DataFrame, results: Results) -> Figure:
     curve, *others = figure.subplots(1 + len(shown), sharex=True, squeeze=False)[:, 0]
     steps = [row["step"] for row in stored.metrics]
     accuracies = [row["validation_accuracy"] for row in stored.metrics]
-    curve.plot(steps, accuracies, color="black", label="validation accuracy")
+    label = wrapped(accuracy_label("validation accuracy", [stored]), 22)
+    curve.plot(steps, accuracies, color="black", label=label)
+    if stored.ladder_unit:
+        on_rung = [row["rung_accuracy"] for row in stored.metrics]
+        curve.plot(steps, on_rung, color=colour(Look()), label="on the rung in training")
     if any(hint_rates := [row["hint_rate"] for row in stored.metrics]):
         curve.plot(steps, hint_rates, color="#999999", linestyle="--", label="hint rate")
     curve.axhline(stored.floors["validation"], label=floor_label([stored]), **FLOOR_LINE)

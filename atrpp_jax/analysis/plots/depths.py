@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from atrpp_jax.analysis.naming import grouped
+from atrpp_jax.analysis.naming import by_architecture, grouped
 from atrpp_jax.analysis.plots.style import Figure, marks, styled, wrapped
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import Look, StoredTrial
@@ -27,7 +27,7 @@ def least_depth(results: Results, accuracy: float = 0.99) -> Figure:
     if not finished:
         raise InputError("no trial has been evaluated yet; finish a run first")
     tasks = list(grouped(finished, lambda stored: stored.task_name))
-    models = grouped(finished, lambda stored: stored.trial.name)
+    models = by_architecture(finished)
 
     figure = Figure(figsize=(7.5, 1.4 + 0.5 * len(tasks)))
     axes = figure.add_subplot()

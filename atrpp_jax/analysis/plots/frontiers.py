@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 
 from atrpp_jax.analysis import inference
-from atrpp_jax.analysis.naming import by_variant, grouped
+from atrpp_jax.analysis.naming import by_architecture, by_variant, grouped
 from atrpp_jax.analysis.plots.ladders import climbers_and_unit
 from atrpp_jax.analysis.plots.style import FLOOR_LINE, Figure, colour, marks, styled, wrapped
 from atrpp_jax.analysis.plots.sweeps import series, sorted_values, tick_text
@@ -73,12 +73,14 @@ def _draw_by_state(axes: Axes, trials: Trials, levels: Sequence[int]) -> None:
     sized = [stored for stored in trials if _state_size(stored)]
     if not sized:
         raise bad_value("field", STATE_SIZE, "no model here has a carry; name a config field")
-    for name, members in grouped(sized, lambda stored: stored.trial.name).items():
+    for name, members in by_architecture(sized).items():
         points = [
             (statistics.geometric_mean(map(_state_size, seeds)), seeds)
             for seeds in by_variant(members).values()
         ]
-        look = members[0].look._replace(paleness=0.0)  # One line stands for all its variants.
+        look = members[0].look
+        if name == members[0].trial.name:
+            look = look._replace(paleness=0.0)  # One line stands for all its variants.
         _draw_line(axes, sorted(points, key=lambda point: point[0]), levels, look, name)
     axes.set(xscale="log", xlabel="numbers in the state")
     axes.xaxis.set_major_formatter("{x:,.0f}")  # The default needs the maths that labels lack.

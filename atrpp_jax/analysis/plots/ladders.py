@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
 
 from atrpp_jax.analysis.naming import by_variant
-from atrpp_jax.analysis.plots.style import Figure, colour, floor_lines, seed_lines, styled
+from atrpp_jax.analysis.plots.style import (
+    Figure,
+    SeedPoint,
+    colour,
+    failed_points,
+    floor_lines,
+    seed_lines,
+    styled,
+)
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.errors import InputError
@@ -31,7 +38,7 @@ def ladder(results: Results) -> Figure:
 
     figure = Figure(figsize=(10.5 if trained else 7, 3.6))
     left = figure.add_subplot(1, 2 if trained else 1, 1)
-    _draw_accuracy(left, trials, places)
+    _draw_accuracy(left, [stored for stored in results if stored.ladder_unit], places)
     left.set_xticks(range(len(levels)), map(str, levels))
     left.set(xlabel=unit, ylabel="test accuracy", ylim=(0, 1.03))
     if trained:
@@ -58,13 +65,10 @@ def climbers_and_unit(results: Results) -> tuple[list[StoredTrial], str]:
 def _draw_accuracy(axes: Axes, trials: Sequence[StoredTrial], places: Mapping[int, int]) -> None:
     floors = []
     for variant, seeds in by_variant(trials).items():
-        accuracies: dict[float, list[float]] = collections.defaultdict(list)
-        floor_at: dict[float, float] = {}
-        for stored in seeds:
-            for rung in stored.rungs:
-                accuracies[places[rung["level"]]].append(rung["accuracy"])
-                floor_at[places[rung["level"]]] = rung["floor"]
-        seed_lines(axes, accuracies, seeds[0].look, variant)
+        rungs = [rung for stored in seeds for rung in stored.rungs]
+        points = [SeedPoint(places[rung["level"]], rung["accuracy"]) for rung in rungs]
+        floor_at: dict[float, float] = {places[rung["level"]]: rung["floor"] for rung in rungs}
+        seed_lines(axes, points + failed_points(seeds, floor_at), seeds[0].look, variant)
         floors.append((seeds[0].look, floor_at))
     floor_lines(axes, floors, "floor")
     marks = sorted({needed_accuracy(rung["floor"]) for stored in trials for rung in stored.rungs})

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import math
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import matplotlib as mpl
 import matplotlib.figure
@@ -30,6 +31,9 @@ _MARKERS = "osD^vPX"
 
 FLOOR_LINE: dict[str, Any] = {"color": "#555555", "linestyle": ":", "linewidth": 1.2}
 
+_FAILED_MARK: dict[str, Any] = {"marker": "x", "linestyle": "none", "markersize": 6}
+_FAILED_LABEL = "failed seed, at the floor"
+
 _SETTINGS: Any = {
     "font.size": 9,
     "axes.titlesize": 10,
@@ -39,6 +43,14 @@ _SETTINGS: Any = {
     "figure.constrained_layout.use": True,
     "text.parse_math": False,  # A label with dollar signs is text.
 }
+
+
+class SeedPoint(NamedTuple):
+    """One seed's accuracy at one x. That of a failed seed is the floor."""
+
+    x: float
+    accuracy: float
+    has_failed: bool = False
 
 
 class Figure(matplotlib.figure.Figure):
@@ -93,15 +105,31 @@ def panels(count: int, columns: int, height: float = 2.6) -> tuple[Figure, list[
 
 
 def seed_lines(
-    axes: Axes, points: Mapping[float, list[float]], look: Look, name: str, joined: bool = True
+    axes: Axes, points: Sequence[SeedPoint], look: Look, name: str, joined: bool = True
 ) -> None:
-    """Draws a point for each seed at each x, and if `joined` a line through their means."""
-    xs = sorted(points)
-    seed_xs = [x for x in xs for _ in points[x]]
-    seed_ys = [y for x in xs for y in points[x]]
-    axes.plot(seed_xs, seed_ys, label=wrapped(name), **{**marks(look), "alpha": 0.6})
+    """Draws the points, and if `joined` a line through their mean at each x."""
+    ordered = sorted(points, key=lambda point: point.x)
+    finished = [point for point in ordered if not point.has_failed]
+    style = {**marks(look), "alpha": 0.6}
+    axes.plot(*_coordinates(finished), label=wrapped(name), **style)
     if joined:
-        axes.plot(xs, [np.mean(points[x]) for x in xs], color=colour(look), linewidth=1.4)
+        at_x = itertools.groupby(ordered, key=lambda point: point.x)
+        means = {x: np.mean([point.accuracy for point in group]) for x, group in at_x}
+        axes.plot(list(means), list(means.values()), color=colour(look), linewidth=1.4)
+    if failed := [point for point in ordered if point.has_failed]:
+        axes.plot(*_coordinates(failed), color=colour(look), **_FAILED_MARK)
+        if _FAILED_LABEL not in axes.get_legend_handles_labels()[1]:
+            axes.plot([], [], color="#555555", label=_FAILED_LABEL, **_FAILED_MARK)
+
+
+def _coordinates(points: Sequence[SeedPoint]) -> tuple[list[float], list[float]]:
+    return [point.x for point in points], [point.accuracy for point in points]
+
+
+def failed_points(seeds: Iterable[StoredTrial], floor_at: Mapping[float, float]) -> list[SeedPoint]:
+    """For each seed that failed, a point on the floor at every x."""
+    failed = [stored for stored in seeds if stored.status == "failed"]
+    return [SeedPoint(x, floor, has_failed=True) for _ in failed for x, floor in floor_at.items()]
 
 
 def floor_label(trials: Iterable[StoredTrial]) -> str:

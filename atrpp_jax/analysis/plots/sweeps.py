@@ -11,9 +11,12 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
 
-from atrpp_jax.analysis.naming import grouped, variant_name
+from atrpp_jax.analysis.base_task import accuracy_label
+from atrpp_jax.analysis.naming import by_architecture, grouped, variant_name, varied_versions
+from atrpp_jax.analysis.over_seeds import counted_accuracy
 from atrpp_jax.analysis.plots.style import (
     Figure,
+    SeedPoint,
     colour,
     floor_label,
     floor_lines,
@@ -41,7 +44,7 @@ def accuracy_against(results: Results, field: str, split: str = "test") -> Figur
 
     A baseline that the sweep left at one value, which it may well ignore, is a level line. So is
     a model that lacks the field. Where there would be too many lines, points are told apart by
-    their label or model's name alone.
+    their label or model's name alone. A failed seed scores the floor.
 
     Args:
         results: The trials of a sweep.
@@ -57,7 +60,7 @@ def accuracy_against(results: Results, field: str, split: str = "test") -> Figur
     lines = series(trials, [field])
     joined = len(lines) <= _MOST_LINES
     if not joined:
-        by_name = grouped(trials, lambda stored: stored.trial.name)
+        by_name = by_architecture(trials)
         lines = by_name if len(by_name) <= _MOST_LINES else {"all trials": trials}
     swept = [name for name, members in lines.items() if len(sorted_values(members, field)) > 1]
 
@@ -65,15 +68,15 @@ def accuracy_against(results: Results, field: str, split: str = "test") -> Figur
     axes = figure.add_subplot()
     floors = []
     for name, members in lines.items():
-        accuracies, floor_at = collections.defaultdict(list), {}
+        points, floor_at = [], {}
         for stored in members:
             x = x_of[stored.fields[field]]
-            accuracies[x].append(stored.score(split))
+            points.append(SeedPoint(x, counted_accuracy(stored, split), stored.status == "failed"))
             floor_at[x] = stored.floors[split]
         if swept and name not in swept:
             _draw_level(axes, name, members, split)
         else:
-            seed_lines(axes, accuracies, members[0].look, name, joined)
+            seed_lines(axes, points, members[0].look, name, joined)
         floors.append((members[0].look, floor_at))
     baselines = _baselines(results, trials, field, split)
     if len(lines) + len(baselines) <= _MOST_LINES:
@@ -86,7 +89,7 @@ def accuracy_against(results: Results, field: str, split: str = "test") -> Figur
     elif values[0] > 0 and values[-1] / values[0] > _WIDEST_LINEAR_RATIO:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")  # The default needs the maths that labels lack.
-    axes.set(xlabel=field, ylabel=f"{split} accuracy", ylim=(0, 1.03))
+    axes.set(xlabel=field, ylabel=accuracy_label(f"{split} accuracy", trials), ylim=(0, 1.03))
     if note := _unfinished_note(results):
         axes.set_title(note, loc="left", fontsize=8)
     figure.legend(loc="outside right center")
@@ -120,7 +123,7 @@ def accuracy_grid(results: Results, rows: str, columns: str, split: str = "test"
         )
         for (row_value, column_value), seeds in cells.items():
             cell = row_values.index(row_value), column_values.index(column_value)
-            means[cell] = np.mean([stored.score(split) for stored in seeds])
+            means[cell] = np.mean([counted_accuracy(stored, split) for stored in seeds])
         image = axes.imshow(means, cmap="viridis", vmin=0, vmax=1, origin="lower", aspect="auto")
         _print_means(axes, means)
         for axis, values in ((axes.xaxis, column_values), (axes.yaxis, row_values)):
@@ -128,12 +131,15 @@ def accuracy_grid(results: Results, rows: str, columns: str, split: str = "test"
             axis.set_ticks(range(0, len(values), stride), map(tick_text, values[::stride]))
         title = f"{wrapped(name)} ({_floor_range(settings[name], split)})"
         axes.set(title=title, xlabel=columns, ylabel=rows)
-    figure.colorbar(image, ax=grid, label=f"mean {split} accuracy")
+    figure.colorbar(image, ax=grid, label=accuracy_label(f"mean {split} accuracy", trials))
     return figure
 
 
 def series(trials: Trials, axis_fields: Sequence[str]) -> dict[str, list[StoredTrial]]:
-    """Trials by name, and by any field that varies even where those on the axes are fixed."""
+    """Trials by name, and by any field that varies even where those on the axes are fixed.
+
+    Two versions of a user's code never share a series, unless the version is on an axis.
+    """
 
     def point(stored: StoredTrial) -> tuple[Any, ...]:
         return stored.trial.name, *(stored.fields.get(field) for field in axis_fields)
@@ -141,13 +147,16 @@ def series(trials: Trials, axis_fields: Sequence[str]) -> dict[str, list[StoredT
     free_fields: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for (name, *_), members in grouped(trials, point).items():
         free_fields[name] |= dict.fromkeys(schema.varied([stored.fields for stored in members]))
+    for name, fields in varied_versions(trials).items():
+        if not set(axis_fields) & set(fields):
+            free_fields[name] |= dict.fromkeys(fields)
     return grouped(trials, lambda stored: variant_name(stored, free_fields[stored.trial.name]))
 
 
 def _scored_with_fields(results: Results, split: str, fields: Sequence[str]) -> list[StoredTrial]:
-    """The trials that have a score on the split, and have all these fields."""
+    """The trials that have ended, have the split, and have all these fields."""
     check_split(results, split)
-    trials = [stored for stored in results if not math.isnan(stored.score(split))]
+    trials = [stored for stored in results if not math.isnan(counted_accuracy(stored, split))]
     for field in fields:
         trials = [stored for stored in trials if field in stored.fields]
         if not trials:
@@ -167,23 +176,26 @@ def _baselines(
         for stored in results
         if stored.task_name in tasks
         and field not in stored.fields
-        and not math.isnan(stored.score(split))
+        and not math.isnan(counted_accuracy(stored, split))
     ]
     return grouped(lacking, lambda stored: stored.variant)
 
 
 def _draw_level(axes: Axes, name: str, trials: Trials, split: str) -> None:
-    mean = float(np.mean([stored.score(split) for stored in trials]))
+    mean = float(np.mean([counted_accuracy(stored, split) for stored in trials]))
     label = wrapped(f"{name} (not swept)")
     axes.axhline(mean, color=colour(trials[0].look), linestyle="--", linewidth=1.2, label=label)
 
 
 def _unfinished_note(results: Results) -> str:
-    """Says how many trials have no score, since a mean of survivors may flatter a setting."""
-    unfinished = sum(not stored.evaluation for stored in results)
-    if not unfinished:
-        return ""
-    return f"Failed or unfinished, and in no mean: {unfinished} of {len(results)} trials"
+    """Says how many trials have no score of their own, and what the means make of them."""
+    counts = collections.Counter(stored.status for stored in results)
+    words = {"failed": "Failed, and at the floor", "running": "Unfinished, and in no mean"}
+    return ". ".join(
+        f"{text}: {counts[status]} of {len(results)} trials"
+        for status, text in words.items()
+        if counts[status]
+    )
 
 
 def _print_means(axes: Axes, means: Float[np.ndarray, "rows columns"]) -> None:

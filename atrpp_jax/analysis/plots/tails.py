@@ -46,7 +46,9 @@ def flipflop_errors(results: Results) -> Figure:
         x, x_bars = _rates_and_bars(x_rows.loc[names], no_errors)
         y, y_bars = _rates_and_bars(y_rows.loc[names], no_errors)
         errors = x_rows.loc[names, "errors"] + y_rows.loc[names, "errors"]
-        label = f"{wrapped(variant)}\nno error in {(errors == 0).sum()} of {len(seeds)} seeds"
+        failed = sum(stored.status == "failed" for stored in results if stored.variant == variant)
+        flawless = f"no error in {(errors == 0).sum()} of {len(seeds) + failed} seeds"
+        label = f"{wrapped(variant)}\n{flawless}" + (f" ({failed} failed)" if failed else "")
         style = marks(seeds[0].look, filled=False)
         # Seeds without an error share one spot, so each variant's mark has its own size.
         style["markersize"] = 5 + 7 * index / len(variants)
