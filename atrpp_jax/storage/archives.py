@@ -89,6 +89,6 @@ def _untar(archive: Path, folder: Path) -> None:
         # tarfile takes a cut or damaged header for the end. The true end is a block of zeros.
         # Reading to the last byte also has a compressed archive checked against its checksum.
         tarred.fileobj.seek(tarred.offset)
-        ending = tarred.fileobj.read()
+        ending = tarred.fileobj.read(-1)
         if len(ending) < tarfile.BLOCKSIZE or any(ending):
             raise tarfile.ReadError("it does not end after its last member")

@@ -211,8 +211,8 @@ def _agrees(found: Any, expected: Any, slack: float = 0) -> bool:
         if found.keys() != expected.keys():
             return False
         # Another NumPy may resample otherwise, which moves the ends of an interval a little.
-        slack = {end: expected.get("standard_error") or 0 for end in ("low", "high")}
-        return all(_agrees(found[name], expected[name], slack.get(name, 0)) for name in expected)
+        by_end = {end: expected.get("standard_error") or 0 for end in ("low", "high")}
+        return all(_agrees(found[name], expected[name], by_end.get(name, 0)) for name in expected)
     if found is None or expected is None:
         return found is expected
     return abs(found - expected) < _TOLERANCE + slack
