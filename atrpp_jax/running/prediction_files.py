@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import io
 import math
+import re
 from typing import Any
 
 from atrpp_jax import storage
@@ -48,15 +49,17 @@ def _parsed(text: str, place: str) -> Line:
         row = storage.parse_json(text)
     except ValueError as error:
         cause = getattr(error, "msg", "a number is too long")
-        raise bad_value("predictions", place, f"it is not JSON ({cause}); {_FORM}") from None
+        raise bad_value(
+            "predictions", place, f"that line alone is not JSON ({cause}); {_FORM}"
+        ) from None
     if not isinstance(row, dict) or not {"tokens", "predictions"} <= row.keys():
         raise bad_value("predictions", place, _FORM)
-    count = row.get("sample_size")
+    count = _name(row.get("sample_size")) or ""
     return Line(
         tokens=tuple(map(str, _names(row, "tokens", place))),
         predictions=_names(row, "predictions", place),
         targets=None if row.get("targets") is None else _names(row, "targets", place),
-        count=count if type(count) is int else None,
+        count=int(count) if re.fullmatch("[0-9]{1,12}", count) else None,
         place=place,
     )
 

@@ -157,8 +157,10 @@ def test_rows_of_a_task_with_the_same_tokens_and_other_targets_are_refused(comma
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_file_that_was_cut_short_is_refused(command):
-    write_perfect(command("sample", "--count=12")[:5])
+@pytest.mark.parametrize("saved_as", [int, float, str])
+def test_a_file_that_was_cut_short_is_refused(command, saved_as):
+    rows = command("sample", "--count=12")[:5]
+    write_perfect({**row, "sample_size": saved_as(row["sample_size"])} for row in rows)
     with pytest.raises(atrpp_jax.InputError, match="5 rows, and data sample printed 12"):
         command("score", "test.jsonl")
 
