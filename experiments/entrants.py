@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
-
-from atrpp_jax import sweep
+from atrpp_jax import default_config, sweep
 from atrpp_jax.analysis.frontier import parts
 from atrpp_jax.circuits.registry import CIRCUITS
 from atrpp_jax.config import schema
-from atrpp_jax.config.overrides import with_overrides
+from atrpp_jax.config.named_model import NAME, usual_heads
+from atrpp_jax.config.overrides import Overridden, with_overrides, with_values
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.registry import MIXERS, is_shipped
+from atrpp_jax.progress import say
 from experiments.config_files import find_config, load_config
 from experiments.configs import _ladders
 from experiments.flag_values import with_flags
@@ -25,59 +25,116 @@ _NOT_CHOSEN = [f"model.{field}" for field in ("source", *parts.SIZE_FIELDS)]
 
 
 def chosen_model(file: str | None, name: str | None, flags: Mapping[str, str]) -> dict[str, Any]:
-    """The entrant, as an entry of a sweep. Flags win over the file, and that over the defaults.
+    """The entrant, as an entry of a sweep. It is the model that `run` trains, but for its size.
 
-    Of a file's config only the label and the model count, and not its size.
+    Of a file's config only the label and the model count.
     """
-    if not file and not name:
+    if not file and not name and NAME not in flags:
         raise InputError("name a mixer, with --config=YOUR_FILE.py or --model=NAME")
     for path, text in flags.items():
         if not (path.startswith("model.") or path == "label") or path in _NOT_CHOSEN:
             remedy = f"{parts.NAME} fixes this; leave it out, or use `run --config=load_ladder`"
             raise bad_value(path, text, remedy)
-    from_file = _model_fields(file) if file else {}
-    name = name or flags.get("model.name") or _name_in(str(file), from_file)
-    if name in CIRCUITS:
+    if name and flags.get(NAME, name) != name:
+        raise bad_value("model", name, f"--config.{NAME} names {flags[NAME]}; give one of the two")
+
+    bare = {"model": {"heads": usual_heads(ModelConfig.name)}}
+    config = with_overrides(load_config(find_config(file), default=bare) if file else bare, {})
+    if not (name := name or flags.get(NAME)):
+        name = _name_in(str(file), config)
+        if config.get("label"):  # It is meant for the file's mixer, even if that is not named.
+            flags = {"label": config["label"], **flags}
+    if name in CIRCUITS and name not in MIXERS:
         remedy = f"a circuit is not trained; use `run --config=load_ladder:{name}`"
         raise bad_value("model", name, remedy)
-    from_flags = _entrants_fields(with_flags({}, flags))
-    return {**_ladders.architecture(name), **from_file, **from_flags, "model.name": name}
+    variants = _variants(with_flags(config, {**flags, NAME: name}))
+    _say_what_the_protocol_sets(variants)
+    return _only_entrant(str(file), variants)
 
 
-def configs(model: Mapping[str, Any], is_full: bool) -> dict[str, ConfigDict]:
-    """By part, the quickest first. A first look has one seed, and the default rate."""
+def configs(
+    model: Mapping[str, Any], is_full: bool, flagged: Collection[str] = ()
+) -> dict[str, Overridden]:
+    """By part, the quickest first. A first look has one seed, and the default rate.
+
+    `flagged` names the fields that flags have set, which are refused if they change nothing.
+    """
+    overrides = {path: value for path, value in model.items() if path in flagged}
     by_part = {}
     for part in (parts.EASY, *parts.LADDERS):
-        config = by_part[part] = _ladders.protocol_part(part)
+        config = _ladders.protocol_part(part)
         config.seeds = FULL_SEEDS if is_full else FULL_SEEDS[:1]
         config.sweep = [dict(model)]
         if part in parts.LADDERS:
             config.match = "parameters"
             config.sweep = sweep.product(config.sweep, _ladders.RATES if is_full else [{}])
+        by_part[part] = Overridden(with_overrides(config, {}), overrides)
     return by_part
 
 
-def _model_fields(file: str) -> dict[str, Any]:
-    """Runs the file. A field at its default is left out, but for `heads`, whose default differs."""
-    given = _entrants_fields(with_overrides(load_config(find_config(file), default={}), {}))
-    defaults = _entrants_fields({"model": schema.as_dict(ModelConfig()), "label": ""})
-    del defaults["model.heads"]
-    return {path: value for path, value in given.items() if (path, value) not in defaults.items()}
+def _variants(config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """For each entry of the sweep, all its settings by dotted name."""
+    own = {name: value for name, value in config.items() if name != "sweep"}
+    return [schema.flattened(with_values(own, entry)) for entry in config["sweep"] or [{}]]
 
 
-def _entrants_fields(config: Mapping[str, Any]) -> dict[str, Any]:
-    fields = schema.flattened({name: config[name] for name in ("model", "label") if name in config})
-    return {path: value for path, value in fields.items() if path not in _NOT_CHOSEN}
-
-
-def _name_in(file: str, fields: Mapping[str, Any]) -> str:
-    """The config's model if that has one of the file's mixers, or else the file's only mixer."""
+def _name_in(file: str, config: Mapping[str, Any]) -> str:
+    """The config's model, or the file's only mixer if the config names no model of its own."""
     own = [name for name in MIXERS if not is_shipped(name)]
-    configured = ModelConfig(name=str(fields.get("model.name", "")))
-    if set(configured.pattern) & set(own) or (configured.name and not own):
-        return configured.name
-    if len(own) == 1:
-        return own[0]
-    if own:
-        raise bad_value("config", file, f"it registers {', '.join(own)}; choose with --model=NAME")
-    raise bad_value("config", file, "it registers no mixer; call register_mixer, or add --model")
+    named = list(dict.fromkeys(str(v.get(NAME, ModelConfig.name)) for v in _variants(config)))
+    with_own = [name for name in named if set(ModelConfig(name=name).pattern) & set(own)]
+    if named == [ModelConfig.name]:
+        candidates, problem = own, f"it registers {', '.join(own)}"
+    elif with_own or not own:
+        candidates = with_own or named
+        problem = f"it names {', '.join(candidates)}"
+    else:
+        candidates = [*own, *named]
+        problem = f"it registers {', '.join(own)} but names {', '.join(named)}"
+    if not candidates:
+        raise bad_value(
+            "config", file, "it registers no mixer; call register_mixer, or add --model"
+        )
+    if len(candidates) > 1:
+        raise bad_value("config", file, f"{problem}; choose with --model=NAME")
+    return candidates[0]
+
+
+def _only_entrant(file: str, variants: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A field at its default is left out, but for `name` and `heads`."""
+    defaults = schema.flattened(schema.as_dict(ModelConfig()), "model.")
+    del defaults[NAME], defaults["model.heads"]
+    forms = [
+        {
+            path: value
+            for path, value in {"model.heads": ModelConfig.heads, **variant}.items()
+            if path.startswith("model.") and path not in _NOT_CHOSEN
+            if (path, value) not in defaults.items()
+        }
+        for variant in variants
+    ]
+    for path in dict.fromkeys(path for form in forms for path in form):
+        if any(form.get(path) != forms[0].get(path) for form in forms):
+            remedy = (
+                f"its sweep varies {path}, and an entry is one model; add --config.{path}=VALUE"
+            )
+            raise bad_value("config", file, remedy)
+    label, *others = (variant.get("label") for variant in variants)
+    has_one_label = label and all(other == label for other in others)
+    return {**forms[0], "label": label} if has_one_label else forms[0]
+
+
+def _say_what_the_protocol_sets(variants: Sequence[Mapping[str, Any]]) -> None:
+    """Names what the file sets in vain. A file that returns one of the parts sets nothing."""
+    configs = [default_config(), *map(_ladders.protocol_part, parts.PARTS)]
+    standard = [item for config in configs for item in schema.flattened(config.to_dict()).items()]
+    replaced = [
+        path if path.startswith("model.") else path.partition(".")[0]
+        for variant in variants
+        for path, value in variant.items()
+        if path in _NOT_CHOSEN or not path.startswith(("model.", "label", "match"))
+        if (path, value) not in standard
+    ]
+    if replaced:
+        listed = ", ".join(dict.fromkeys(replaced))
+        say(f"note: {parts.NAME} has its own {listed}, so those of your file are not used")

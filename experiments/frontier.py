@@ -30,7 +30,7 @@ def main(flags: argparse.Namespace) -> int:
     from experiments import entrants
 
     model = entrants.chosen_model(flags.config, flags.model, flags.overrides)
-    configs = entrants.configs(model, flags.full)
+    configs = entrants.configs(model, flags.full, flags.overrides)
     trials = {part: resolve(config, prepare_jax) for part, config in configs.items()}
     workdir = storage.absolute(flags.workdir or _default_workdir(trials[EASY][0]))
     # Whatever can be refused is refused before any training.

@@ -1,7 +1,7 @@
 import flax.linen as nn
 import pytest
 
-from atrpp_jax import Mixer, default_config, register_mixer, sweep
+from atrpp_jax import InputError, Mixer, default_config, register_mixer, sweep
 from atrpp_jax.config.cautions import cautions
 from atrpp_jax.config.overrides import with_overrides
 from atrpp_jax.config.resolution import resolve
@@ -18,8 +18,7 @@ def said(overrides):
         ("transformer", "model.state_size", (8, 16), True),
         ("transformer", "model.local.kind", ("window", "convolution"), True),
         ("transformer", "model.alibi_slope", (0.1, 0.2), True),
-        ("lstm", "model.positions", ("rope", "none"), True),
-        ("mamba2", "model.chunk_size", (256, 512), True),
+        ("lstm", "model.positions", ("rope", "alibi"), True),
         ("transformer", "train.sharpening.coefficient", (0.1, 0.2), True),
         ("mamba2", "model.state_size", (8, 16), False),
         ("transformer", "model.rope_base", (100.0, 101.0), False),
@@ -28,13 +27,26 @@ def said(overrides):
         ("window", "model.radius", (2, 3), False),
     ],
 )
-def test_a_swept_field_that_does_nothing_is_named(name, field, values, is_ignored):
-    warning = said({"model.name": name, "sweep": sweep.values(field, values)})
-    assert (field in warning and "differ in nothing" in warning) if is_ignored else not warning
+def test_a_swept_field_that_does_nothing_is_refused(name, field, values, is_ignored):
+    swept = {"model.name": name, "sweep": sweep.values(field, values)}
+    if not is_ignored:
+        assert not said(swept)
+        return
+    with pytest.raises(InputError, match=f"{field}=.* it changes nothing"):
+        said(swept)
 
 
-def test_a_field_that_is_set_is_named_only_if_no_model_reads_it():
-    assert "model.state_size=4 changes nothing in transformer" in said({"model.state_size": 4})
+def test_variants_that_are_one_program_are_named():
+    names = sweep.values("model.name", ("transformer", "mamba2"))
+    sizes = sweep.values("model.state_size", (8, 16))
+    warning = said({"sweep": sweep.product(names, sizes)})
+    assert warning.startswith("transformer is the same program with model.state_size at 8, 16")
+    assert "mamba2" not in warning
+
+
+def test_a_field_of_the_config_is_named_only_if_no_model_reads_it():
+    (found,) = cautions(resolve({"model": {"state_size": 4}})).values()
+    assert found == ["model.state_size=4 changes nothing in transformer."]
     both = sweep.values("model.name", ("transformer", "mamba2"))
     assert not said({"model.state_size": 4, "sweep": both})
 
@@ -51,11 +63,12 @@ def test_a_schedule_that_defeats_itself_is_named(overrides, message):
     assert message in said(overrides)
 
 
-def test_dropout_that_waits_for_an_argument_is_named():
+def test_dropout_that_waits_for_an_argument_is_refused():
     class Waiting(Mixer):
         @nn.compact
         def __call__(self, x, carry, train=False):
             return nn.Dropout(0.1)(x, deterministic=not train), None
 
     register_mixer("waiting", Waiting)
-    assert "Dropout_0 drops nothing in training" in said({"model.name": "waiting"})
+    with pytest.raises(InputError, match="Dropout_0 would drop nothing in training"):
+        said({"model.name": "waiting"})

@@ -67,19 +67,9 @@ def test_an_entry_keeps_what_it_does_not_name():
     assert (trial.model.name, trial.model.width, trial.task.num_keys) == ("lstm", 32, 16)
 
 
-def test_a_sweep_over_a_field_with_no_effect_says_so():
+def test_entries_that_give_one_trial_are_named():
     with pytest.warns(UserWarning, match="2 entries give only 1"):
-        assert (
-            len(
-                trials(
-                    {
-                        "model.name": "lstm",
-                        "sweep": sweep.values("model.recency_bias", (False, True)),
-                    }
-                )
-            )
-            == 1
-        )
+        assert len(trials({"sweep": sweep.values("label", ("a", "b"))})) == 1
 
 
 def changes(trial):

@@ -3,36 +3,28 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import Any
-
-import jax
-import jax.numpy as jnp
 
 from atrpp_jax.config import schema
 from atrpp_jax.config.assembly import assemble
+from atrpp_jax.config.idle_fields import (
+    MOST_MODELS_TRACED,
+    SIZE_FIELDS,
+    is_the_same_without,
+    program_of,
+    switched_off,
+)
 from atrpp_jax.config.trials import Trial
 from atrpp_jax.interventions.sites import expand_sites
-from atrpp_jax.models import modes, parameters, programs
-from atrpp_jax.models.backbone import Backbone
+from atrpp_jax.models import parameters
 from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.models.config import ModelConfig
-from atrpp_jax.models.layers import training_streams
-from atrpp_jax.models.mixer import ignored_defaults
 from atrpp_jax.tasks.config import TaskConfig
 from atrpp_jax.tasks.registry import make_task
 
-# Tracing a model takes some tenths of a second, so a very large sweep is checked only in part.
-MOST_MODELS_TRACED = 64
 _MOST_OF_ONE_SIZE = 16
 _MOST_SHOWN = 10
-
-# These always count.
-_SIZE_FIELDS = ("name", "layers", "looped_blocks", "width", "mlp_ratio", "memory.tokens")
 
 Model = tuple[TaskConfig, ModelConfig]
 
@@ -104,7 +96,7 @@ def _idle_training_fields(trials: Sequence[Trial]) -> Iterator[tuple[Trial, str]
     """Swept fields that another setting turns off. They are arguments, which no trace can judge."""
     twins = collections.defaultdict(list)
     for trial in trials:
-        if idle := _switched_off(trial):
+        if idle := switched_off(trial):
             others = [item for item in trial.recipe.items() if item[0] not in idle]
             twins[tuple(idle.items()), tuple(others)].append(trial)
     for (idle_fields, _), group in twins.items():
@@ -115,25 +107,13 @@ def _idle_training_fields(trials: Sequence[Trial]) -> Iterator[tuple[Trial, str]
                 yield from ((trial, caution) for trial in group)
 
 
-def _switched_off(trial: Trial) -> dict[str, str]:
-    """Each field that cannot act, with the cause."""
-    of_curriculum = trial.train.curriculum.idle_fields(trial.model.layers)
-    idle = schema.flattened(of_curriculum, "train.curriculum.")
-    if trial.train.sharpening.kind == "none":
-        for name in ("coefficient", "start_share", "ramp_share"):
-            idle[f"train.sharpening.{name}"] = "with train.sharpening.kind='none'"
-    if not make_task(trial.task).ladder:
-        idle["train.climb_accuracy"] = "without a ladder"
-    return idle | schema.flattened(make_task(trial.task).idle_fields(), "task.")
-
-
 def _twins(models: Sequence[Model]) -> Iterator[tuple[Model, str]]:
     """Models of the sweep that trace to one program."""
     of_one_size = collections.defaultdict(list)
     for task, config in models:
         fields = schema.result_fields(config)
         memory = config.memory if config.memory.tokens else None  # It changes the examples.
-        of_one_size[task, memory, *map(fields.get, _SIZE_FIELDS)].append((task, config))
+        of_one_size[task, memory, *map(fields.get, SIZE_FIELDS)].append((task, config))
     traced = 0
     for group in of_one_size.values():
         group = group[: min(_MOST_OF_ONE_SIZE, MOST_MODELS_TRACED - traced)]
@@ -142,7 +122,7 @@ def _twins(models: Sequence[Model]) -> Iterator[tuple[Model, str]]:
         traced += len(group)
         by_program = collections.defaultdict(list)
         for model in group:
-            by_program[_program(assemble(*model).model)].append(model)
+            by_program[program_of(assemble(*model).model)].append(model)
         for twins in by_program.values():
             settings = schema.filled_in(
                 [schema.result_fields(config, "model.") for _, config in twins],
@@ -161,7 +141,7 @@ def _twins(models: Sequence[Model]) -> Iterator[tuple[Model, str]]:
 def _unread_fields(models: Sequence[Model]) -> Iterator[tuple[Model, str]]:
     """Fields with one value that is not the default, and that no model of the sweep reads."""
     defaults = schema.result_fields(ModelConfig())
-    always_read = (*_SIZE_FIELDS, "memory.where", "source")
+    always_read = (*SIZE_FIELDS, "memory.where", "source")
     settings = collections.defaultdict(list)
     for model in models:
         for field, value in schema.result_fields(model[1]).items():
@@ -173,22 +153,11 @@ def _unread_fields(models: Sequence[Model]) -> Iterator[tuple[Model, str]]:
         values = {schema.result_fields(config).get(field) for config in namesakes}
         if len(values) > 1 or len(users) > MOST_MODELS_TRACED:
             continue
-        if all(_is_the_same_without(model, field) for model, _ in users):
+        if all(is_the_same_without(assemble(*model).model, field) for model, _ in users):
             caution = (
                 f"model.{field}={users[0][1]!r} changes nothing in {' or '.join(sorted(names))}."
             )
             yield from ((model, caution) for model, _ in users)
-
-
-def _is_the_same_without(model: Model, field: str) -> bool:
-    """Whether it traces to the same program with that field at its default."""
-    built = assemble(*model).model
-    unset = dataclasses.replace(built.config, mixers=schema.Values())
-    defaults = options_in_force(unset) | schema.flattened(schema.as_dict(ModelConfig()), "model.")
-    other = built.clone(config=schema.replaced(built.config, {field: defaults[f"model.{field}"]}))
-    with contextlib.suppress(Exception):  # A value that breaks the model is one that it reads.
-        return _program(built) == _program(other)
-    return False
 
 
 def _of_own_mixers(models: Sequence[Model]) -> Iterator[tuple[Model, str]]:
@@ -196,34 +165,9 @@ def _of_own_mixers(models: Sequence[Model]) -> Iterator[tuple[Model, str]]:
         if not model[1].source:
             continue
         for name, mixer in assemble(*model).model.own_mixers.items():
-            for path in modes.idle_dropout(mixer):
-                yield model, f"{name}'s {path} drops nothing in training; {modes.DROPOUT_REMEDY}."
-            for field in ignored_defaults(type(mixer)):
-                caution = (
-                    f"{name}'s class sets {field} with no type, so Linen ignores it and keeps the "
-                    f"parent's default; write it as `{field}: TYPE = ...`."
-                )
-                yield model, caution
             for path in parameters.undeclared_matrices(mixer):
                 caution = (
                     f"{name}'s matrix {path} is not named kernel, so it gets AdamW and no weight "
                     f"decay; choose for it, as in use_muon = {{{path!r}: True}}."
                 )
                 yield model, caution
-
-
-@lru_cache(maxsize=256)
-def _program(model: Backbone) -> str:
-    """A hash of how it starts, and of what it computes in training and outside it."""
-    shallow = model.clone(
-        config=dataclasses.replace(model.config, layers=len(model.config.pattern))
-    )
-
-    def run(key: Any, tokens: Any) -> Any:
-        logits, variables = shallow.init_with_output(key, tokens)
-        if not shallow.differs_in_training:
-            return logits
-        return logits, shallow.apply(variables, tokens, rngs=training_streams(key))
-
-    tokens = jax.ShapeDtypeStruct((1, model.vocabulary.length), jnp.int32)
-    return programs.digest(run, jax.eval_shape(jax.random.key, 0), tokens).whole

@@ -7,6 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from atrpp_jax.config import schema
+from atrpp_jax.config.assignments import Config, Fields, as_fields
 from atrpp_jax.config.options import SHARED
 from atrpp_jax.config.trials import SeededSettings
 from atrpp_jax.models.mixer import mixer_options
@@ -25,7 +26,7 @@ def default_config(task: str = DEFAULT_TASK) -> ConfigDict:
     >>> config.model.layers = 6
     >>> config.model.mixers.mamba2.state_size = 32
     """
-    config = ConfigDict({**schema.as_dict(SeededSettings()), "sweep": []}, type_safe=False)
+    config = Config({**as_fields(schema.as_dict(SeededSettings())), "sweep": []}, type_safe=False)
     config.model.mixers = _Mixers(type_safe=False)
     config.task = TaskFields(task_defaults(task), type_safe=False)
     config.task.assigned.clear()
@@ -33,7 +34,7 @@ def default_config(task: str = DEFAULT_TASK) -> ConfigDict:
     return config
 
 
-class TaskFields(ConfigDict):
+class TaskFields(Fields):
     """Remembers which fields were assigned, since only those go along to another task."""
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -61,7 +62,7 @@ class TaskFields(ConfigDict):
         return self.__dict__.setdefault("_assigned", set())
 
 
-class _Mixers(ConfigDict):
+class _Mixers(Fields):
     """A mixer's group appears when it is first named, so the mixer may be registered later."""
 
     def __getitem__(self, key: str) -> Any:
@@ -73,7 +74,7 @@ class _Mixers(ConfigDict):
         return super().__getitem__(key)
 
 
-class _OptionsOfOneMixer(ConfigDict):
+class _OptionsOfOneMixer(Fields):
     """Holds only what the user sets, so an edit to a default in the class always takes effect."""
 
     def __getitem__(self, key: str) -> Any:

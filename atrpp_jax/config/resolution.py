@@ -13,20 +13,23 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from atrpp_jax.circuits.registry import is_circuit, settled_circuit
+from atrpp_jax.circuits.registry import CIRCUITS, is_circuit, settled_circuit
 from atrpp_jax.config import origins, own_tasks, schema
 from atrpp_jax.config.assembly import assemble
-from atrpp_jax.config.overrides import with_overrides
+from atrpp_jax.config.ignored import Variant, check_own_mixers, check_settings_count
+from atrpp_jax.config.overrides import Overridden, with_overrides, with_values
 from atrpp_jax.config.trials import Trial, parse_trials
 from atrpp_jax.datasets.catalogue import Recipe, find_data_set
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions import sites
+from atrpp_jax.models import costs
 from atrpp_jax.models.attention_maps import offers_maps
 from atrpp_jax.models.checks import checked_model
 from atrpp_jax.models.config import ModelConfig
-from atrpp_jax.models.matching import matched
+from atrpp_jax.models.matching import matched, with_width_for_its_heads
 from atrpp_jax.models.registry import forget_compiled_mixers, is_shipped
 from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.config import TaskConfig
 from atrpp_jax.tasks.curriculum import HOW_TO_TURN_OFF, NO_CURRICULUM
 from atrpp_jax.tasks.examples import MAX_SEQUENCE_LENGTH
 from atrpp_jax.tasks.registry import is_shipped_task, make_task, parse_task
@@ -54,9 +57,10 @@ def resolve(
 
     versioned = cache(own_tasks.versioned)  # Traced once here, and afresh by the next call.
     trials: dict[tuple[str, int], Trial] = {}
-    distinct = {}
+    distinct, checked = {}, []
     for entry, variant in zip(entries, variants, strict=True):
         settled = _settled(dataclasses.replace(variant[0], task=versioned(variant[0].task)), values)
+        checked.append(Variant(entry, variant[0], settled))
         # A circuit has nothing random in it.
         seeds = [0] if settled.is_circuit else [trial.seed for trial in variant]
         for seed in seeds:
@@ -70,7 +74,11 @@ def resolve(
                 raise bad_value("sweep", entry, remedy)
         distinct[json.dumps(entry, sort_keys=True, default=str)] = settled.identity[0], tuple(seeds)
     _check_sites(list(trials.values()))
-    _warn_of_unused_options([variant[0].model for variant in variants])
+    _check_own_model_trains(values, checked)
+    _check_matched_sizes(values, checked)
+    check_settings_count(checked, values, values.overrides)
+    for trial in {trial.model: trial for trial in trials.values()}.values():
+        check_own_mixers(trial)
     _warn_of_equal_entries(len(distinct), len(set(distinct.values())))
     return list(trials.values())
 
@@ -99,7 +107,7 @@ def _parsed_variants(values: Mapping[str, Any], entries: Sequence[Any]) -> list[
     """For each entry of the sweep, its trials."""
     variants = []
     for entry in entries:
-        variants.append(parse_trials(with_overrides(values, entry, sweep=False)))
+        variants.append(parse_trials(with_values(values, entry)))
         if len(entries) * len(variants[-1]) > MAX_TRIALS:
             remedy = f"with its seeds it is past the limit of {MAX_TRIALS:,} trials; split it"
             raise bad_value("sweep.length", len(entries), remedy)
@@ -114,7 +122,8 @@ def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
     task = make_task(trial.task)
     _check_length(task)
     if trial.is_circuit:
-        trial = dataclasses.replace(trial, model=settled_circuit(trial.model), train=UNTRAINED)
+        circuit = settled_circuit(trial.model)
+        trial = dataclasses.replace(trial, model=circuit, train=UNTRAINED, match="none")
     else:
         train = dataclasses.replace(trial.train, curriculum=task.curriculum(trial.train.curriculum))
         trial = dataclasses.replace(trial, model=_sized(trial, base), train=train)
@@ -161,9 +170,10 @@ def _check_file(trial: Trial) -> None:
 
 
 def _sized(trial: Trial, base: Mapping[str, Any]) -> ModelConfig:
-    model = checked_model(trial.model)
     if trial.match == "none":
-        return model
+        return _with_placed_canon(trial.task, checked_model(trial.model))
+    model = checked_model(with_width_for_its_heads(trial.model))
+    model = _with_placed_canon(trial.task, model)
     reference = schema.parse(ModelConfig, base.get("model", {}), "model")
     if not is_circuit(reference):
         reference = checked_model(reference)
@@ -171,6 +181,16 @@ def _sized(trial: Trial, base: Mapping[str, Any]) -> ModelConfig:
     wanted = assemble(trial.task, reference).model
     sized = matched(built, wanted, trial.match, task.sequence_length("train"))
     return dataclasses.replace(sized, source=model.source)
+
+
+def _with_placed_canon(task: TaskConfig, model: ModelConfig) -> ModelConfig:
+    """Without the letters of `canon` that add no layer to this model. Any mixer can have A."""
+
+    def parameters(canon: str) -> int:
+        return costs.parameter_count(assemble(task, dataclasses.replace(model, canon=canon)).model)
+
+    placed = [place for place in model.canon if place == "A" or parameters(place) > parameters("")]
+    return dataclasses.replace(model, canon="".join(placed))
 
 
 def _with_rungs(trial: Trial) -> Trial:
@@ -215,14 +235,35 @@ def _check_sites(trials: Sequence[Trial]) -> None:
             sites.find_swaps(model, site)  # It refuses one that cannot be patched.
 
 
-def _warn_of_unused_options(models: Sequence[ModelConfig]) -> None:
-    given = {name for model in models for name, options in model.mixers.items() if options}
-    used = {name for model in models for name in model.pattern if model.mixers.get(name)}
-    for name in sorted(given - used):
-        warnings.warn(
-            f"model.mixers.{name} changes nothing, since model.name does not use {name} there",
-            stacklevel=3,
-        )
+def _check_own_model_trains(values: Mapping[str, Any], variants: Sequence[Variant]) -> None:
+    """A sweep of models may replace the config's own, but not if that has the user's mixer."""
+    own = schema.parse(ModelConfig, values.get("model", {}), "model")
+    trained = {name for variant in variants for name in variant.asked.model.pattern}
+    left_out = set(own.pattern) - trained
+    sets_the_size = any(variant.asked.match != "none" for variant in variants)
+    if not left_out or sets_the_size or own.name == ModelConfig.name:
+        return
+    problem = "every entry of config.sweep names another model"
+    if all(is_shipped(name) or name in CIRCUITS for name in left_out):
+        warnings.warn(f"model.name={own.name!r} does not train, since {problem}", stacklevel=3)
+        return
+    raise bad_value("model.name", own.name, f"{problem}; add an entry for it, or empty the sweep")
+
+
+def _check_matched_sizes(values: Overridden, variants: Sequence[Variant]) -> None:
+    """Matching must not undo the size that an entry or a flag asks for without a word."""
+    for variant in variants:
+        for field in ("width", "mlp_ratio"):
+            path, model = f"model.{field}", variant.settled.model
+            asked, sized = getattr(variant.asked.model, field), getattr(model, field)
+            if variant.settled.is_circuit or asked == sized:
+                continue
+            problem = f"match={variant.asked.match!r} gives {model.name} {sized:g}"
+            if path in variant.entry:
+                raise bad_value(path, asked, f"{problem}; add 'match': 'none' to that entry")
+            if path in values.overrides:
+                meaning = f"{path}={asked} sizes the model that the others are matched to"
+                warnings.warn(f"{meaning}, and {problem}; to keep it, set match=none", stacklevel=3)
 
 
 def _warn_of_equal_entries(entries: int, variants: int) -> None:

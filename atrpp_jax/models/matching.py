@@ -7,9 +7,11 @@ import math
 from collections.abc import Callable
 from functools import lru_cache
 
+from atrpp_jax.config import schema
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone
+from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.mixer import mixer_options, size_of
 from atrpp_jax.models.translated import TranslatedMixer
@@ -54,6 +56,15 @@ def matched(model: Backbone, reference: Backbone, measure: str, length: int) -> 
         )
         raise bad_value("match", measure, remedy)
     return config
+
+
+def with_width_for_its_heads(config: ModelConfig) -> ModelConfig:
+    """A model to start matching from: its width is rounded up until its heads divide it."""
+    defaults = options_in_force(dataclasses.replace(config, mixers=schema.Values()))
+    options = defaults | schema.flattened(config.mixers, "model.mixers.")
+    counts = [count for name, count in options.items() if name.endswith("heads")]
+    step = math.lcm(*(count for count in counts if isinstance(count, int) and count > 0))
+    return dataclasses.replace(config, width=config.width + -config.width % step)
 
 
 def _width_step(model: Backbone) -> int:

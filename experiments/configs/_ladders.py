@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from atrpp_jax import default_config, sweep
 from atrpp_jax.analysis.frontier.entry import shipped_entries
-from atrpp_jax.circuits.registry import CIRCUITS
+from atrpp_jax.config.named_model import usual_heads
 from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
 
 SEEDS = (0, 1, 2, 3, 4)
@@ -20,14 +20,15 @@ def protocol_part(name: str) -> ConfigDict:
     part = FRONTIER["parts"][name]
     config = default_config(part["task"]["name"])
     config.update(part)
+    config.model.heads = usual_heads(config.model.name)
     return config
 
 
 def ladder(name: str, model: str = "transformer") -> ConfigDict:
     """The `load` or `hop` ladder. The model gets the parameters of a Transformer of width 64."""
     config = protocol_part(name)
-    config.match = "none" if model in CIRCUITS else "parameters"
-    config.sweep = [architecture(model)]
+    config.match = "parameters"
+    config.sweep = [{"model.name": model}]
     return config
 
 
@@ -39,13 +40,8 @@ def study(name: str, models: list[dict[str, Any]]) -> ConfigDict:
     return config
 
 
-def architecture(model: str) -> dict[str, Any]:
-    """A sweep's entry. A recurrent model's state grows with its heads' size, so it gets fewer."""
-    return {"model.name": model, "model.heads": 4 if "transformer" in model else 2}
-
-
 def as_entered(model: str, ladder_name: str) -> dict[str, Any]:
     """The architecture, at the rate that its shipped entry chose on validation on that ladder."""
     (entry,) = (entry for entry in shipped_entries() if entry["name"] == model)
     rate = entry[ladder_name]["config"]["train"]["learning_rate"]
-    return {**architecture(model), "train.learning_rate": rate}
+    return {"model.name": model, "train.learning_rate": rate}

@@ -8,6 +8,7 @@ Three seeds, in a few minutes on 2 CPU cores. Change any `model` or `train` fiel
 from ml_collections import ConfigDict
 
 from atrpp_jax import default_config
+from atrpp_jax.config.named_model import usual_heads
 from atrpp_jax.tasks.ancestry.leaderboard import LEADERBOARD
 
 
@@ -17,6 +18,6 @@ def get_config(model: str = "transformer") -> ConfigDict:
     for section in ("task", "eval", "signature"):
         config[section].update(LEADERBOARD[section])
     config.seeds = (0, 1, 2)
-    config.model.update(name=model, mlp_ratio=0, heads=4 if "transformer" in model else 2)
+    config.model.update(name=model, mlp_ratio=0, heads=usual_heads(model))
     config.train.stop_accuracy = 0.985
     return config

@@ -11,7 +11,9 @@ from atrpp_jax.config.resolution import resolve
 from atrpp_jax.models import costs
 from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
 from experiments import entrants, frontier, leaderboard
+from experiments.config_files import find_config, load_config
 from experiments.configs import _ladders
+from experiments.flag_values import with_flags
 from tests.commands import ROOT
 
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)[1]
@@ -20,6 +22,20 @@ SECOND_MIXER = "\natrpp_jax.register_mixer('other', GatedAverage)\n"
 AVERAGE = {"model.name": "gated_average", "model.heads": 2}
 BIAS = "model.mixers.gated_average.keep_bias"
 AS_CONFIGURED = {**AVERAGE, BIAS: 1.0, "model.heads": 4}
+
+
+LADDER = (
+    MIXER_ALONE
+    + """
+from experiments.configs import load_ladder
+
+def get_config():
+    config = load_ladder.get_config({name!r})
+    {more}
+    return config
+"""
+)
+TWO_BIASES = f"config.sweep = [{{**config.sweep[0], {BIAS!r}: bias}} for bias in (1.0, 3.0)]"
 
 
 def chosen(tmp_path, text, name=None, flags=None):
@@ -60,11 +76,40 @@ def test_the_entrant_is_the_files_mixer_with_its_options(tmp_path, text, name, f
         (MIXER_ALONE, None, {"train.steps": "5"}, "train.steps.*fixes this"),
         (MIXER_ALONE, None, {"model.layers": "5"}, "model.layers.*fixes this"),
         (MIXER_ALONE, "pointer_jumping", {}, "not trained"),
+        (MIXER_ALONE, "gla", {"model.name": "kda"}, "give one of the two"),
+        (LADDER.format(name="gla", more=""), None, {}, "registers gated_average but names gla"),
+        (LADDER.format(name="gated_average", more=TWO_BIASES), None, {}, f"varies {BIAS}"),
     ],
 )
 def test_what_cannot_be_entered_is_refused(tmp_path, text, name, flags, message):
     with pytest.raises(InputError, match=message):
         chosen(tmp_path, text, name, flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "flags"),
+    [
+        ("gated_average", "", {}),
+        ("gated_average+transformer", "", {}),
+        ("gated_average", "config.model.heads = 4", {}),
+        ("transformer", "config.model.name = 'gated_average'", {}),
+        ("gated_average", TWO_BIASES, {BIAS: "3.0"}),
+    ],
+)
+def test_frontier_trains_the_model_that_run_does(tmp_path, capsys, name, more, flags):
+    entrant = chosen(tmp_path, LADDER.format(name=name, more=more), flags=flags)
+    config = with_flags(load_config(find_config(str(tmp_path / "mine.py"))), flags)
+    assert resolve(entrants.configs(entrant, is_full=False)["load"]) == resolve(config)
+    assert "note" not in capsys.readouterr().err
+
+
+def test_what_the_protocol_replaces_is_named_and_a_flag_must_count(tmp_path, capsys):
+    chosen(tmp_path, EXAMPLE)
+    assert "model.layers, model.width, signature, task, train" in capsys.readouterr().err
+    flags = {"model.state_size": "4"}
+    configs = entrants.configs(entrants.chosen_model(None, "transformer", flags), False, flags)
+    with pytest.raises(InputError, match=r"model\.state_size=4: it changes nothing"):
+        resolve(configs["easy"])
 
 
 def test_a_users_mixer_gets_the_protocols_size_and_search(tmp_path):

@@ -101,15 +101,11 @@ def test_one_model_has_one_identity_however_it_is_written():
     assert identity(looped_blocks=4) == identity() != identity(looped_blocks=2)
 
 
-@pytest.mark.parametrize(
-    ("fields", "expected"),
-    [
-        ({"name": "lstm", "canon": "B"}, ["model.canon='B' changes nothing in lstm."]),
-        ({"name": "lstm", "canon": "A", "looped_blocks": 1}, []),
-    ],
-)
-def test_a_canon_layer_with_no_place_gets_a_caution(fields, expected):
-    assert list(cautions(trials({"model": fields})).values()) == [expected]
+def test_a_canon_layer_with_no_place_is_refused():
+    with pytest.raises(atrpp_jax.InputError, match="lstm has no place for B"):
+        trials({"model": {"name": "lstm", "canon": "B"}})
+    placed = trials({"model": {"name": "lstm", "canon": "A", "looped_blocks": 1}})
+    assert list(cautions(placed).values()) == [[]]
 
 
 class Mine(atrpp_jax.Mixer):

@@ -89,7 +89,8 @@ def test_a_misfit_names_the_field_that_gave_the_value():
         trials({"model.name": "mamba2", "model.heads": 5})
     with pytest.raises(InputError, match=r"^model\.mixers\.mamba2\.heads=5"):
         trials({"model.name": "mamba2", "model.mixers.mamba2.heads": 5})
-    assert mixers({"model.name": "based", "model.heads": 5, "model.mixers.based.heads": 2})
+    with pytest.warns(UserWarning, match="since model.mixers.based.heads is set"):
+        assert resolve({"model": {"name": "based", "heads": 5, "mixers": {"based": {"heads": 2}}}})
 
 
 def test_each_mixer_of_a_hybrid_has_its_own_and_the_rest_take_the_shared_field():
@@ -141,8 +142,8 @@ def test_an_option_is_part_of_the_identity_unless_it_changes_nothing():
 
     assert identity({"model.mixers.leaky.leak": 0.9}) != identity({})
     assert identity({"model.mixers.leaky": {"leak": 0.5, "state_size": 16}}) == identity({})
-    with pytest.warns(UserWarning, match="model.mixers.mamba2 changes nothing"):
-        assert identity({"model.mixers.mamba2.state_size": 4}) == identity({})
+    with pytest.warns(UserWarning, match="does not use mamba2"):
+        assert resolve({"model": {"mixers": {"mamba2": {"state_size": 4}}}}) == resolve({})
 
 
 def test_a_sweep_over_an_option_that_the_code_ignores_is_named():
@@ -179,7 +180,7 @@ def test_flags_are_read_by_the_type_of_their_option():
 
 
 def test_matching_keeps_a_width_that_every_mixers_heads_divide():
-    entry = {"model.name": "mamba2+transformer", "model.mixers.mamba2.heads": 3, "model.width": 12}
+    entry = {"model.name": "mamba2+transformer", "model.mixers.mamba2.heads": 3}
     (trial,) = resolve({"match": "parameters", "sweep": [entry]})
     assert trial.model.width % 12 == 0 and trial.model.width > 12
 
@@ -268,11 +269,10 @@ def test_fields_that_are_no_options_are_left_alone():
     assert not {"dtype", "derived"} & mixer_options(Odd).keys()
 
 
-def test_a_default_that_linen_ignores_is_pointed_out():
+def test_a_default_that_linen_ignores_is_refused():
     register_mixer("sub", type("Sub", (Leaky,), {"leak": 0.9}))
-    (trial,) = trials({"model.name": "sub"})
-    assert trial.assembly.model.mixers[0].leak == 0.5
-    assert "sets leak with no type" in cautions([trial])[trial][0]
+    with pytest.raises(InputError, match="sets leak with no type"):
+        trials({"model.name": "sub"})
 
 
 @pytest.mark.parametrize(
