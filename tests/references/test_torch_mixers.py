@@ -127,6 +127,10 @@ def test_a_module_that_learns_outside_its_parameters_is_refused(name, kept):
     assert f"keeps {kept}" in find_breach(translated(getattr(torch_modules, name)), 8)
 
 
+def test_a_look_ahead_in_training_alone_is_refused():
+    assert "later tokens" in find_breach(translated(torch_modules.Centred), 8)
+
+
 def test_each_seed_gets_the_modules_own_starting_weights():
     mixer, x = translated(torch_modules.LinearAttention), np.ones((1, 2, WIDTH), np.float32)
     first, again, other = (

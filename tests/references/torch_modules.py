@@ -174,6 +174,11 @@ class ScaledOnce(Gated):
         return super().forward(x / self.scale)
 
 
+class Centred(Gated):
+    def forward(self, x):
+        return super().forward(x - x.mean(1, keepdim=True) if self.training else x)
+
+
 class Encoder(nn.Module):
     """After `eval()`, PyTorch may run this layer as one fused operation."""
 

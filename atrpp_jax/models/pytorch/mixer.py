@@ -79,6 +79,8 @@ class TorchMixer(TranslatedMixer):
             return (
                 "has a random buffer, which all seeds and layers would share; make it a parameter"
             )
+        if original.leaks_in_training(x):
+            return "reads later tokens or other rows after train(); mask them in both modes"
 
         direction = np.random.RandomState(0).randn(*x.shape)
         evaluated, trained, gradients = jax.jit(self._results)(variables, x, direction)

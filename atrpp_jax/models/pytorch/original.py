@@ -42,6 +42,19 @@ class Original:
             for training in (True, False)
         )
 
+    def leaks_in_training(self, x: np.ndarray) -> bool:
+        """Whether a training mode of its own reads later tokens, or other rows."""
+        trained = self.outputs(x, training=True)
+        if _close(trained, self.outputs(x, training=False)):
+            return False  # The contract of every mixer covers it.
+        for cut in {1, x.shape[1] // 2, x.shape[1] - 1}:
+            changed = 1 - x
+            changed[0, :cut] = x[0, :cut]
+            found = self.outputs(changed, training=True)
+            if abs(found - trained)[0, :cut].max() > 1e-3 * abs(trained).max():
+                return True
+        return False
+
     def remembered(self, x: np.ndarray) -> str | None:
         """What it keeps of one call that matters to later ones, such as a running mean.
 
