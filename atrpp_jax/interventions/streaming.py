@@ -83,7 +83,7 @@ def _is_alike_in_pieces(
         for start, end in itertools.pairwise(sorted({0, *cuts, length})):
             with jax.default_matmul_precision("highest"):
                 piece, carry = feed(x[:, start:end], carry)
-            pieces.append(np.asarray(piece, float))
+            pieces.append(np.asarray(piece, complex))
         return np.concatenate(pieces, 1)
 
     whole = values(())

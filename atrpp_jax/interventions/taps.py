@@ -40,6 +40,7 @@ class Tap(NamedTuple):
     heads: int
     channels: int
     is_site: bool
+    is_complex: bool
 
     @property
     def has_heads(self) -> bool:
@@ -116,6 +117,7 @@ def find_taps(apply: Callable[[Any, Array], Any], variables: Any, time: int) -> 
 class _Output(NamedTuple):
     shape: tuple[int, ...]
     is_site: bool
+    is_complex: bool
     head_axis: int | None
 
 
@@ -127,7 +129,8 @@ def _outputs(
     def note(address: Address, module: nn.Module, array: Array) -> Array:
         if jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool:
             head_axis = module.head_axis if isinstance(module, Site) else None
-            seen[address] = _Output(array.shape, isinstance(module, Site), head_axis)
+            is_site = isinstance(module, Site)
+            seen[address] = _Output(array.shape, is_site, jnp.iscomplexobj(array), head_axis)
         return array
 
     def run(variables: Any, tokens: Array) -> None:
@@ -153,6 +156,6 @@ def _tap(address: Address, output: _Output, token_axis: int) -> Tap:
     per_token = math.prod(shape) // shape[token_axis]
     has_head_axis = head_axis is not None and -len(shape) <= head_axis < len(shape)
     if head_axis is None or not has_head_axis or head_axis % len(shape) == token_axis:
-        return Tap(address, (token_axis,), 1, per_token, output.is_site)
-    heads = shape[head_axis]
-    return Tap(address, (token_axis, head_axis % len(shape)), heads, per_token // heads, True)
+        return Tap(address, (token_axis,), 1, per_token, output.is_site, output.is_complex)
+    heads, axes = shape[head_axis], (token_axis, head_axis % len(shape))
+    return Tap(address, axes, heads, per_token // heads, True, output.is_complex)

@@ -1,4 +1,7 @@
-"""What a model costs: parameters, FLOPs and state. These trace the model and compile nothing."""
+"""What a model costs: parameters, FLOPs and state. These trace the model and compile nothing.
+
+All three count real numbers, so a complex one counts as two.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,7 @@ def state_size(model: Backbone, length: int) -> int:
         parameter_shapes(model),
         _tokens(length),
     )
-    return _size([x for x in jax.tree.leaves(carries) if jnp.issubdtype(x.dtype, jnp.floating)])
+    return _size([x for x in jax.tree.leaves(carries) if jnp.issubdtype(x.dtype, jnp.inexact)])
 
 
 def flops_per_token(model: Backbone, length: int, training: bool = True) -> float:
@@ -77,16 +80,19 @@ def count_flops(program: core.Jaxpr) -> int:
         inputs: list[Any] = [variable.aval for variable in equation.invars]
         first_output = [variable.aval for variable in equation.outvars[:1]]
         outputs = _size([value for value in first_output if hasattr(value, "shape")])
+        # Each part of (a + bi)(c + di) takes two products and a sum.
+        per_product = 3 if any(map(_is_complex, first_output)) else 1
         if name == "dot_general":
             contracted = settings["dimension_numbers"][0][0]
-            total += 2 * outputs * math.prod(inputs[0].shape[axis] for axis in contracted)
+            terms = math.prod(inputs[0].shape[axis] for axis in contracted)
+            total += (per_product + 1) * outputs * terms
         elif name == "conv_general_dilated":
             features = inputs[1].shape[settings["dimension_numbers"].rhs_spec[0]]
-            total += 2 * outputs * inputs[1].size // features
+            total += (per_product + 1) * outputs * inputs[1].size // features
         elif name in _ELEMENTWISE:
-            total += outputs
+            total += outputs * (per_product if name in ("mul", "div") else 1)
         elif name in _REDUCTIONS:
-            total += inputs[0].size
+            total += _size(inputs[0])
         repeats = settings["length"] if name == "scan" else 1
         total += repeats * sum(map(count_flops, inner_programs(equation)))
     return total
@@ -121,4 +127,8 @@ def _tokens(length: int) -> jax.ShapeDtypeStruct:
 
 
 def _size(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
+    return sum(math.prod(leaf.shape) * (1 + _is_complex(leaf)) for leaf in jax.tree.leaves(tree))
+
+
+def _is_complex(array: Any) -> bool:
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jnp.complexfloating)

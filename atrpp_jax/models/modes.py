@@ -50,6 +50,9 @@ def check_needs(name: str, mixer: Mixer) -> None:
     if not is_pair or getattr(returned[0], "shape", None) != (1, _LENGTH, mixer.config.width):
         remedy = "this mixer must return (y, carry), where y has the shape of x"
         raise bad_value("model.name", name, remedy)
+    if jnp.issubdtype(returned[0].dtype, jnp.complexfloating):
+        remedy = "this mixer's y is complex, and the residual stream is real; return y.real"
+        raise bad_value("model.name", name, remedy)
 
 
 @lru_cache(maxsize=1024)

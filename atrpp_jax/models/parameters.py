@@ -27,14 +27,16 @@ _THINNEST_MUON_MATRIX = 9
 
 def is_kernel(path: Any) -> bool:
     """Whether the parameter at this path is a matrix that a layer multiplies by."""
-    return getattr(path[-1], "key", None) == "kernel"
+    return path_text(path[-1:]) == "kernel"
 
 
 def narrowed(params: Any) -> Any:
-    """With the kernels in bfloat16. Norms, states and the residual stream stay wide."""
-    return jax.tree.map_with_path(
-        lambda path, x: x.astype(jnp.bfloat16) if is_kernel(path) else x, params
-    )
+    """With the real kernels in bfloat16. Norms, states and the residual stream stay wide."""
+
+    def narrow(path: Any, x: Any) -> Any:
+        return x.astype(jnp.bfloat16) if is_kernel(path) and jnp.isrealobj(x) else x
+
+    return jax.tree.map_with_path(narrow, params)
 
 
 def decay_mask(mixers: Sequence[Mixer], params: Any) -> Any:
@@ -99,6 +101,11 @@ def undeclared_matrices(mixer: Mixer) -> list[str]:
         and path.rpartition("/")[2] not in ("kernel", "embedding", "taps")
         and path not in declared
     ]
+
+
+def complex_paths(mixer: Mixer) -> list[str]:
+    """Those of its parameters that are complex."""
+    return [path for path, shape in _shapes(mixer).items() if shape.dtype.kind == "c"]
 
 
 def path_text(path: Any) -> str:

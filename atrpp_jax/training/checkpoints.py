@@ -19,6 +19,7 @@ from etils import epath
 
 from atrpp_jax import storage
 from atrpp_jax.models.backbone import Params
+from atrpp_jax.models.parameters import path_text
 from atrpp_jax.storage import DamageError
 from atrpp_jax.storage.workdir import CHECKPOINTS_FOLDER
 from atrpp_jax.training.step import Totals, TrainState
@@ -166,8 +167,13 @@ class Checkpoints:
 def _restored(local: epath.Path, like: dict[str, Any]) -> dict[str, Any]:
     with _checkpointer() as checkpointer:
         whole = checkpointer.restore(local)
-    wanted = {name: whole[name] for name in like}
-    stored = jax.tree.map(lambda shape, x: np.asarray(x, shape.dtype), like, wanted)
+    # Orbax gives dictionaries and lists, whatever classes held the arrays, so they go by name.
+    arrays = {path_text(path): array for path, array in jax.tree.leaves_with_path(whole)}
+    stored = jax.tree.map_with_path(
+        lambda path, shape: np.asarray(arrays.pop(path_text(path)), shape.dtype), like
+    )
+    if unused := [name for name in arrays if name.partition("/")[0] in like]:
+        raise ValueError(f"the model has no place for its {unused[0]}")
     if jax.tree.map(np.shape, stored) != jax.tree.map(lambda x: x.shape, like):
         raise ValueError("its arrays have other shapes")
     return stored

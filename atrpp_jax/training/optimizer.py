@@ -32,11 +32,14 @@ def make_optimizer(config: TrainConfig, model: Backbone) -> optax.GradientTransf
     def labels(params: Any) -> Any:
         return jax.tree.map(lambda uses: "muon" if uses else "adam", muon_mask(mixers, params))
 
-    direction = optax.scale_by_adam(b1=config.momentum, b2=_SECOND_BETA)
+    adam = optax.scale_by_adam(b1=config.momentum, b2=_SECOND_BETA)
+    direction = optax.contrib.split_real_and_imaginary(adam)  # As PyTorch's Adam does.
     if config.optimizer == "muon":
         direction = optax.partition({"muon": _muon(config.momentum), "adam": direction}, labels)
 
     return optax.chain(
+        # For z = x + iy, JAX's gradient is dL/dx - i dL/dy. The steepest way up is its conjugate.
+        optax.stateless(lambda gradients, _: jax.tree.map(jnp.conj, gradients)),
         optax.clip_by_global_norm(jnp.where(config.clip_norm > 0, config.clip_norm, _NO_LIMIT)),
         direction,
         optax.add_decayed_weights(config.weight_decay, partial(decay_mask, mixers)),
@@ -45,7 +48,7 @@ def make_optimizer(config: TrainConfig, model: Backbone) -> optax.GradientTransf
 
 
 def _muon(momentum: float) -> optax.GradientTransformation:
-    """Optax's Muon, on one stack of matrices for each shape.
+    """Optax's Muon, on one stack of matrices for each shape and type.
 
     Each matrix is still orthogonalised alone. But Optax gives each array a loop of its own, and a
     few loops compile and run faster than dozens.
@@ -63,13 +66,17 @@ def _muon(momentum: float) -> optax.GradientTransformation:
     return optax.GradientTransformation(muon.init, update)
 
 
-def _stacked(matrices: Any) -> dict[tuple[int, ...], Array]:
-    by_shape: dict[tuple[int, ...], list[Array]] = {}
+def _stacked(matrices: Any) -> dict[Any, Array]:
+    by_kind: dict[Any, list[Array]] = {}
     for matrix in jax.tree.leaves(matrices):
-        by_shape.setdefault(matrix.shape, []).append(matrix)
-    return {shape: jnp.stack(alike) for shape, alike in by_shape.items()}
+        by_kind.setdefault(_kind(matrix), []).append(matrix)
+    return {kind: jnp.stack(alike) for kind, alike in by_kind.items()}
 
 
 def _unstacked(stacks: Any, like: Any) -> Any:
-    remaining = {shape: iter(stack) for shape, stack in stacks.items()}
-    return jax.tree.map(lambda matrix: next(remaining[matrix.shape]), like)
+    remaining = {kind: iter(stack) for kind, stack in stacks.items()}
+    return jax.tree.map(lambda matrix: next(remaining[_kind(matrix)]), like)
+
+
+def _kind(matrix: Array) -> tuple[tuple[int, ...], str]:
+    return matrix.shape, matrix.dtype.name

@@ -73,7 +73,8 @@ def read_activations(
 def _blank(shape: tuple[int, ...], taps: Sequence[Tap]) -> np.ndarray:
     """Room for the largest of these taps in each layer. A smaller one leaves NaN."""
     heads, channels = max(tap.heads for tap in taps), max(tap.channels for tap in taps)
-    return np.full((shape[0], len(taps), shape[1], heads, channels), np.nan, np.float32)
+    kind = np.complex64 if any(tap.is_complex for tap in taps) else np.float32
+    return np.full((shape[0], len(taps), shape[1], heads, channels), np.nan, kind)
 
 
 def _recorded(model: Tapped, plan: Plan, variables: Any, tokens: Array) -> tuple[Array, Any]:

@@ -21,6 +21,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
+from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.by_hand.places import Masked, Places
 from atrpp_jax.interventions.certificate.scores import agreement_score
 from atrpp_jax.interventions.model_outputs import logits_of
@@ -61,6 +62,11 @@ def search_subspace(
     """Fits a basis in the model, and another in an untrained copy."""
     import pandas as pd  # Slow to import.
 
+    if place.tap.is_complex:
+        remedy = (
+            "a subspace is found among real channels; put sites on its real and imaginary parts"
+        )
+        raise bad_value("site", place.tap.address.path, remedy)
     plan, half = Plan((place.tap,)), len(pairs.clean) // 2
     rows = Rows(pairs.corrupted, pairs.clean, pairs.position, pairs.answer, place.positions)
     training, held_out = select(rows, slice(half)), select(rows, slice(half, None))

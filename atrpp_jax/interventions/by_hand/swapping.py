@@ -87,14 +87,14 @@ def zeros(places: Places, plan: Plan) -> Values:
 
 def means(places: Places, tokens: Tokens, memory_gb: float, plan: Plan) -> Values:
     """The mean over these rows of every entry, so each position has a mean of its own."""
-    totals = jax.tree.map(lambda zero: zero.astype(np.float64), zeros(places, plan))
+    totals = jax.tree.map(lambda zero: zero + np.float64(0), zeros(places, plan))
     size = places.model.rows_per_call(plan, places.time, memory_gb)
     calls = places.model.map_rows(
         recorded_values, plan, places.variables, tokens.__getitem__, len(tokens), size
     )
     for _, values in calls:
         totals = jax.tree.map(lambda total, rows: total + rows.sum(0), totals, values)
-    return jax.tree.map(lambda total: (total / len(tokens)).astype(np.float32), totals)
+    return jax.tree.map(lambda total: total / len(tokens), totals)
 
 
 def recorded_values(model: Tapped, plan: Plan, variables: Any, tokens: Array) -> Values:
