@@ -17,8 +17,11 @@ import jax
 import jax.numpy as jnp
 from flax.core.tracers import current_trace
 
+from atrpp_jax.interventions.interception import rewrite
+from atrpp_jax.models import programs
 from atrpp_jax.models.block import Block
 from atrpp_jax.models.layers import Site
+from atrpp_jax.models.registry import is_own
 
 # The sites of the block itself, and what a mixer's own sites must therefore not be called.
 _TAKEN = ("block_input", "mixer_input", "mixer_output", "mlp_output", "state")
@@ -50,10 +53,33 @@ class _Call(NamedTuple):
 def sites_in(block: Block) -> dict[str, FoundSite]:
     """By name, in the order in which the block reaches them."""
     first, second, third = _trace(block)
-    return {
-        _name(path): _describe(path, calls, second.get(path, []), third.get(path, []))
+    sites = [
+        _describe(path, calls, second.get(path, []), third.get(path, []))
         for path, calls in first.items()
+    ]
+    paths = [site.path for site in sites if not site.problem]
+    unused = _unused(block, paths) if is_own(block.mixer) else []
+    problem = "its result is not used, so a patch would do nothing; write x = Site(name=...)(x)"
+    return {
+        _name(site.path): FoundSite(site.path, problem=problem) if site.path in unused else site
+        for site in sites
     }
+
+
+def _unused(block: Block, paths: list[str]) -> list[str]:
+    """Each site gets a switch that blanks it. No output depends on that of an unused one."""
+
+    def run(switches: list[Any]) -> Any:
+        def blank(path: str, value: Any) -> Any:
+            return jnp.where(switches[paths.index(path)], jnp.zeros_like(value), value)
+
+        x = jnp.zeros((_BATCH, _FIRST, block.config.width))
+        params = nn.meta.unbox(block.init(jax.random.key(0), x)["params"])
+        return rewrite(lambda: block.apply({"params": params}, x), paths, blank)
+
+    program = jax.make_jaxpr(run)([False] * len(paths)).jaxpr
+    read = {id(value) for step in programs.needed_equations(program) for value in step.invars}
+    return [path for path, on in zip(paths, program.invars, strict=True) if id(on) not in read]
 
 
 def _name(path: str) -> str:

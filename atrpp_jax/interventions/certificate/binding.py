@@ -15,7 +15,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from atrpp_jax.interventions.attribution import attribution
 from atrpp_jax.interventions.certificate.scores import ALL_BLOCKS, Score, restoration_score
-from atrpp_jax.interventions.discovery import sites_in
 from atrpp_jax.interventions.pairs import Pairs, Patched
 from atrpp_jax.interventions.tapped import Chosen, Plan, Tapped, answer_score, tapped
 from atrpp_jax.interventions.taps import Tap
@@ -88,19 +87,12 @@ def measure_binding(
 
 
 def unseen_blocks(model: Backbone) -> list[int]:
-    """Those whose mixer has no site on what it stores, so that a key could move in it unseen.
+    """Those in which a key could move unseen, which is any with a user's mixer.
 
-    The outputs of its layers are patched too, but they may all come before its mixing.
+    Its sites and the outputs of its layers are patched, but they may all come before its mixing,
+    or stand on something that it does not store. Tests hold the shipped mixers' sites to that.
     """
-    return [
-        layer
-        for layer, block in enumerate(model.detached_blocks)
-        if is_own(block.mixer)
-        and not any(
-            site.path.startswith("mixer/") and name != "heads" and not site.problem
-            for name, site in sites_in(block).items()
-        )
-    ]
+    return [layer for layer, block in enumerate(model.detached_blocks) if is_own(block.mixer)]
 
 
 def _scores(model: Tapped, plan: Plan, variables: Any, runs: _Runs) -> Float[Array, " runs"]:

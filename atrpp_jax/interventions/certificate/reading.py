@@ -82,7 +82,7 @@ class Certificate:
             return Answer("residual" if in_residual else "in_mixer", "; ".join(filter(None, notes)))
         if self._unseen_blocks:
             names = dict.fromkeys(self.mixers[block] for block in self._unseen_blocks)
-            remedy = "put a Site on the keys and values that it stores"
+            remedy = "put a Site on the keys and values that it stores, after any mixing of tokens"
             return Answer("unseen", f"a key could move unseen in {' or '.join(names)}: {remedy}")
         return Answer("none", doubt)
 
