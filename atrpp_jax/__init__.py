@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from atrpp_jax.tasks.base import Task
     from atrpp_jax.tasks.registry import register_task
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 # Imported on first use, so that a command pays only for what it needs.
 _HOMES = {

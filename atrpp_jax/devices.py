@@ -19,8 +19,11 @@ AXIS = "devices"
 PLATFORMS = ("cpu", "gpu", "tpu")
 Tree = TypeVar("Tree")
 
+_LEVEL = "xla_backend_optimization_level"
 # For a program that takes far longer to compile than all its runs do.
-COMPILE_QUICKLY = {"xla_backend_optimization_level": 0}
+COMPILE_QUICKLY = {_LEVEL: 0}
+# For a sampler, which runs no slower at this level and compiles in half the time. A flag stays.
+COMPILE_SAMPLER = {} if _LEVEL in os.environ.get("XLA_FLAGS", "") else {_LEVEL: 1}
 
 # Below this, a CPU device spends longer waiting for the others than computing.
 _SMALLEST_CPU_SHARE = 8

@@ -89,6 +89,7 @@ def test_every_field_that_shapes_the_weights_changes_the_identity(task):
         name for name in same if not name.startswith(("eval.", "signature.", "plan.", "wandb."))
     } == {
         "label",
+        "same_code",
         "match",  # These four act through model.width, train.data and train.origin.
         "train.data_dir",
         "train.init_from",

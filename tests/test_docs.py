@@ -8,7 +8,7 @@ import atrpp_jax
 from tests import reference_pages
 from tests.commands import ROOT, results, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):

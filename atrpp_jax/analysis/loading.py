@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.config.trials import stored_trial
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.certificate.reading import Certificate
+from atrpp_jax.models.registry import RESERVED
 from atrpp_jax.storage import DamageError, workdir
 
 
@@ -79,7 +81,7 @@ def load_trial(folder: epath.Path) -> StoredTrial:
     """One trial, not yet named among any others. It raises a DamageError."""
     record = workdir.read_trial(folder)
     evaluation, signature, certificate = (
-        workdir.read_analysis(folder, kind, record["files"][kind])
+        workdir.read_analysis(folder, kind, record["files"][kind], record)
         if record["files"].get(kind)
         else {}
         for kind in ("evaluation", "signature", "certificate")
@@ -87,20 +89,35 @@ def load_trial(folder: epath.Path) -> StoredTrial:
     if record["status"] == "complete" and not evaluation:
         raise DamageError(folder / workdir.TRIAL_FILE, "it names no evaluation")
     trial = stored_trial(folder, record)
+    if certificate and trial.model.source and not certificate["unseen_blocks"]:
+        # Format 2 took any site in a user's mixer to show all that the mixer stores.
+        mixers = enumerate(certificate["mixers"])
+        certificate["unseen_blocks"] = [block for block, name in mixers if name not in RESERVED]
     return StoredTrial(folder, trial, record, evaluation, signature, Certificate(certificate))
 
 
 def disagree(first: StoredTrial, second: StoredTrial) -> bool:
     """Whether two runs of one trial have both been evaluated, with different results."""
-    both_ended = bool(first.evaluation and second.evaluation)
-    return both_ended and first.evaluation["splits"] != second.evaluation["splits"]
+    ours, theirs = (
+        [
+            (row["split"], row["accuracy"], row["log_loss"])
+            for row in one.evaluation.get("splits", ())
+        ]
+        for one in (first, second)
+    )
+    return bool(ours and theirs) and ours != theirs
 
 
-def completeness(trial: StoredTrial) -> tuple[bool, bool, int, bool]:
+def completeness(trial: StoredTrial) -> tuple[int, ...]:
     """Of two copies of a trial, the one with the greater value has got further."""
     measurements = trial.signature.get("measurements", ())
     has_ended = trial.status != "running"
-    return bool(trial.evaluation), bool(trial.certificate), len(measurements), has_ended
+    analyses = (
+        trial.evaluation,
+        trial.certificate,
+        not math.isnan(trial.score("test", "seen_share")),
+    )
+    return *map(bool, analyses), len(measurements), has_ended
 
 
 def _trial_or_damage(folder: epath.Path) -> StoredTrial | DamageError:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from atrpp_jax.analysis.mixer_versions import name_versions
 from atrpp_jax.analysis.stored_trial import Look, StoredTrial
 from atrpp_jax.config import schema
-from atrpp_jax.models import behaviour
-from atrpp_jax.models.checks import WITH_DROPOUT
 from atrpp_jax.tasks.config import SOURCE_FIELDS
 from atrpp_jax.tasks.registry import left_out_fields
 
@@ -81,7 +79,6 @@ def make_fields_comparable(trials: Sequence[StoredTrial]) -> None:
     """Changes the trials' `fields`, so that they differ exactly where the trials are unlike."""
     _show_options(trials)
     _show_left_out_task_fields(trials)
-    _drop_marks_of_dropout(trials)
     _tell_mixer_code_apart(trials)
     _hide_task_code_that_agrees(trials)
     _hide_needless_origins(trials)
@@ -111,31 +108,10 @@ def _show_left_out_task_fields(trials: Sequence[StoredTrial]) -> None:
                     stored.fields[f"task.{name}"] = stored.task_fields[name] = default
 
 
-def _drop_marks_of_dropout(trials: Sequence[StoredTrial]) -> None:
-    """The mark only sets a trial apart from those of format 1. An option can put it on or off."""
-    own = [stored for stored in trials if stored.trial.model.source]
-    for group in grouped(own, lambda stored: stored.trial.model.name).values():
-        if all("code" in stored.record for stored in group):
-            for stored in group:
-                stored.fields["model.source"] = stored.trial.model.source.replace(WITH_DROPOUT, "")
-
-
 def _tell_mixer_code_apart(trials: Sequence[StoredTrial]) -> None:
-    """Two workdirs can give one `model.source` to code that behaves in two ways."""
-
-    def model_on_task(stored: StoredTrial) -> Hashable:
-        model = dataclasses.replace(stored.trial.model, source=stored.fields["model.source"])
-        return model, *stored.trial.task.training_fields.items()
-
-    recorded = [stored for stored in trials if "code" in stored.record]
-    for group in grouped(recorded, model_on_task).values():
-        versions: list[behaviour.Record] = []
-        for stored in group:
-            code = stored.record["code"]
-            if not (alike := [known for known in versions if behaviour.agree(known, code)]):
-                versions.append(code)
-            if number := versions.index(alike[0] if alike else code):
-                stored.fields["model.source"] += f"/{number + 1}"
+    own = [stored for stored in trials if stored.trial.model.source]
+    for of_model in grouped(own, lambda stored: stored.trial.model.name).values():
+        name_versions(of_model)
 
 
 def _hide_task_code_that_agrees(trials: Sequence[StoredTrial]) -> None:
@@ -171,7 +147,7 @@ def _hide_needless_origins(trials: Sequence[StoredTrial]) -> None:
 
 
 def _differ_in(source_field: str, trials: Sequence[StoredTrial]) -> bool:
-    """Whether two trials differ in that hash, though they agree in every field that moves it."""
+    """Whether two trials differ in that hash, with equal fields or with the default ones."""
 
     def moving_fields(stored: StoredTrial) -> Hashable:
         ignored = () if source_field == "source" else stored.traits.training_only
@@ -180,7 +156,12 @@ def _differ_in(source_field: str, trials: Sequence[StoredTrial]) -> bool:
 
     if len({frozenset(stored.trial.task.options) for stored in trials}) > 1:
         return True  # The class has gained or lost a field.
-    return any(
+    at_defaults = {
+        (hashes["fields"], hashes[source_field])
+        for stored in trials
+        if (hashes := stored.record["task"].get("at_defaults")) and not stored.trial.same_code
+    }
+    return len(at_defaults) > len(dict(at_defaults)) or any(
         len({getattr(stored.trial.task, source_field) for stored in group}) > 1
         for group in grouped(trials, moving_fields).values()
     )

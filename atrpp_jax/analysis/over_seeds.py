@@ -38,9 +38,9 @@ def split_summary(
     ended = len(seeds) - statuses["running"]
     solved = sum(stored.solves(split) for stored in seeds)
     solved_share = solved_low = solved_high = math.nan
-    if ended:
-        solved_share = solved / ended
-        solved_low, solved_high = binomial_interval(solved, ended)
+    if tried := ended - sum(stored.skipped(split) for stored in seeds):
+        solved_share = solved / tried
+        solved_low, solved_high = binomial_interval(solved, tried)
 
     floors = [stored.floors[split] for stored in seeds if split in stored.floors]
     return {

@@ -138,6 +138,7 @@ def _variant_row(seeds: Sequence[StoredTrial]) -> dict[str, Any]:
         "validation": split_summary(seeds, CHOOSING_SPLIT)["mean"],
         "has_measured_floor": stored_task.has_measured_floor(first),
         "shortcut": first.shortcut,
+        "seen_share": max(map(tables.seen_share, seeds)),
         "is_circuit": first.trial.is_circuit,
         "mechanisms": _counted(stored.mechanism for stored in solved),
         "answers": {name: _counted(stored.answers[name] for stored in seeds) for name in ANSWERS},

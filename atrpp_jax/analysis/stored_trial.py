@@ -211,6 +211,11 @@ class StoredTrial:
         """Whether its signature says something of the task: it is solved, with enough pairs."""
         return self.solved and self.pairs.kept >= self.pairs.needed
 
+    def skipped(self, split: str) -> bool:
+        """Whether it ended well with no score on the split, as a model from outside may."""
+        scored = [row["split"] for row in self.evaluation.get("splits", ())]
+        return self.status == "complete" and split not in scored
+
     def solves(self, split: str) -> bool:
         """By the same rule as `solved`, which is about `test`."""
         return not verdict.why_unsolved(verdict.scores(self.evaluation, split))
@@ -281,7 +286,7 @@ class StoredTrial:
     def score(self, split: str, measure: str = "accuracy") -> float:
         """One figure of one split, or NaN if it has none."""
         rows = self.evaluation.get("splits", ())
-        return next((_number(row[measure]) for row in rows if row["split"] == split), math.nan)
+        return next((_number(row.get(measure)) for row in rows if row["split"] == split), math.nan)
 
     def breakdown(self, split: str, *groups: str) -> list[Row]:
         """The split's rows of the breakdown, in those groups."""

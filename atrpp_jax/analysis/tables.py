@@ -27,6 +27,7 @@ _RESULTS = [
     "anchor_high", "variant", "status", "steps", "parameters", "flops_per_token", "state_size",
     "curriculum", "warning", "task", "solved", "pairs_kept", "reason", "floor_kind",
     "continues", *ANSWERS, "certificate_note", "frontier", "frontier_unit", "shortcut",
+    "seen_share", "unseen_accuracy",
 ]  # fmt: skip
 _MOST_LINES = 40
 
@@ -64,12 +65,17 @@ def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
                 "floor": floor,
                 **scores.get(split, {}),
                 "non_null_accuracy": non_null.get(split),
+                "unseen_accuracy": _unseen_accuracy(scores.get(split, {})),
                 "shortcut": stored.shortcut.get("accuracy") if split in MAIN_SPLITS else None,
-                "solved": stored.solves(split),
+                "solved": None if stored.skipped(split) else stored.solves(split),
             }
             for split, floor in stored.floors.items()
         ]
     return _frame(rows, [*_RESULTS, *varied], trials)
+
+
+def _unseen_accuracy(row: dict[str, Any]) -> float | None:
+    return row.get("unseen", row)["accuracy"] if "seen_share" in row else None
 
 
 def breakdown_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
@@ -158,11 +164,21 @@ def summary_text(trials: Sequence[StoredTrial]) -> str:
         lines.append("The floor is measured on sampled examples, and not derived.")
     if any(map(has_easy_base, shown)):
         lines.append("A ladder's result is its frontier. Its accuracy is on its easy base task.")
+    if seen := max(map(seen_share, shown), default=0):
+        lines.append(
+            f"Up to {seen:.1%} of the test examples were trained on; solved leaves them out."
+        )
     guesses = [stored.shortcut for stored in shown if stored.shortcut and not stored.solved]
     lines += dict.fromkeys(
         f"Guessing {guess['name']} scores {figure(guess['accuracy'])}." for guess in guesses
     )
     return "\n".join([*lines, *surprises(shown), *certificate_notes(shown)])
+
+
+def seen_share(stored: StoredTrial) -> float:
+    """The share of its test examples that it trained on, or 0 if that is not known."""
+    share = stored.score("test", "seen_share")
+    return 0.0 if math.isnan(share) else share
 
 
 def frontier_text(stored: StoredTrial) -> str:
@@ -230,7 +246,7 @@ def _frame(
     rows: list[dict[str, Any]], columns: list[str], trials: Sequence[StoredTrial]
 ) -> pd.DataFrame:
     whole = {"count", "errors", "steps", "parameters", "state_size", "pairs_kept", "frontier"}
-    measured = {*_SCORES, "non_null_accuracy", "shortcut"}
+    measured = {*_SCORES, "non_null_accuracy", "shortcut", "seen_share", "unseen_accuracy"}
     kinds = {
         name: "Int64" if name in whole else "float64"
         for name in columns
@@ -240,4 +256,6 @@ def _frame(
     table["error_low"], table["error_high"] = binomial_interval(table["errors"], table["count"])
     dependent = [stored.name for stored in trials if not stored.traits.independent_errors]
     table.loc[table["trial"].isin(dependent), ["error_low", "error_high"]] = math.nan
+    if "solved" in table and table["solved"].isna().any():
+        kinds["solved"] = "boolean"  # It may be empty, and still select rows.
     return table.astype(kinds)

@@ -6,9 +6,11 @@ constant, wherever the Python code kept them, so no edit that changes an example
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import numbers
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -17,10 +19,11 @@ import jax.numpy as jnp
 from atrpp_jax.config.schema import fingerprint
 from atrpp_jax.errors import choose_from
 from atrpp_jax.models import programs
+from atrpp_jax.models.host_draws import draws_while_traced
 from atrpp_jax.tasks import sampled, sampled_pairs
 from atrpp_jax.tasks.base import MAIN_SPLITS, Task
-from atrpp_jax.tasks.config import TaskConfig
-from atrpp_jax.tasks.registry import fresh_task, is_shipped_task, task_class
+from atrpp_jax.tasks.config import SOURCE_FIELDS, TaskConfig
+from atrpp_jax.tasks.registry import fresh_task, is_shipped_task, parse_task, task_class
 
 MAX_VOCABULARY = 2**17
 
@@ -35,13 +38,28 @@ def versioned(config: TaskConfig) -> TaskConfig:
     for split in task.splits:
         _check_split(task, split)
     source, analysis_source = _hashes(task)
-    if _hashes(fresh_task(config, type(task))) != (source, analysis_source):
-        problem = "it draws from NumPy or Python, and so is another task each time"
+    again: list[tuple[str, str]] = []
+    draws = draws_while_traced(
+        lambda: again.extend(map(_hashes, (task, fresh_task(config, type(task)))))
+    )
+    if draws or set(again) != {(source, analysis_source)}:
+        problem = "it draws from NumPy or Python, which happens once for all its examples"
         remedy = (
             "draw examples from `key` with jax.random, and fixed tables from a seeded generator"
         )
         raise sampled.fault(task, f"{problem}; {remedy}")
     return dataclasses.replace(config, source=source, analysis_source=analysis_source)
+
+
+@lru_cache(maxsize=256)
+def version_at_defaults(config: TaskConfig) -> dict[str, str]:
+    """Both hashes with every field at its default, so that any two settings can be compared."""
+    defaults = parse_task({"name": config.name})
+    with contextlib.suppress(Exception):  # Whatever a task raises for defaults that it rejects.
+        hashes = _hashes(fresh_task(defaults, task_class(config.name)))
+        fields = fingerprint(defaults.as_dict())
+        return {"fields": fields, **dict(zip(SOURCE_FIELDS, hashes, strict=True))}
+    return {}
 
 
 def _hashes(task: Task) -> tuple[str, str]:

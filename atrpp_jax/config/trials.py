@@ -39,6 +39,9 @@ class Settings:
         choices=("none", "parameters", "flops"),
     )
     label: str = setting("", "A name for tables and plots.")
+    same_code: str = setting(
+        "", "Vouches for changes to your code, by the hashes that the workdir's refusal gives."
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -40,14 +40,10 @@ def from_features(task: Task, split: str, features: Mapping[str, np.ndarray]) ->
 @lru_cache(maxsize=64)
 def example_shapes(task: Task, split: str = "train") -> Example:
     """One stored example of the split, with a shape and a type in place of each array."""
-
-    def example() -> Example:
-        key = jax.random.key(0)
-        if split == "train":
-            return task.training_example(key, Aids())
-        return select(task.evaluation_batch(key[None], split), 0)
-
-    return jax.eval_shape(example)
+    if split == "train":
+        return jax.eval_shape(lambda: task.training_example(jax.random.key(0), Aids()))
+    example = select(task.examples(split, 0, 1), 0)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)
 
 
 def _name(task: Task, path: Any) -> str:

@@ -11,6 +11,7 @@ from atrpp_jax.config.schema import LARGEST_SEED, setting
 # Raise this with any change to what a component means, or to the way that pairs are drawn.
 PROTOCOL_VERSION = 1
 CERTIFICATE_VERSION = 1
+EVALUATION_VERSION = 2
 
 SOLVED_ACCURACY = 0.9
 SOLVED_ERROR_SHARE = 0.2  # Of the errors that guessing makes. This binds above a floor of a half.

@@ -20,6 +20,8 @@ from atrpp_jax.tasks.examples import ANSWER_KINDS, NON_NULL
 
 Row = Mapping[str, Any]
 
+_ALL_SEEN = "accuracy on unseen examples"  # The name of a score that has none.
+
 
 class Score(NamedTuple):
     """How a model did on some answers."""
@@ -28,6 +30,8 @@ class Score(NamedTuple):
     accuracy: float | None
     floor: float
     answers: int
+    # Above 0, these are a part of the answers, and were the worst of that many such parts.
+    worst_of: int = 0
 
 
 class PairCount(NamedTuple):
@@ -50,20 +54,48 @@ class Verdict(NamedTuple):
 
 
 def scores(evaluation: Row, split: str) -> list[Score]:
-    """The split's score on all its answers, and on the non-NULL ones if some can be NULL."""
-    found = [
-        Score("accuracy", row["accuracy"], row["floor"], row["count"])
-        for row in evaluation.get("splits", ())
-        if row["split"] == split
-    ]
-    kinds = {
-        row["value"]: row
-        for row in evaluation.get("breakdown", ())
-        if (row["split"], row["group"]) == (split, "answer") and row["value"] in ANSWER_KINDS
-    }
-    if kinds:
+    """What `solved` rests on: the split's answers, less those of examples that training has met.
+
+    First comes the score on them all, then that on the non-NULL ones if some can be NULL, and then
+    those on the parts that a mean could hide.
+    """
+    whole = next((row for row in evaluation.get("splits", ()) if row["split"] == split), None)
+    if whole is None:
+        return []
+    parts, name = [row for row in evaluation.get("breakdown", ()) if row["split"] == split], ""
+    if "unseen" in whole:
+        name = (
+            f" on the {100 - 100 * whole['seen_share']:.3g}% of examples that it never trained on"
+        )
+        whole, parts = whole["unseen"], whole["unseen"]["parts"]
+        if not whole["count"]:
+            return [Score(_ALL_SEEN, None, whole["floor"], 0)]
+    found = [Score(f"accuracy{name}", whole["accuracy"], whole["floor"], whole["count"])]
+
+    kinds = {row["value"]: row for row in parts if row["group"] == "answer"}
+    if kinds.keys() & set(ANSWER_KINDS):
         row = kinds.get(NON_NULL, {"accuracy": None, "floor": 0.0, "count": 0})
-        found.append(Score("non-NULL accuracy", row["accuracy"], row["floor"], row["count"]))
+        found.append(Score(f"non-NULL accuracy{name}", row["accuracy"], row["floor"], row["count"]))
+    return found + _weak_parts(whole, parts)
+
+
+def _weak_parts(whole: Row, parts: Sequence[Row]) -> list[Score]:
+    """The most hops, the last positions, and the worst position."""
+    found = []
+    by_hops = [row for row in parts if row["group"] == "hops" and row["value"].isdecimal()]
+    if len(by_hops := [row for row in by_hops if int(row["value"])]) > 1:
+        row = max(by_hops, key=lambda row: int(row["value"]))
+        found.append(Score(f"accuracy at {row['value']} hops", row["accuracy"], 0, row["count"], 1))
+    for row in whole.get("weak_positions", ()):
+        place = "position {last}" if row["first"] == row["last"] else "positions {first} to {last}"
+        accuracy = 1 - row["errors"] / row["count"]
+        name = f"accuracy at {place.format(**row)}"
+        found.append(Score(name, accuracy, 0, row["count"], row["among"]))
+    # An evaluation without those figures may still have a breakdown by position.
+    by_position = [row for row in parts if row["group"] == "position"]
+    for row in by_position[-1:] if "weak_positions" not in whole else ():
+        name = f"accuracy at positions {row['value']}"
+        found.append(Score(name, row["accuracy"], 0, row["count"], 1))
     return found
 
 
@@ -78,12 +110,19 @@ def why_unsolved(found: Sequence[Score]) -> str:
 
     if not found:
         return "it has not been evaluated"
-    for name, accuracy, floor, answers in found:
+    for name, accuracy, floor, answers, worst_of in found:
+        if name == _ALL_SEEN:
+            return "it trained on every example; make the task larger, or hold some out by split"
         if accuracy is None:
             return f"it has no {name}; raise eval.examples"
-        if accuracy < (needed := needed_accuracy(floor)):
+        if worst_of:
+            # The worst of many parts is low by luck too, so it must be too low for that.
+            luck = worst_of * bdtr(round(answers * accuracy), answers, SOLVED_ACCURACY)
+            if accuracy < SOLVED_ACCURACY and (worst_of == 1 or luck < SOLVED_LUCK):
+                return f"its {name} is {accuracy:.3f}, and that needs {SOLVED_ACCURACY:.3f} too"
+        elif accuracy < (needed := needed_accuracy(floor)):
             return f"its {name} is {accuracy:.3f}, and a floor of {floor:.3f} needs {needed:.3f}"
-        if bdtr(round(answers * (1 - accuracy)), answers, 1 - floor) > SOLVED_LUCK:
+        elif bdtr(round(answers * (1 - accuracy)), answers, 1 - floor) > SOLVED_LUCK:
             return (
                 f"guessing could give that {name} on {answers} answers, with a floor of {floor:.3f}"
             )

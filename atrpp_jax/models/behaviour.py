@@ -1,18 +1,19 @@
-"""What a user's mixer does, stored with its trial so that an edit never passes for the old code.
+"""What a user's mixer computes, stored with its trial so that no edit passes for the old code.
 
-Three aspects are recorded: its initial weights, its outputs, and its gradients in training. Each
-has a digest of its traced program, and a sketch of its values on fixed random inputs. The digests
-settle most cases exactly. The values decide when the program was rewritten, by the user or by
-another version of JAX.
+A record has a hash of each program that the mixer traces to: its initial weights, its outputs, and
+its gradients in training. Another hash is other code. A program that calls back into Python, as a
+PyTorch initialiser does, hides that part from its hash, so its values on fixed inputs are kept too.
+
+Hashes change with the width and the options. So a version of the code is named by its hashes as a
+*standard* mixer, in which every setting is at its default. That name is `model.source`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import enum
-import itertools
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -20,34 +21,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from atrpp_jax.config.schema import Values, fingerprint
+from atrpp_jax.errors import bad_value
 from atrpp_jax.models import parameters, programs
 from atrpp_jax.models.backbone import Backbone
+from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.contract import perturbed
+from atrpp_jax.models.host_draws import draws_while_traced
 from atrpp_jax.models.layers import MAPS, training_streams
-from atrpp_jax.models.mixer import Mixer
+from atrpp_jax.models.mixer import Mixer, NamedMixer
+from atrpp_jax.models.registry import is_own
+from atrpp_jax.models.translated import TranslatedMixer
 
 WEIGHTS, OUTPUTS, GRADIENTS = ASPECTS = ("initial weights", "outputs", "gradients")
+# With the trial's options at the standard size, so that trials of two sizes can be compared.
+AT_STANDARD_SIZE = " at the standard size"
 TOLERANCE = 1e-4  # Of an array's size.
 
-_OPTIMIZER = "optimizer"  # Which parameters get Muon and decay. It counts with the gradients.
+_OPTIMIZER = "optimizer"  # How each parameter is stepped, where that is not the usual way.
 _TRAINING = "training"
+_STANDARD_LENGTH, _SHORT = 96, 8
 _SKETCH_SIZE = 8
 _ROW_SCALES = (1.0, 3.0)  # The larger inputs reach more of its clips and gates.
 _LONGEST_GRADIENT = 1024  # A gradient needs far more memory than the outputs.
 
-# JAX's caches of traces are kept apart by the value of this context.
-_tracing_round = jax.make_user_context(default_value=0)
-_ROUNDS = itertools.count(1)
-
-Record = dict[str, Any]  # By mixer and aspect: the digest's fields, and `values`.
-
-
-class Change(enum.IntEnum):
-    """How code differs from what it was, from the least to the most."""
-
-    NONE = 0
-    REWRITTEN = 1  # Another program, with the same values on the fixed inputs.
-    EDITED = 2
+Record = dict[str, Any]  # By mixer and program: the hash `whole`, and any `values`.
 
 
 class Training(NamedTuple):
@@ -60,87 +58,117 @@ class Training(NamedTuple):
 _PLAIN = Training()
 
 
-def record(model: Backbone, training: Training = _PLAIN) -> Record:
-    """Empty if all the model's mixers are shipped ones."""
+def version_of(mixer: NamedMixer, config: ModelConfig) -> str:
+    """Names the code, whatever its size and options. It traces, and compiles nothing.
+
+    A mixer that cannot be built with the default settings is named as `config` has it.
+    """
+    as_given = _probe(mixer.build(config, parent=None), _SHORT, _PLAIN)
+    if (_standard_probe(mixer, config.mixers) or as_given).draws_on_the_host:
+        problem = "this mixer draws from NumPy or Python, so all seeds and steps get one draw"
+        remedy = "use an initialiser's key or self.make_rng('dropout'), or seed a fixed table"
+        raise bad_value("model.name", mixer.name, f"{problem}; {remedy}")
+    probe = _standard_probe(mixer, Values()) or as_given
+    hashes = [probe.digest(aspect).whole for aspect in ASPECTS]
+    return fingerprint([hashes, _optimizer(probe.mixer)])
+
+
+def record(model: Backbone, training: Training = _PLAIN, lengths: Iterable[int] = ()) -> Record:
+    """Empty if all the model's mixers are shipped ones. Code may branch on any of the `lengths`."""
     found = {}
-    for name, mixer in model.own_mixers.items():
-        probe = _probe_of(mixer, model, training)
-        aspects = {
-            aspect: {**probe.digest(aspect)._asdict(), "values": probe.values(aspect)}
-            for aspect in ASPECTS
-        }
-        found[name] = {**aspects, _OPTIMIZER: parameters.overrides(mixer), _TRAINING: [*training]}
+    for named in filter(is_own, model.pattern):
+        mixer, longest = (
+            named.build(model.config, parent=None),
+            max(model.vocabulary.length, _SHORT),
+        )
+        entries = {aspect: _probe(mixer, longest, training).entry(aspect) for aspect in ASPECTS}
+        for length in sorted({*lengths} - {longest}):
+            entries[f"{OUTPUTS} at {length}"] = _probe(mixer, length, _PLAIN).entry(OUTPUTS)
+        if standard := _standard_probe(named, model.config.mixers):
+            entries |= {aspect + AT_STANDARD_SIZE: standard.entry(aspect) for aspect in ASPECTS}
+        found[named.name] = {**entries, _OPTIMIZER: _optimizer(mixer), _TRAINING: [*training]}
     return found
 
 
-def changes(stored: Record, model: Backbone, aspects: Iterable[str] = ASPECTS) -> dict[str, Change]:
-    """How each aspect of the present code differs from its record."""
-    if stored.keys() != model.own_mixers.keys():  # A shipped mixer's name has changed hands.
-        return dict.fromkeys(aspects, Change.EDITED)
-    found = dict.fromkeys(aspects, Change.NONE)
-    for name, mixer in model.own_mixers.items():
-        probe = _probe_of(mixer, model, Training(*stored[name][_TRAINING]))
-        for aspect in found:
-            digest = probe.digest(aspect)._asdict()
-            change = _change(aspect, stored[name][aspect], digest, partial(probe.values, aspect))
-            found[aspect] = max(found[aspect], change)
-        if GRADIENTS in found and stored[name][_OPTIMIZER] != parameters.overrides(mixer):
-            found[GRADIENTS] = Change.EDITED
+def differences(stored: Record, present: Record) -> list[str]:
+    """The programs in which two records of one model differ, of those that a trial runs."""
+    if stored.keys() != present.keys():  # A shipped mixer's name has changed hands.
+        return list(ASPECTS)
+    found = []
+    for name, ours in stored.items():
+        theirs = present[name]
+        found += [
+            program
+            for program in sorted(ours.keys() & theirs.keys() - {_TRAINING})
+            if not program.endswith(AT_STANDARD_SIZE) and not agree(ours[program], theirs[program])
+        ]
     return found
 
 
-def agree(first: Record, second: Record) -> bool:
-    """Whether two records of one model come from code that does the same."""
-    if first.keys() != second.keys():
+def by_program(stored: Record, settings: Hashable, options: Hashable) -> dict[Hashable, Any]:
+    """Its entries, under keys that two records share wherever the same code would give the same."""
+    return {
+        (
+            mixer,
+            name,
+            options if name.endswith(AT_STANDARD_SIZE) else settings,
+            tuple(entries[_TRAINING]) if name == GRADIENTS else (),
+        ): entry
+        for mixer, entries in stored.items()
+        for name, entry in entries.items()
+        if name != _TRAINING
+    }
+
+
+def agree(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether two entries of records are of the same program."""
+    if "whole" not in first or "whole" not in second:
+        return first == second
+    if first["whole"] != second["whole"]:
         return False
-    for name in first:
-        if first[name][_OPTIMIZER] != second[name][_OPTIMIZER]:
-            return False
-        trained_alike = first[name][_TRAINING] == second[name][_TRAINING]
-        for aspect in ASPECTS if trained_alike else (WEIGHTS, OUTPUTS):
-            ours, theirs = first[name][aspect], second[name][aspect]
-            if _change(aspect, ours, theirs, partial(theirs.get, "values")) == Change.EDITED:
-                return False
-    return True
+    return not ("values" in first and "values" in second) or _are_close(
+        first["values"], second["values"]
+    )
 
 
 def present_outputs(model: Backbone) -> list[programs.Digest]:
     """Traced anew on every call, to notice a constant that is edited in a live notebook."""
-    with _tracing_round(next(_ROUNDS)):
-        probes = [_probe_of(mixer, model, _PLAIN) for mixer in model.own_mixers.values()]
-        return [probe.digest(OUTPUTS) for probe in probes]
+    length = max(model.vocabulary.length, _SHORT)
+    with programs.traced_afresh():
+        return [_probe(mixer, length, _PLAIN).trace(OUTPUTS) for mixer in model.own_mixers.values()]
 
 
-def _change(
-    aspect: str, before: Mapping[str, Any], now: Mapping[str, Any], values: Callable[[], Any]
-) -> Change:
-    """`values` may need compiling, so it is called only if the digests cannot tell."""
-    if before["whole"] == now["whole"] and now["is_complete"]:
-        return Change.NONE
-    if before["operations"] == now["operations"] and before["scalars"] != now["scalars"]:
-        return Change.EDITED  # A constant has changed, however little that shows on our inputs.
-    change = _change_of_values(before["values"], values())
-    # An initialiser that calls back, as PyTorch's do, has no other inputs on which to differ.
-    if aspect == WEIGHTS and before["whole"] == now["whole"] and change == Change.REWRITTEN:
-        return Change.NONE
-    return change
+def _optimizer(mixer: Mixer) -> dict[str, Any]:
+    found: dict[str, Any] = parameters.overrides(mixer)
+    if paths := parameters.complex_paths(mixer):
+        found["complex"] = paths
+    return found
 
 
-def _change_of_values(before: Mapping[str, Any], now: Mapping[str, Any]) -> Change:
-    if before.keys() != now.keys():
-        return Change.EDITED
-    old, new = (np.array([values[name] for name in before], float) for values in (before, now))
+def _are_close(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    if first.keys() != second.keys():
+        return False
+    old, new = (np.array([values[name] for name in first], float) for values in (first, second))
     sizes, errors = np.linalg.norm(old, axis=-1), np.linalg.norm(new - old, axis=-1)
     # A gradient that is 0 but for rounding is held to the size of the others.
-    close = errors <= TOLERANCE * np.maximum(sizes, 0.01 * np.max(sizes, initial=0))
-    return Change.REWRITTEN if close.all() else Change.EDITED
+    return bool((errors <= TOLERANCE * np.maximum(sizes, 0.01 * np.max(sizes, initial=0))).all())
 
 
-def _probe_of(mixer: Mixer, model: Backbone, training: Training) -> _Probe:
-    return _probe(mixer, max(model.vocabulary.length, 8), training)
+@lru_cache(maxsize=256)
+def _standard_probe(mixer: NamedMixer, options: Values) -> _Probe | None:
+    """None if the mixer cannot be built at the default size."""
+    own_options = Values({name: options[name] for name in options if name == mixer.name})
+    config = ModelConfig(name=mixer.name, mixers=own_options)
+    for length in (_STANDARD_LENGTH, _SHORT):
+        with contextlib.suppress(Exception):  # Whatever a mixer raises at a size that it rejects.
+            probe = _probe(mixer.build(config, parent=None), length, _PLAIN)
+            for aspect in ASPECTS:
+                probe.digest(aspect)
+            return probe
+    return None
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=256)
 def _probe(mixer: Mixer, length: int, training: Training) -> _Probe:
     return _Probe(mixer, length, training)
 
@@ -152,39 +180,54 @@ class _Probe:
     mixer: Mixer
     length: int
     training: Training
-    _values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _digests: dict[str, programs.Digest] = dataclasses.field(default_factory=dict)
+    _entries: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def trace(self, aspect: str) -> programs.Digest:
+        """The hash of the aspect's program."""
+        x = jax.ShapeDtypeStruct(self._shape, np.float32)
+        weights = jax.eval_shape(lambda x: self._initial_weights(None, x), x)
+        with jax.default_matmul_precision("default"):  # So that a precision of its own shows.
+            return programs.digest(self._function(aspect), weights, x)
 
     def digest(self, aspect: str) -> programs.Digest:
-        """Hashes of the aspect's traced program."""
-        weights = jax.eval_shape(lambda x: self._initial_weights(None, x), self._inputs)
-        with jax.default_matmul_precision("default"):  # So that a precision of its own shows.
-            return programs.digest(self._function(aspect), weights, self._inputs)
+        """The same, traced once."""
+        if aspect not in self._digests:
+            self._digests[aspect] = self.trace(aspect)
+        return self._digests[aspect]
 
-    def values(self, aspect: str) -> dict[str, list[float]]:
+    def entry(self, aspect: str) -> dict[str, Any]:
+        """What a record holds of the aspect."""
+        if aspect not in self._entries:
+            whole, is_complete = self.digest(aspect)
+            values = {} if is_complete else {"values": self._values(aspect)}
+            self._entries[aspect] = {"whole": whole, **values}
+        return self._entries[aspect]
+
+    @cached_property
+    def draws_on_the_host(self) -> bool:
+        """A PyTorch module draws its weights there by design, from the trial's seed."""
+        if isinstance(self.mixer, TranslatedMixer):
+            return False
+        self.digest(GRADIENTS)
+        return draws_while_traced(lambda: self.trace(GRADIENTS))
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return len(_ROW_SCALES), self.length, self.mixer.config.width
+
+    def _values(self, aspect: str) -> dict[str, list[float]]:
         """A sketch of each array of the aspect, by its path."""
-        if aspect not in self._values:
-            arrays = self._start
-            if aspect != WEIGHTS:
-                arrays = self._run(aspect, perturbed(self._start, np.random.RandomState(1)))
-            self._values[aspect] = {
-                parameters.path_text(path): _sketch(array)
-                for path, array in jax.tree.leaves_with_path(arrays)
-            }
-        return self._values[aspect]
-
-    @cached_property
-    def _inputs(self) -> np.ndarray:
-        shape = (len(_ROW_SCALES), self.length, self.mixer.config.width)
-        rows = np.random.RandomState(0).randn(*shape) * np.reshape(_ROW_SCALES, (-1, 1, 1))
-        return rows.astype(np.float32)
-
-    @cached_property
-    def _start(self) -> Any:
-        return self._run(WEIGHTS, None)
+        arrays = self._run(WEIGHTS, None)
+        if aspect != WEIGHTS:
+            arrays = self._run(aspect, perturbed(arrays, np.random.RandomState(1)))
+        leaves = jax.tree.leaves_with_path(arrays)
+        return {parameters.path_text(path): _sketch(array) for path, array in leaves}
 
     def _run(self, aspect: str, weights: Any) -> Any:
+        x = np.random.RandomState(0).randn(*self._shape) * np.reshape(_ROW_SCALES, (-1, 1, 1))
         with jax.default_matmul_precision("highest"):
-            return jax.device_get(jax.jit(self._function(aspect))(weights, self._inputs))
+            return jax.device_get(jax.jit(self._function(aspect))(weights, x.astype(np.float32)))
 
     def _function(self, aspect: str) -> Callable[[Any, Any], Any]:
         functions = {
@@ -221,7 +264,7 @@ class _Probe:
 
 def _sketch(array: np.ndarray) -> list[float]:
     """A few random projections, which keep the distance between two arrays roughly as it is."""
-    entries = np.asarray(array, np.float64).ravel()
+    entries = np.ravel([array.real, array.imag] if np.iscomplexobj(array) else array).astype(float)
     weighted = entries * np.random.RandomState(2).randn(len(entries))
     sums = np.bincount(np.arange(len(entries)) % _SKETCH_SIZE, weighted, _SKETCH_SIZE)
     return [float(f"{total:.7g}") for total in sums]

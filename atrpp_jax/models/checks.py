@@ -10,18 +10,14 @@ from atrpp_jax.config import schema
 from atrpp_jax.config.options import SHARED, checked_options
 from atrpp_jax.config.schema import Values
 from atrpp_jax.errors import InputError, bad_value, choose_from
-from atrpp_jax.models import modes, parameters
+from atrpp_jax.models import behaviour, modes, parameters
 from atrpp_jax.models.config import CANON_PLACES, CircuitConfig, ModelConfig
 from atrpp_jax.models.mixer import NamedMixer, check_heads, mixer_options
 from atrpp_jax.models.mixers.attention import Attention
 from atrpp_jax.models.mixers.forgetting_attention import ForgettingAttention
 from atrpp_jax.models.registry import MIXERS, is_own, named_mixers
-from atrpp_jax.models.source import source_hash
 
 MAX_BLOCK_WEIGHTS = 2**28  # Of layers * width**2: about three billion parameters.
-
-# Format 1 trained with a mixer's own dropout off, so its trials must not pass for these.
-WITH_DROPOUT = "-with-dropout"
 
 _ATTENTION_FIELDS = (
     "rope_base",
@@ -173,5 +169,4 @@ def _source(mixer: NamedMixer, config: ModelConfig) -> str:
     built = mixer.build(config, parent=None)
     modes.check_needs(mixer.name, built)
     parameters.check_rules(mixer.name, built)
-    mark = WITH_DROPOUT if modes.has_own_dropout(built) else ""
-    return source_hash(MIXERS[mixer.name]) + mark
+    return behaviour.version_of(mixer, config)

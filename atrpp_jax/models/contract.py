@@ -17,6 +17,7 @@ from atrpp_jax.models.translated import TranslatedMixer
 
 _BATCH = 3
 TOLERANCE = 1e-3  # Of the largest output.
+_LOUD, _TOLERANCE_WHEN_LOUD = 32, 0.1  # An FFT spreads the rounding of large inputs everywhere.
 
 
 def check_contracts(model: Backbone, length: int) -> None:
@@ -58,6 +59,16 @@ def find_breach(mixer: Mixer, length: int) -> str | None:
         changed = np.concatenate([x[:, :cut], other[:, cut:]], 1)
         if differs(np.asarray(run(variables, changed, None)[0])[:, :cut], whole[:, :cut]):
             return f"is not causal: tokens from {cut} on change earlier outputs; mask the future"
+    # A finite mask, such as -20, hides the future only while the scores are small.
+    cut = length // 2
+    loud = np.asarray(
+        run(variables, np.concatenate([x[:, :cut], _LOUD * other[:, cut:]], 1), None)[0]
+    )
+    if (
+        np.nan_to_num(abs(loud - whole)[:, :cut], posinf=0)
+        > _TOLERANCE_WHEN_LOUD * abs(whole).max()
+    ).any():
+        return f"is not causal: large tokens from {cut} on change earlier outputs; mask with -inf"
     if differs(run(variables, np.concatenate([x[:1], other[1:]]), None)[0][0], whole[0]):
         return "mixes the rows of a batch; treat each alone"
     if any(np.shape(leaf)[:1] != (_BATCH,) for leaf in jax.tree.leaves(carry)):
@@ -80,7 +91,11 @@ def find_breach(mixer: Mixer, length: int) -> str | None:
 
 def perturbed(params: Any, random: np.random.RandomState) -> Any:
     """With a little noise, since a weight that starts at zero would hide what it multiplies."""
-    return jax.tree.map(
-        lambda leaf: (np.asarray(leaf) + 0.02 * random.randn(*leaf.shape)).astype(leaf.dtype),
-        params,
-    )
+
+    def with_noise(leaf: Any) -> np.ndarray:
+        noise = random.randn(*leaf.shape)
+        if np.iscomplexobj(leaf):
+            noise = noise + 1j * random.randn(*leaf.shape)
+        return (np.asarray(leaf) + 0.02 * noise).astype(leaf.dtype)
+
+    return jax.tree.map(with_noise, params)

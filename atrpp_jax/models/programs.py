@@ -7,22 +7,31 @@ no names, comments or identity modules.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import re
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
+# JAX's caches of traces are kept apart by the value of this context.
+_tracing_round = jax.make_user_context(default_value=0)
+_ROUNDS = itertools.count(1)
+
 
 class Digest(NamedTuple):
-    """Hashes of a traced program. Complete ones with the same `whole` compute the same."""
+    """The hash of a traced program. Complete ones with the same `whole` compute the same."""
 
     whole: str
-    operations: str  # All but its scalar constants.
-    scalars: str  # Those alone, in any order.
     is_complete: bool  # False if it calls back into Python, which no trace can see.
+
+
+def traced_afresh() -> AbstractContextManager[Any]:
+    """Within this, a jitted helper or a loop's body runs again, though JAX has traced it before."""
+    return _tracing_round(next(_ROUNDS))
 
 
 def digest(function: Callable[..., Any], *arguments: Any) -> Digest:
@@ -36,8 +45,6 @@ def digest(function: Callable[..., Any], *arguments: Any) -> Digest:
     text.add_program(program)
     return Digest(
         whole=_hash(text.operations + text.scalars),
-        operations=_hash(text.operations),
-        scalars=_hash(sorted(text.scalars)),
         is_complete=not any(line.endswith("_callback") for line in text.operations),
     )
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 
 from atrpp_jax.interventions import measurement, signature, verdict
 from atrpp_jax.interventions.certificate.measuring import measure_certificate
@@ -16,10 +17,21 @@ from atrpp_jax.interventions.patchers import patcher
 from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.progress import progress_bar
+from atrpp_jax.running import training_data
+from atrpp_jax.storage.workdir import Row
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.config import EvalConfig
-from atrpp_jax.training.evaluation import Batches, evaluate, evaluate_rungs
+from atrpp_jax.tasks.examples import Example
+from atrpp_jax.training.evaluation import (
+    Batches,
+    Seen,
+    evaluate,
+    evaluate_rungs,
+    evaluated_examples,
+)
+from atrpp_jax.training.overlap import find_seen
 from atrpp_jax.training.prediction import predictor
+from atrpp_jax.training.trained_contract import check_trained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,16 +44,39 @@ class Analyses:
     title: str
     check_stop: Callable[[], None] = dataclasses.field(default=lambda: None)
 
-    def evaluation(self, config: EvalConfig, batches: Batches | None = None) -> dict[str, Any]:
-        """The scores on each split. `batches` gives stored examples, in place of sampled ones."""
+    def seen_examples(
+        self,
+        config: EvalConfig,
+        batches: Batches | None,
+        training: Sequence[Row],
+        folder: epath.Path,
+    ) -> Seen:
+        """Which evaluation examples the runs of `training_data.training_so_far` have met."""
+        total = training_data.example_count(training)
+        title = f"{self.title}, compare with training"
+        with progress_bar(title, total, "example", self.check_stop) as advance:
+
+            def trained() -> Iterator[Example]:
+                for batch in training_data.training_batches(training, folder):
+                    advance(len(batch.tokens))
+                    yield batch
+
+            return find_seen(self.task, evaluated_examples(self.task, config, batches), trained())
+
+    def evaluation(self, config: EvalConfig, batches: Batches | None, seen: Seen) -> dict[str, Any]:
+        """The scores on each split. `batches` gives stored examples, in place of sampled ones.
+
+        It raises a BreachError for a mixer that has learned to break its contract.
+        """
         task = self.task
+        check_trained(task, self.model, self.params)
         predict = predictor(self.model, self.params, task.feeds_back)
         total = sum(task.evaluation_count(split, config) for split in task.splits)
         total += len(task.rung_tasks) * config.examples
         with progress_bar(f"{self.title}, evaluate", total, "example", self.check_stop) as advance:
-            scores = evaluate(task, predict, config, batches, advance)
+            scores = evaluate(task, predict, config, batches, advance, seen)
             if task.ladder:
-                scores["rungs"] = evaluate_rungs(task.ladder, predict, config, advance)
+                scores["rungs"] = evaluate_rungs(task.ladder, predict, config, advance, seen)
         return {"settings": dataclasses.asdict(config), **scores}
 
     def signature(

@@ -1,8 +1,10 @@
-"""Decides whether stored trials of a user's mixer were made by the code that is registered now.
+"""Decides whether stored trials of a user's mixer or task were made by the code that is here now.
 
-`model.source` names a version of the code, and is part of a trial's identity. It starts as a hash
-of the mixer's text, which can miss an edit or count a harmless one. So where a workdir holds trials
-of the same model, their recorded behaviour has the last word on that name.
+`model.source` and `task.source` name a version of that code, and are part of a trial's identity.
+Code that traces to another program is another version. A new JAX or a tidying of the code can do
+that too, and no test on random inputs can tell those from an edit, so only the user can vouch for
+it. They do so by putting a *change* in `same_code`: a hash of the old programs and the new ones,
+which therefore covers no later edit.
 """
 
 from __future__ import annotations
@@ -10,114 +12,123 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from etils import epath
 
+from atrpp_jax.config import schema
 from atrpp_jax.config.trials import Trial
 from atrpp_jax.errors import InputError
-from atrpp_jax.models import behaviour
-from atrpp_jax.models.behaviour import Change
+from atrpp_jax.models import behaviour, modes
 from atrpp_jax.models.checks import checked_model
+from atrpp_jax.running.description import describe_code
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.tasks.registry import make_task
 
-
-def with_code_versions(trials: Sequence[Trial], stored: Mapping[epath.Path, Trial]) -> list[Trial]:
-    """The trials, each with the `model.source` of stored ones only if its code does as theirs."""
-    present = {_without_source(trial): trial for trial in trials if trial.model.source}
-    names = {trial.model.name for trial in present.values()}
-    folders = collections.defaultdict(list)  # By a model, and a version of its code.
-    for folder, trial in stored.items():
-        if trial.model.source and trial.model.name in names:
-            folders[_without_source(trial), trial.model.source].append(folder)
-
-    @cache
-    def is_unchanged(model: Any, source: str) -> bool:
-        members = folders[model, source]
-        trial = present.get(model) or _under_present_code(stored[members[0]])
-        return bool(trial and is_current(trial, [TrialRun.open(folder) for folder in members]))
-
-    @cache
-    def source_of_new_model(name: str, text: str) -> str:
-        """A stored version's, only if every model of that version is unchanged, in use or not."""
-        models = collections.defaultdict(list)
-        for (model, source), members in folders.items():
-            if stored[members[0]].model.name == name:
-                models[source].append(model)
-        numbered = (f"{text}.{number}" for number in itertools.count(2))
-        return next(
-            source
-            for source in itertools.chain(list(models), [text], numbered)
-            if all(is_unchanged(model, source) for model in models[source])
-        )
-
-    versions = collections.defaultdict(list)
-    for model, source in folders:
-        versions[model].append(source)
-
-    def source_of(trial: Trial) -> str:
-        model = _without_source(trial)
-        kept = (source for source in versions[model] if is_unchanged(model, source))
-        return next(kept, None) or source_of_new_model(trial.model.name, trial.model.source)
-
-    return [
-        _with_source(trial, source_of(trial)) if trial.model.source else trial for trial in trials
-    ]
+_SURELY_EDITED = "edited"  # A change for which nobody can vouch.
 
 
-def is_current(trial: Trial, runs: Sequence[TrialRun]) -> bool:
-    """Whether the present code does as that of these runs, which share a model and a version."""
-    records: list[behaviour.Record] = []
-    for run in runs:
-        if "code" in run.record and run.record["code"] not in records:
-            records.append(run.record["code"])
-    if not records:
-        return _is_current_without_record(trial, runs)
-    model = trial.assembly.model
-    change = max(max(behaviour.changes(record, model).values()) for record in records)
-    if change == Change.REWRITTEN:
-        warnings.warn(
-            f"{trial.model.name} is another program than when it was trained, with the same "
-            "initial weights, outputs and gradients on random inputs, so its trials are kept. If "
-            "the edit matters on other inputs, use a new workdir",
-            stacklevel=2,
-        )
-    return change != Change.EDITED
+class CodeVersions:
+    """The versions of users' code in some stored trials."""
+
+    def __init__(self, stored: Mapping[epath.Path, Trial]) -> None:
+        self._stored = stored
+        # By a model's name and version, and then by its settings and task.
+        self._folders: Any = collections.defaultdict(lambda: collections.defaultdict(list))
+        for folder, trial in stored.items():
+            if trial.model.source:
+                self._folders[trial.model.name, trial.model.source][_settings(trial)].append(folder)
+        self._task_sources: Any = collections.defaultdict(dict)  # By a task's name and fields.
+        for task in (trial.task for trial in stored.values() if trial.task.source):
+            self._task_sources[task.name, task.options][task.source] = None
+        self._changes: dict[Any, str] = {}
+        self._unvouched: dict[str, None] = {}
+
+    def named(self, trial: Trial) -> Trial:
+        """The trial, with the `source` of stored ones wherever its code is theirs."""
+        if trial.task.source:
+            trial = schema.replaced(trial, {"task.source": self._task_source(trial)})
+        if trial.model.source:
+            trial = schema.replaced(trial, {"model.source": self._model_source(trial)})
+        return trial
+
+    def has_code_of(self, trial: Trial, other: Trial) -> bool:
+        """Whether the trial's mixers are still those of a stored one."""
+        return self._is_kept(trial, other.model.source, _settings(other))
+
+    @property
+    def how_to_vouch(self) -> str:
+        """The end of a remedy, for the changes that have been met so far."""
+        if not self._unvouched:
+            return ""
+        flag = f"--config.same_code={','.join(self._unvouched)}"
+        return f", or if the code computes what it did, keep its trials with {flag}"
+
+    def _task_source(self, trial: Trial) -> str:
+        task = trial.task
+        alike = self._task_sources[task.name, task.options]
+        if task.source in alike:
+            return task.source
+        changes = {source: schema.fingerprint([source, task.source]) for source in alike}
+        return next((old for old in changes if self._is_vouched(trial, changes[old])), task.source)
+
+    def _model_source(self, trial: Trial) -> str:
+        name, settings = trial.model.name, _settings(trial)
+        versions = [source for other_name, source in self._folders if other_name == name]
+        for source in versions:
+            if settings in self._folders[name, source] and self._is_kept(trial, source, settings):
+                return source
+        # New settings join a stored version only if all its models are unchanged, in use or not.
+        for source in versions:
+            if all(self._is_kept(trial, source, other) for other in self._folders[name, source]):
+                return source
+        # An edit that the default settings never reach leaves the name as it was.
+        numbered = (f"{trial.model.source}.{number}" for number in itertools.count(2))
+        names = itertools.chain([trial.model.source], numbered)
+        return next(source for source in names if source not in versions)
+
+    def _is_kept(self, trial: Trial, source: str, settings: Any) -> bool:
+        version = trial.model.name, source
+        change = self._change(version, settings)
+        if change in ("", _SURELY_EDITED):
+            return not change
+        changes = {self._change(version, other) for other in self._folders[version]}
+        return self._is_vouched(trial, schema.fingerprint(sorted(changes - {""})))
+
+    def _is_vouched(self, trial: Trial, change: str) -> bool:
+        if change not in trial.same_code:
+            self._unvouched[change] = None
+        return change in trial.same_code
+
+    def _change(self, version: tuple[str, str], settings: Any) -> str:
+        if (version, settings) not in self._changes:
+            self._changes[version, settings] = self._change_since(self._folders[version][settings])
+        return self._changes[version, settings]
+
+    def _change_since(self, folders: Sequence[epath.Path]) -> str:
+        """How the code of one model has changed since these trials of it. Empty if it has not."""
+        try:
+            make_task(self._stored[folders[0]].task)
+            checked_model(self._stored[folders[0]].model)
+        except InputError:  # Its settings no longer fit the code.
+            return _SURELY_EDITED
+        changes = set()
+        for run in map(TrialRun.open, folders):
+            present, stored = describe_code(run.trial), run.record.get("code")
+            if stored and not behaviour.differences(stored, present):
+                continue
+            if not present or (not stored and _contradicts_format_1(run)):
+                return _SURELY_EDITED
+            changes.add(schema.fingerprint([run.trial.model.source, present]))
+        return schema.fingerprint(sorted(changes)) if changes else ""
 
 
-def _is_current_without_record(trial: Trial, runs: Sequence[TrialRun]) -> bool:
-    """Format 1 kept the hash of the text, and weights that should still give their stored loss."""
-    if runs[0].trial.model.source != trial.model.source:
-        return False
-    answers = (run.weights_give_stored_loss() for run in runs)
-    weights_agree = next((answer for answer in answers if answer is not None), None)
-    if weights_agree is False:
-        return False
-    unseen = "its initialisers or gradients" if weights_agree else "its constants or imported code"
-    warnings.warn(
-        f"the trials of {trial.model.name} are of format 1, so an edit to {unseen} may go unseen; "
-        "after one, use a new workdir",
-        stacklevel=2,
-    )
-    return True
+def _contradicts_format_1(run: TrialRun) -> bool:
+    """It has no record of the code, and it trained with a mixer's own dropout off."""
+    has_dropout = any(map(modes.has_own_dropout, run.model.own_mixers.values()))
+    return has_dropout or run.weights_give_stored_loss() is False
 
 
-def _under_present_code(trial: Trial) -> Trial | None:
-    """A stored trial as it would be resolved now. None if its settings no longer fit the code."""
-    try:
-        make_task(trial.task)
-        return _with_source(trial, checked_model(trial.model).source)
-    except InputError:
-        return None
-
-
-def _without_source(trial: Trial) -> Any:
+def _settings(trial: Trial) -> Any:
     return *trial.task.training_fields.items(), dataclasses.replace(trial.model, source="")
-
-
-def _with_source(trial: Trial, source: str) -> Trial:
-    return dataclasses.replace(trial, model=dataclasses.replace(trial.model, source=source))

@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import jax
 
 import atrpp_jax
-from atrpp_jax import storage
+from atrpp_jax.config import own_tasks
 from atrpp_jax.config.trials import Trial
 from atrpp_jax.models import behaviour, costs
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.models.translated import hides_its_state
-from atrpp_jax.tasks.base import Task
-from atrpp_jax.tasks.curriculum import Aids
-from atrpp_jax.tasks.examples import key_batches
 from atrpp_jax.tasks.ladder import Rung
 from atrpp_jax.tasks.registry import make_task, traits_of
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_ROWS_HASHED = 1024
 
 
 def describe_task(trial: Trial) -> dict[str, Any]:
@@ -43,7 +39,8 @@ def describe_task(trial: Trial) -> dict[str, Any]:
     if plain.shortcut:
         description["shortcut"] = plain.shortcut
     if trial.task.source:
-        description |= {"vocabulary": task.token_names(), "rows": rows_hash(plain)}
+        description["vocabulary"] = task.token_names()
+        description["at_defaults"] = own_tasks.version_at_defaults(trial.task)
     return description
 
 
@@ -65,12 +62,15 @@ def describe_model(trial: Trial) -> dict[str, Any]:
         rungs = [_describe_rung(rung, model) for rung in task.ladder.rungs]
         description["ladder"] = {"unit": task.ladder.unit, "rungs": rungs}
     if trial.model.source:
-        train = trial.train
-        training = behaviour.Training(
-            train.precision == "bfloat16", train.sharpening.kind != "none"
-        )
-        description["code"] = behaviour.record(model, training)
+        description["code"] = describe_code(trial)
     return description
+
+
+def describe_code(trial: Trial) -> behaviour.Record:
+    """What the user's mixers compute in this trial, as they are registered now."""
+    (task, model, _), train = trial.assembly, trial.train
+    training = behaviour.Training(train.precision == "bfloat16", train.sharpening.kind != "none")
+    return behaviour.record(model, training, map(task.sequence_length, task.splits))
 
 
 def _describe_rung(rung: Rung, model: Backbone) -> dict[str, Any]:
@@ -94,16 +94,3 @@ def versions() -> dict[str, str]:
         **{name: importlib.metadata.version(name) for name in _LIBRARIES},
         "devices": f"{jax.device_count()} x {jax.local_devices()[0].device_kind}",
     }
-
-
-@lru_cache(maxsize=64)
-def rows_hash(task: Task) -> str:
-    """Of some examples that training meets. Unlike a program's hash, it outlives a new JAX."""
-    batches = [task.examples(split, 0, _ROWS_HASHED) for split in ("train", "validation")]
-    if task.has_aids:
-        hinted = jax.jit(jax.vmap(lambda key: task.training_example(key, Aids(hint_rate=0.5))))
-        batches += [
-            jax.device_get(hinted(keys)) for keys, _ in key_batches(0, "hints", _ROWS_HASHED)
-        ]
-    rows = b"".join(batch.tokens.tobytes() + batch.targets.tobytes() for batch in batches)
-    return storage.checksum(rows + " ".join(task.token_names()).encode())[:12]

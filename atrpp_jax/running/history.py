@@ -24,7 +24,11 @@ if TYPE_CHECKING:
 
 
 def over_training(
-    folder: str | os.PathLike[str], steps: Sequence[int] | None = None, pairs: int | None = None
+    folder: str | os.PathLike[str],
+    steps: Sequence[int] | None = None,
+    pairs: int | None = None,
+    *,
+    same_code: bool = False,
 ) -> pd.DataFrame:
     """Measures Sig and the certificate at a trial's checkpoints. `plots.over_training` draws them.
 
@@ -35,6 +39,7 @@ def over_training(
         `train.keep_log_spaced`, or it has only its last two checkpoints.
       steps: Some of its stored steps. None: all.
       pairs: For each corruption. None: the trial's `signature.pairs`, or 128 if that is 0.
+      same_code: As in `load_model`.
 
     Returns:
       A row for each step, with its `accuracy` on `test`, `solved`, `mechanism`, `binding`, `store`,
@@ -57,13 +62,15 @@ def over_training(
     count = pairs or trial.signature.pairs or SignatureConfig.pairs
     settings = {**dataclasses.asdict(trial.signature), "pairs": count, "screening": False}
     config = schema.parse(SignatureConfig, settings, "signature")
-    opened.check_code()
+    if not same_code:
+        opened.check_code()
 
-    rows = []
+    rows, seen, scored_on = [], None, dataclasses.replace(trial.eval, file="")
     for number, step in enumerate(sorted(set(wanted)), 1):
         title = f"{run.title}, step {step}"
         analyses = Analyses(run.task, run.model, opened.params_at(int(step)), title)
-        evaluation = analyses.evaluation(dataclasses.replace(trial.eval, file=""))
+        seen = seen or analyses.seen_examples(scored_on, None, run.training_so_far, run.folder)
+        evaluation = analyses.evaluation(scored_on, None, seen)
         signature, _ = analyses.signature(config, ())
         figures = _figures(
             evaluation, signature, analyses.certificate(config, evaluation), run.task.has_anchors
@@ -78,7 +85,7 @@ def _figures(evaluation: Any, signature: Any, measured: Any, has_anchors: bool) 
     solved = not verdict.why_unsolved(test)
     as_stored = json.loads(storage.to_json(signature))  # With null for NaN.
     figures = {
-        "accuracy": test[0].accuracy,
+        "accuracy": next(row["accuracy"] for row in evaluation["splits"] if row["split"] == "test"),
         "solved": solved,
         "mechanism": verdict.stored_verdict(evaluation, as_stored).mechanism if has_anchors else "",
         **(certificate.answers if solved else dict.fromkeys(ANSWERS, "")),

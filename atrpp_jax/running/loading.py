@@ -17,8 +17,8 @@ from atrpp_jax.config.trials import Trial, stored_trial
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models import behaviour
 from atrpp_jax.models.backbone import Params
-from atrpp_jax.models.checks import WITH_DROPOUT, present_source
-from atrpp_jax.running.description import rows_hash
+from atrpp_jax.models.checks import present_source
+from atrpp_jax.running.description import describe_code, versions
 from atrpp_jax.running.trained import TrainedModel
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage import workdir
@@ -28,13 +28,16 @@ from atrpp_jax.training.checkpoints import Checkpoints
 _MOST_STEPS_LISTED = 24
 
 
-def load_model(folder: str | os.PathLike[str], step: int | None = None) -> TrainedModel:
+def load_model(
+    folder: str | os.PathLike[str], step: int | None = None, *, same_code: bool = False
+) -> TrainedModel:
     """A trial's model, to inspect and to patch. Register any mixer or task of your own first.
 
     Args:
       folder: The trial's folder, `WORKDIR/trials/NAME`, as `Results.folders` gives it.
       step: That of a stored checkpoint, even of an unfinished trial. `train.keep_every` and
         `train.keep_log_spaced` say which are kept. None: the end of training.
+      same_code: Vouches that your mixer computes what it did, though it is another program now.
     """
     opened = OpenedTrial(folder)
     run = opened.run
@@ -43,7 +46,8 @@ def load_model(folder: str | os.PathLike[str], step: int | None = None) -> Train
     elif run.needs_training:
         remedy = "this trial has not finished training; run it first"
         raise bad_value("folder", str(run.folder), remedy)
-    opened.check_code()
+    if not same_code:
+        opened.check_code()
     params = run.params if step is None else opened.params_at(int(step))
     last = run.record.get("training", {}).get("steps", 0)
     return TrainedModel(
@@ -82,8 +86,11 @@ class OpenedTrial:
 
     def check_code(self) -> None:
         """Refuses a user's mixer that no longer computes what it did in training."""
-        if self._source and not _computes_as_in_training(self.run, self._source):
-            remedy = "its code has changed since training; register the code that it had then"
+        if self._source and not _computes_as_in_training(self.run):
+            remedy = (
+                "its code has changed since training; register the code that it had then, or if "
+                "it computes the same pass same_code=True"
+            )
             raise bad_value("model.name", self.run.trial.model.name, remedy)
 
     def params_at(self, step: int) -> Params:
@@ -113,26 +120,22 @@ def _with_present_task(trial: Trial, record: workdir.Row) -> Trial:
     if task.token_names() != stored["vocabulary"][: len(stored["vocabulary"]) - memory_tokens]:
         remedy = "its vocabulary has changed since training; register the code that it had then"
         raise bad_value("task.name", trial.task.name, remedy)
-    if present.task.source != trial.task.source and rows_hash(task) != stored["rows"]:
+    if present.task.source != trial.task.source:
         warnings.warn(
-            f"the task {trial.task.name} has changed since training, and examples and pairs come "
-            "from its present code",
+            f"the task {trial.task.name} is another program than in training, and examples and "
+            "pairs come from its present code",
             stacklevel=4,
         )
     return present
 
 
-def _computes_as_in_training(run: TrialRun, source: str) -> bool:
+def _computes_as_in_training(run: TrialRun) -> bool:
     """Its initialisers and gradients no longer matter."""
-    if "code" not in run.record:  # Format 1.
-        answer = run.weights_give_stored_loss()
-        has_its_text = source.replace(WITH_DROPOUT, "") == run.trial.model.source
-        return has_its_text if answer is None else answer
-    (change,) = behaviour.changes(run.record["code"], run.model, [behaviour.OUTPUTS]).values()
-    if change == behaviour.Change.REWRITTEN:
-        warnings.warn(
-            f"{run.trial.model.name} is another program than when it was trained, with the same "
-            "outputs on random inputs",
-            stacklevel=4,
-        )
-    return change != behaviour.Change.EDITED
+    if stored := run.record.get("code"):
+        changed = behaviour.differences(stored, describe_code(run.trial))
+        if not any(name.startswith(behaviour.OUTPUTS) for name in changed):
+            return True
+        if all(run.record["versions"][name] == versions()[name] for name in ("jax", "flax")):
+            return False
+    # Other libraries trace the same code to other programs, and format 1 recorded none.
+    return bool(run.weights_give_stored_loss())

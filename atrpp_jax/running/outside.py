@@ -45,7 +45,7 @@ class OutsideTrial:
         try:
             record = workdir.read_trial(self.folder)
             analyses = {
-                kind: workdir.read_analysis(self.folder, kind, name)
+                kind: workdir.read_analysis(self.folder, kind, name, record)
                 for kind, name in record["files"].items()
             }
         except storage.DamageError:
@@ -76,6 +76,10 @@ class OutsideTrial:
             "status": "complete",
             "error": None,
             "files": files,
+            "checksums": {
+                name: storage.checksum_of_values(storage.read_record(self.folder / name))
+                for name in files.values()
+            },
             "config": trial_values(self.trial),
             "task": describe_task(self._like),
             "model": {**_UNKNOWN_SIZES, **(sizes or {})},

@@ -13,8 +13,7 @@ from atrpp_jax import storage
 from atrpp_jax.config.origins import CONTINUES
 from atrpp_jax.config.trials import Trial, stored_trial
 from atrpp_jax.errors import InputError, bad_value
-from atrpp_jax.running.code_versions import with_code_versions
-from atrpp_jax.running.task_versions import with_task_versions
+from atrpp_jax.running.code_versions import CodeVersions
 from atrpp_jax.storage import workdir as layout
 
 
@@ -27,14 +26,13 @@ def place(trials: Sequence[Trial], workdir: epath.Path) -> dict[Trial, epath.Pat
     folders = stored_folders(workdir)
     records = zip(folders, storage.for_each(layout.read_trial, folders), strict=True)
     stored = {folder: stored_trial(folder, record) for folder, record in records}
-    if any(trial.task.source for trial in stored.values()):
-        trials = with_task_versions(trials, stored)
-    if any(trial.model.source for trial in stored.values()):
-        trials = with_code_versions(trials, stored)
+    versions = CodeVersions(stored)
+    if any(trial.task.source or trial.model.source for trial in stored.values()):
+        trials = list(map(versions.named, trials))
     known = {trial.identity: folder for folder, trial in stored.items()}
     if stored and {recipe for recipe, _ in known}.isdisjoint(_recipes_in_use(trials)):
-        raise _another_experiment(trials[0], list(stored.values()), workdir)
-    _warn_of_earlier_code(trials, list(stored.values()))
+        raise _another_experiment(trials[0], list(stored.values()), workdir, versions)
+    _warn_of_earlier_code(trials, list(stored.values()), versions)
     return {
         trial: known.get(trial.identity) or workdir / layout.TRIALS_FOLDER / _name(trial)
         for trial in trials
@@ -60,7 +58,9 @@ def _recipes_in_use(trials: Sequence[Trial]) -> set[str]:
     return continued | {trial.identity[0] for trial in trials}
 
 
-def _warn_of_earlier_code(trials: Sequence[Trial], stored: Sequence[Trial]) -> None:
+def _warn_of_earlier_code(
+    trials: Sequence[Trial], stored: Sequence[Trial], versions: CodeVersions
+) -> None:
     present = {version for trial in trials for version in _code_versions(trial)}
     earlier = {version for trial in stored for version in _code_versions(trial)} - present
     in_use = {(name, settings) for name, settings, _ in present}
@@ -68,7 +68,7 @@ def _warn_of_earlier_code(trials: Sequence[Trial], stored: Sequence[Trial]) -> N
     for name, source in sorted(changed):
         warnings.warn(
             f"the code of {name} has changed; the trials of its earlier code stay, as a "
-            f"variant with source={source}",
+            f"variant with source={source}. Leave them so{versions.how_to_vouch}",
             stacklevel=2,
         )
 
@@ -84,7 +84,9 @@ def _name(trial: Trial) -> str:
     return f"{model}-{trial.identity[0]}-seed{trial.seed}"
 
 
-def _another_experiment(trial: Trial, stored: list[Trial], workdir: epath.Path) -> InputError:
+def _another_experiment(
+    trial: Trial, stored: list[Trial], workdir: epath.Path, versions: CodeVersions
+) -> InputError:
     def differences(other: Trial) -> list[str]:
         ours, theirs = trial.recipe, other.recipe
         fields = [field for field in {**ours, **theirs} if ours.get(field) != theirs.get(field)]
@@ -101,6 +103,7 @@ def _another_experiment(trial: Trial, stored: list[Trial], workdir: epath.Path) 
     if set(fields) <= {"model.source", "task.source"}:
         name = trial.model.name if fields[0] == "model.source" else f"the task {trial.task.name}"
         problem = f"the code of {name} has changed since it ran there ({finding})"
+        remedy += versions.how_to_vouch
         if fields[0] == "task.source":
             problem += ", in its vocabulary, query_start, longest length or training examples"
     else:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from functools import cache
 
+from atrpp_jax import storage
 from atrpp_jax.config.cautions import cautions, warn_of
 from atrpp_jax.config.origins import continued_folder
-from atrpp_jax.config.trials import Trial
+from atrpp_jax.config.trials import Trial, stored_trial
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.cone_sizes import choose_sizes
 from atrpp_jax.interventions.sites import expand_sites, find_swaps
 from atrpp_jax.models.contract import check_contracts
 from atrpp_jax.progress import say
-from atrpp_jax.running.code_versions import is_current
+from atrpp_jax.running import training_data
+from atrpp_jax.running.code_versions import CodeVersions
 from atrpp_jax.running.trial import TrialRun
-from atrpp_jax.tasks.config import TaskConfig
+from atrpp_jax.storage import workdir
 from atrpp_jax.tasks.examples import DRAW_SIZE
 from atrpp_jax.tasks.pairs import pair_pages
-from atrpp_jax.tasks.pointers import gather
 from atrpp_jax.tasks.registry import make_task
 
 
@@ -32,6 +32,8 @@ def check_trials(trials: Sequence[Trial]) -> None:
     for trial in {trial.identity[0]: trial for trial in trials}.values():
         if trial.train.continue_from and trial.model.source:
             _check_earlier_code(trial)
+        if trial.train.init_from:
+            _check_earlier_data(trial)
 
 
 def say_notes(trials: Sequence[Trial]) -> dict[Trial, list[str]]:
@@ -51,8 +53,6 @@ def say_notes(trials: Sequence[Trial]) -> dict[Trial, list[str]]:
     for note in dict.fromkeys(notes):
         say(note)
     noted = cautions(trials)
-    for trial in trials:
-        noted[trial] += _unshifted_targets(trial.task)
     warn_of(noted)
     return noted
 
@@ -76,24 +76,11 @@ def warn_of_checkpoints_not_kept(runs: Sequence[TrialRun]) -> None:
 def _check_own_task(trial: Trial) -> None:
     task = make_task(trial.task)
     for split in task.splits:
-        task.measured_floors.of(split)  # It refuses wrong numbers, or a split with no answer.
+        task.floor(split)  # It refuses wrong numbers, and a task that a guess would solve.
     for name in task.corruptions if trial.signature.pairs else ():
         if not next(pair_pages(task, "test", name, 0, trial.signature.seed, DRAW_SIZE), None):
             problem = f"its corruption {name} never changes an answer after the edit; mend corrupt"
             raise bad_value("task.name", trial.task.name, problem)
-
-
-@cache
-def _unshifted_targets(config: TaskConfig) -> tuple[str, ...]:
-    if not config.source:
-        return ()
-    test = make_task(config).examples("test", 0, DRAW_SIZE)
-    if (test.targets != gather(test.tokens, test.positions))[test.scored].any():
-        return ()
-    return (
-        f"each target of {config.name} is the token at its own position, which the model has just "
-        "read; to predict the next token, shift the targets one place to the left.",
-    )
 
 
 def _check_model(trial: Trial) -> None:
@@ -104,8 +91,20 @@ def _check_model(trial: Trial) -> None:
         choose_sizes(model, model.vocabulary.length, signature.memory_gb, max(sizes, default=0))
 
 
+def _check_earlier_data(trial: Trial) -> None:
+    """What its first weights trained on must be at hand, to be compared with its test examples."""
+    folder = storage.absolute(trial.train.init_from)
+    record = workdir.read_trial(folder)
+    for run in training_data.training_so_far(stored_trial(folder, record), folder, record):
+        next(training_data.training_batches([run], folder), None)
+
+
 def _check_earlier_code(trial: Trial) -> None:
-    if not is_current(trial, [TrialRun.open(continued_folder(trial))]):
+    earlier = TrialRun.open(continued_folder(trial))
+    versions = CodeVersions({earlier.folder: earlier.trial})
+    if not (earlier.trial.model.source and versions.has_code_of(trial, earlier.trial)):
         problem = f"the code of {trial.model.name} has changed since that run"
-        remedy = "restore it, or take the weights alone with train.init_from"
+        remedy = (
+            f"restore it, or take the weights alone with train.init_from{versions.how_to_vouch}"
+        )
         raise bad_value("train.continue_from", trial.train.continue_from, f"{problem}; {remedy}")

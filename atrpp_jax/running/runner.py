@@ -28,6 +28,7 @@ from atrpp_jax.storage.workdir import Row
 from atrpp_jax.tasks.ladder import level_text
 from atrpp_jax.tracebacks import traceback_text
 from atrpp_jax.training.engine import Engine, Layout
+from atrpp_jax.training.trained_contract import BreachError
 from atrpp_jax.training.trainer import DivergedError, Job, Outcome, train
 
 # Slurm sends SIGUSR2 to every process of a job before its time limit.
@@ -175,7 +176,7 @@ class _Worker:
             self.analyse(run)
 
     def _fail(self, run: TrialRun, error: Exception) -> None:
-        run.fail(_summary(error))
+        run.fail(_summary(error), voids_results=isinstance(error, BreachError))
         self.ended.add(run)
         self.tracking.ended(run)
         self.failures += 1

@@ -23,6 +23,7 @@ from atrpp_jax.models.layers import MAPS
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.examples import MAX_SEQUENCE_LENGTH
 from atrpp_jax.tasks.pairs import draw_pairs
+from atrpp_jax.training.trained_contract import check_trained
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -48,7 +49,7 @@ class TrainedModel(Inspector):
         super().__init__(module, {"params": params})
         self.vocabulary = task.token_names()
         self.step, self.stored_steps = step, stored_steps
-        self._task = task
+        self._task, self._keeps_contract = task, False
         self._programs = behaviour.present_outputs(module)
 
     @property
@@ -104,6 +105,9 @@ class TrainedModel(Inspector):
             return self._patch_together(pairs, sites, masks)
         self._check_code()
         params = self.variables["params"]
+        if not self._keeps_contract:  # The fast patcher rests on it.
+            check_trained(self._task, self.module, params)
+            self._keeps_contract = True
         return cone.patch_layers(self.module, params, pairs, sites[0], masks, self.memory_gb)
 
     def encode(self, names: str | Sequence[str]) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 from etils import epath
@@ -12,7 +12,6 @@ from etils import epath
 from atrpp_jax import storage
 from atrpp_jax.config import schema
 from atrpp_jax.config.origins import continued_folder
-from atrpp_jax.config.resolution import data_set_of
 from atrpp_jax.config.trials import Trial, stored_trial, trial_values
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions import protocol, reversed_pairs
@@ -22,11 +21,11 @@ from atrpp_jax.interventions.sites import expand_sites, site_names
 from atrpp_jax.interventions.verdict import stored_verdict
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Params
+from atrpp_jax.running import training_data
 from atrpp_jax.running.analyses import Analyses
 from atrpp_jax.running.description import describe_model, describe_task, versions
 from atrpp_jax.running.unchecked_weights import give_stored_loss
 from atrpp_jax.storage import DamageError, workdir
-from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.registry import make_task
 from atrpp_jax.training.checkpoints import Checkpoints
 from atrpp_jax.training.trainer import Job, Trained
@@ -39,6 +38,7 @@ class TrialRun:
         self.trial, self.folder, self._cautions = trial, folder, cautions
         self.task, self.model, self._params = trial.assembly
         self.record = workdir.read_trial(folder) if workdir.is_trial(folder) else {}
+        self._checksums: dict[str, str] = {}  # Of the analyses that it has read or made.
         self._announced: set[str] = set()  # Files that the user has been warned of.
 
     @classmethod
@@ -94,10 +94,12 @@ class TrialRun:
     @cached_property
     def data(self) -> Any:
         """The built data set that it reads, or None if it samples."""
-        if not self.trial.train.data:
-            return None
-        folder = storage.absolute(self.trial.train.data_dir) / data_set_of(self.trial).path
-        return _stored_data(folder, self.task)
+        return training_data.stored_data(self.trial, self.task) if self.trial.train.data else None
+
+    @property
+    def training_so_far(self) -> list[workdir.Row]:
+        """The runs that have shaped its weights."""
+        return training_data.training_so_far(self.trial, self.folder, self.record)
 
     def check_weights(self) -> None:
         """If an unfinished trial's last checkpoint is damaged, it goes back to training."""
@@ -144,6 +146,8 @@ class TrialRun:
                 storage.remove_file(path)
         self._params = outcome.params
         facts = ("steps", "hint_rate", "metrics_checksum", *(["rungs"] if outcome.rungs else []))
+        if outcome.took_steps:
+            self.record.pop("checksums", None)
         self.update(training={name: getattr(outcome, name) for name in facts})
 
     def analyse(self, check_stop: Callable[[], None]) -> None:
@@ -162,6 +166,7 @@ class TrialRun:
         self.update(
             status="complete",
             files=self._files,
+            checksums=self.record.get("checksums", {}) | self._checksums,
             mechanism=mechanism,
             config=trial_values(self.trial),
             task=describe_task(self.trial),
@@ -172,11 +177,11 @@ class TrialRun:
         """Stores one that was measured elsewhere, which `analyse` then finds."""
         self._stored("signature", lambda: self._with_stored_arrays(summary, arrays))
 
-    def fail(self, error: str) -> None:
-        """A trial that was complete under other analysis settings keeps those results."""
-        if self.record.get("status") != "complete":
+    def fail(self, error: str, voids_results: bool = False) -> None:
+        """A trial that was complete under other analysis settings keeps those results, if sound."""
+        if voids_results or self.record.get("status") != "complete":
             self.start()
-            self.update(status="failed", error=error)
+            self.update(status="failed", error=error, files={})
 
     def update(self, **fields: Any) -> None:
         """Stores new values of these fields of its record."""
@@ -196,7 +201,9 @@ class TrialRun:
         return params
 
     def _first_params(self) -> Params:
-        return TrialRun.open(storage.absolute(self.trial.train.init_from)).params
+        earlier = TrialRun.open(storage.absolute(self.trial.train.init_from))
+        self.update(earlier_training=earlier.training_so_far)
+        return earlier.params
 
     def _earlier_checkpoint(self) -> tuple[epath.Path, int]:
         earlier = TrialRun.open(continued_folder(self.trial))
@@ -205,7 +212,7 @@ class TrialRun:
             raise bad_value("train.continue_from", self.trial.train.continue_from, problem)
         step = earlier.record["training"]["steps"]
         earlier.params_at(step)  # Checks a checkpoint of format 1, which has no checksums.
-        self.update(continues=str(earlier.folder))
+        self.update(continues=str(earlier.folder), earlier_training=earlier.training_so_far)
         return earlier.folder, step
 
     @cached_property
@@ -225,12 +232,20 @@ class TrialRun:
             signature_name += "-corrected"  # The old one stays, since it may have been published.
         has_signature = self.trial.signature.pairs and self.task.corruptions
         files = {
-            "evaluation": f"evaluation-{schema.fingerprint(evaluation)}.json",
+            "evaluation": self._evaluation_file(evaluation),
             "signature": f"{signature_name}.json" if has_signature else None,
         }
         if has_signature and (certificate := self._certificate_file(code)):
             files["certificate"] = certificate
         return files
+
+    def _evaluation_file(self, settings: dict[str, Any]) -> str:
+        """A finished trial whose checkpoints are gone keeps one of the first version."""
+        first = f"evaluation-{schema.fingerprint(settings)}.json"
+        is_first = self.record.get("files", {}).get("evaluation") == first
+        if is_first and not self.trial.is_circuit and not Checkpoints(self.folder).steps:
+            return first
+        return f"evaluation-{schema.fingerprint([protocol.EVALUATION_VERSION, settings])}.json"
 
     def _certificate_file(self, code: dict[str, str]) -> str | None:
         """None for a finished trial that lacks one, and whose checkpoints are gone."""
@@ -256,7 +271,7 @@ class TrialRun:
 
     def _kept_reversed_pairs(self, name: str) -> bool:
         try:
-            stored = workdir.read_analysis(self.folder, "signature", name)
+            stored = workdir.read_analysis(self.folder, "signature", name, self.record)
             if not reversed_pairs.may_have_some(stored):
                 return False
             return reversed_pairs.count(workdir.check_arrays(self.folder, stored)) > 0
@@ -280,7 +295,9 @@ class TrialRun:
         return Analyses(self.task, self.model, self.params, self.title, self._check_stop)
 
     def _evaluate(self) -> dict[str, Any]:
-        scores = self._analyses.evaluation(self.trial.eval, self.data and self.data.batches)
+        config, batches = self.trial.eval, self.data and self.data.batches
+        seen = self._analyses.seen_examples(config, batches, self.training_so_far, self.folder)
+        scores = self._analyses.evaluation(config, batches, seen)
         return {**scores, "file_contents": self._file_contents}
 
     def _measure(self) -> dict[str, Any]:
@@ -301,7 +318,7 @@ class TrialRun:
         if not storage.exists(self.folder / name):
             return None
         try:
-            stored = workdir.read_analysis(self.folder, kind, name)
+            stored = workdir.read_analysis(self.folder, kind, name, self.record)
             if kind == "signature":
                 workdir.check_arrays(self.folder, stored)
         except DamageError as error:
@@ -312,15 +329,9 @@ class TrialRun:
         return stored
 
     def _stored(self, kind: str, compute: Callable[[], Any]) -> Any:
-        if stored := self._read(kind):
-            return stored
-        path = self.folder / str(self._files[kind])
-        storage.write_record(path, compute())
-        return storage.read_record(path)  # As a later run finds it, with null for NaN.
-
-
-@cache
-def _stored_data(folder: epath.Path, task: Task) -> Any:
-    from atrpp_jax.datasets.files import StoredData  # TFDS is slow to import.
-
-    return StoredData(folder, task)
+        name = str(self._files[kind])
+        if not (stored := self._read(kind)):
+            storage.write_record(self.folder / name, compute())
+            stored = storage.read_record(self.folder / name)  # With null for NaN, as it loads.
+        self._checksums[name] = storage.checksum_of_values(stored)
+        return stored

@@ -71,16 +71,18 @@ def _summary(run: TrialRun) -> dict[str, Any]:
     record = run.record
     summary = {"status": record["status"], **record["model"]}
     if name := record["files"].get("evaluation"):
-        evaluation = workdir.read_analysis(run.folder, "evaluation", name)
+        evaluation = workdir.read_analysis(run.folder, "evaluation", name, run.record)
         for row in evaluation["splits"]:
             for figure in ("accuracy", "log_loss", "floor"):
                 summary[f"{row['split']}/{figure}"] = row[figure]
     if name := record["files"].get("signature"):
-        components = workdir.read_analysis(run.folder, "signature", name)["components"]
+        components = workdir.read_analysis(run.folder, "signature", name, run.record)["components"]
         summary |= {f"sig/{component}": value for component, value in components.items()}
         summary["mechanism"] = record["mechanism"]
     if name := record["files"].get("certificate"):
-        certificate = Certificate(workdir.read_analysis(run.folder, "certificate", name))
+        certificate = Certificate(
+            workdir.read_analysis(run.folder, "certificate", name, run.record)
+        )
         summary |= {f"sig/{name}": value for name, value in certificate.components.items()}
         if not verdict.why_unsolved(verdict.scores(evaluation, "test")):
             summary |= certificate.answers

@@ -27,6 +27,7 @@ from atrpp_jax.storage.growing import GrowingFile, read_growing
 from atrpp_jax.storage.records import (
     DamageError,
     checksum,
+    checksum_of_values,
     parse_json,
     parse_record,
     read_arrays,
@@ -43,6 +44,7 @@ __all__ = [
     "absolute",
     "check_credentials",
     "checksum",
+    "checksum_of_values",
     "exists",
     "for_each",
     "is_folder",

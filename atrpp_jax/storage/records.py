@@ -62,7 +62,7 @@ def write_json(path: epath.Path, value: Any) -> None:
 def write_record(path: epath.Path, record: Mapping[str, Any]) -> None:
     """Writes a mapping as a JSON object, which gains the key `checksum`."""
     values = _plain(record)
-    write_json(path, {**values, "checksum": _checksum_of_values(values)})
+    write_json(path, {**values, "checksum": checksum_of_values(values)})
 
 
 def read_record(path: epath.Path) -> dict[str, Any]:
@@ -80,7 +80,7 @@ def parse_record(path: epath.Path, data: bytes, checked: bool = False) -> dict[s
         raise DamageError(path, "it is not a JSON object")
     if checked or "checksum" in record:
         stored_checksum = record.pop("checksum", None)
-        if stored_checksum != _checksum_of_values(record):
+        if stored_checksum != checksum_of_values(record):
             raise DamageError(path, "it does not match its checksum")
     return record
 
@@ -122,7 +122,7 @@ def _is_too_deep(value: Any) -> bool:
     return True
 
 
-def _checksum_of_values(values: Mapping[str, Any]) -> str:
+def checksum_of_values(values: Mapping[str, Any]) -> str:
     """A checksum that does not depend on the file's layout, which an editor or git may change."""
     return checksum(json.dumps(values, sort_keys=True).encode())
 

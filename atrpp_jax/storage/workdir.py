@@ -99,12 +99,19 @@ def write_trial(folder: epath.Path, record: Row) -> None:
     storage.write_record(folder / TRIAL_FILE, {**record, "format_version": FORMAT_VERSION})
 
 
-def read_analysis(folder: epath.Path, kind: str, name: str) -> Row:
-    """An `evaluation`, a `signature` or a `certificate`."""
+def read_analysis(folder: epath.Path, kind: str, name: str, trial: Row) -> Row:
+    """An `evaluation`, a `signature` or a `certificate`, of the trial with that record."""
+    path = folder / name
     try:
-        return _checked(storage.read_record(folder / name), kind, folder / name)
+        data = storage.read_bytes(path)
     except FileNotFoundError as error:
-        raise DamageError(folder / name, "it is missing", "restore it, or run again") from error
+        raise DamageError(path, "it is missing", "restore it, or run again") from error
+    # A trial that began in format 1 has neither of these, and only its files may lack a checksum.
+    analysis = storage.parse_record(path, data, checked=bool({"options", "outside"} & trial.keys()))
+    expected = trial.get("checksums", {}).get(name)
+    if expected and storage.checksum_of_values(analysis) != expected:
+        raise DamageError(path, f"it is not the one that {TRIAL_FILE} names, but another trial's")
+    return _checked(analysis, kind, path)
 
 
 def read_arrays(folder: epath.Path, signature: Row, prefix: str = "") -> dict[str, np.ndarray]:
@@ -130,7 +137,7 @@ def read_metrics(folder: epath.Path, training: Mapping[str, Any] | None = None) 
     # What follows the last line end is still being written, or was cut off by a kill.
     *lines, _ = storage.read_growing(path).split(b"\n")
     try:
-        rows = _checked([json.loads(line) for line in lines], "metrics", path)
+        rows = _checked([storage.parse_json(line) for line in lines], "metrics", path)
     except json.JSONDecodeError as error:
         raise DamageError(path, f"it is not JSON Lines: {error}") from error
     except UnicodeDecodeError as error:

@@ -152,6 +152,7 @@ class Task:
     query_corruptions: tuple[str, ...] = ()  # These leave nothing to find in the document.
     scored_hops: tuple[int, ...] = (0,)  # 0 if the task has no hops.
     feeds_back: bool = False  # Whether each answer is the next input, as on a scratchpad.
+    shares_documents: bool = False  # Whether training asks several queries of one document.
     named_by: tuple[str, ...] = ()
     hint_name: str = "hints"
     feature_names: Mapping[str, str] = MappingProxyType({})  # In data sets, for parts of `hidden`.
@@ -241,7 +242,11 @@ class Task:
     def floor(self, split: str) -> float:
         """The exact floor, or else the measured accuracy of a guess."""
         exact = self.exact_floor(split)
-        return self.measured_floors.of(split).whole if exact is None else float(exact)
+        if exact is None:
+            return self.measured_floors.of(split).whole
+        if self.config.source:  # Tests hold the shipped tasks' floors to this.
+            self.measured_floors.check_declared(split, float(exact))
+        return float(exact)
 
     def curriculum(self, wanted: CurriculumConfig) -> CurriculumConfig:
         """The curriculum without the aids that this task lacks."""

@@ -3,7 +3,8 @@
 The guess is the commonest answer at each position. It is chosen on one half of a sample and scored
 on the other, so that a large vocabulary cannot raise it by luck. A guess that reads the tokens,
 such as one that repeats any of them, may do better. So a task can give such `guesses` with its
-targets, and the floor is then the higher of the two accuracies.
+targets, and the floor is then the higher of the two accuracies. Repeating the token that was just
+read is always tried, and is the floor if it would otherwise pass for a solution.
 """
 
 from __future__ import annotations
@@ -15,10 +16,13 @@ from jaxtyping import Bool, Int
 
 from atrpp_jax.tasks import sampled
 from atrpp_jax.tasks.examples import Example
+from atrpp_jax.tasks.pointers import gather
 
 _SEED = -2  # No config can name it, so no reported example is among these.
 _TOKENS = 2**21
 _FEWEST_ROWS, _MOST_ROWS = 256, 16384
+_ECHO_COUNTS_FROM = 0.9  # The least accuracy that can count as solved.
+_LUCK = 1e-5  # The chance that a right floor is refused.
 
 
 class Floors(NamedTuple):
@@ -42,13 +46,34 @@ class MeasuredFloors:
             self._measured[split] = self._measure(split)
         return self._measured[split]
 
+    def check_declared(self, split: str, declared: float) -> None:
+        """Refuses an exact floor that a guess beats by more than luck could."""
+        from scipy.special import bdtrc  # Slow to import.
+
+        # The answers of a row may all go together, so each row counts as one draw.
+        measured, draws = self.of(split).whole, self._rows(split) // 2
+        if measured > declared and bdtrc(round(measured * draws) - 1, draws, declared) < _LUCK:
+            problem = f"its exact_floor is {declared:.3g} on {split}, where a guess that does not "
+            remedy = "correct it, or remove exact_floor to have the floor measured"
+            raise sampled.fault(self._task, f"{problem}solve it scores {measured:.3g}; {remedy}")
+
+    def _rows(self, split: str) -> int:
+        return int(np.clip(_TOKENS // self._task.sequence_length(split), _FEWEST_ROWS, _MOST_ROWS))
+
     def _measure(self, split: str) -> Floors:
-        rows = np.clip(_TOKENS // self._task.sequence_length(split), _FEWEST_ROWS, _MOST_ROWS)
-        examples = self._task.examples(split, _SEED, int(rows))
+        examples = self._task.examples(split, _SEED, self._rows(split))
         whole = best_guess(examples, examples.scored)
         if whole is None:
             problem = f"every target of its {split} split is -1; give it some answers"
             raise sampled.fault(self._task, problem)
+        just_read = gather(examples.tokens, examples.positions)
+        echo = round(float((examples.targets == just_read)[examples.scored].mean()), 4)
+        if echo == 1 and split == "test":
+            problem = "each of its targets is the token that the model has just read"
+            remedy = "to predict the next token, shift the targets one place to the left"
+            raise sampled.fault(self._task, f"{problem}; {remedy}")
+        if echo >= _ECHO_COUNTS_FROM:
+            whole = max(whole, echo)
         by_group = {}
         for name, value, members in sampled.groups(self._task.breakdown, examples):
             if (floor := best_guess(examples, members)) is not None:

@@ -20,6 +20,7 @@ _SHARED = (
     "query_corruptions", "scored_hops", "has_anchors", "has_aids", "feeds_back", "query_marker",
     "facts", "num_answers", "feature_names", "floor", "exact_floor", "curriculum", "idle_fields",
     "hardest", "evaluation_count", "subsets", "check_valid", "diagram", "lookups",
+    "shares_documents",
 )  # fmt: skip
 
 

@@ -15,6 +15,7 @@ from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.config import EvalConfig
 from atrpp_jax.tasks.examples import Example, Subset, best_constant_guess, concatenate, select
 from atrpp_jax.tasks.ladder import Ladder
+from atrpp_jax.training.weak_positions import weak_positions
 
 _FILE_ROWS_PER_PAGE = 1024
 _LOGITS_PER_PAGE = 2**22
@@ -26,6 +27,8 @@ Logits = Float[np.ndarray, "batch outputs answers"]
 Predict = Callable[[Int[Any, "batch time"], Int[Any, "batch outputs"]], Logits]
 # Gives the first examples of a split in batches, from a seed and a count.
 Batches = Callable[[str, int, int], Iterable[Example]]
+# Says of each example of a batch whether training has met it.
+Seen = Callable[[Example], Bool[np.ndarray, " batch"]]
 
 
 def log_losses(
@@ -64,6 +67,7 @@ def evaluate(
     config: EvalConfig,
     batches: Batches | None = None,
     on_progress: Callable[[int], object] = lambda examples: None,
+    seen: Seen | None = None,
 ) -> dict[str, Any]:
     """One row for each split, and a breakdown. The temperature is fitted on `validation` alone."""
     floors = {split: task.floor(split) for split in task.splits}
@@ -75,10 +79,20 @@ def evaluate(
     splits, breakdown, logits_of = [], [], _with_progress(predict, on_progress)
     for split, floor in floors.items():
         pages = _pages(task, split, config, batches)
-        whole, parts = score_split(task, split, floor, pages, logits_of, temperature)
+        whole, parts = score_split(task, split, floor, pages, logits_of, temperature, seen)
         splits.append(whole)
         breakdown += parts
     return {"temperature": temperature, "splits": splits, "breakdown": breakdown}
+
+
+def evaluated_examples(
+    task: Task, config: EvalConfig, batches: Batches | None = None
+) -> Iterator[Example]:
+    """All that `evaluate` and `evaluate_rungs` score."""
+    for split in (*task.splits, *(["file"] if config.file else [])):
+        yield from _pages(task, split, config, batches)
+    for rung in task.rung_tasks:
+        yield from _pages(rung, "test", config, None)
 
 
 def score_split(
@@ -88,21 +102,27 @@ def score_split(
     pages: Iterable[Example],
     logits_of: Callable[[Example], Logits],
     temperature: float = 1.0,
+    seen: Seen | None = None,
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The split's row, and its rows of the breakdown."""
-    sums: dict[tuple[str, str], Any] = collections.defaultdict(lambda: np.zeros(5))
+    """The split's row, and its rows of the breakdown.
+
+    If training has met some examples, the row's `unseen` has the figures of the others, which are
+    those that decide whether the split is solved.
+    """
+    every, unseen = _Tally(split, split_floor), _Tally(split, split_floor)
     for page in pages:
-        scores = _scores(logits_of(page), page, temperature)
-        everything = Subset("", "", np.asarray(page.scored), split_floor)
-        for group, value, members, floor in (everything, *task.subsets(page, split)):
-            sums[group, value] += _added(scores, members, floor)
-    whole = {"split": split, **_figures(sums.pop(("", ""))), "floor": split_floor}
-    parts = [
-        {"split": split, "group": group, "value": value, **_figures(totals)}
-        for (group, value), totals in sums.items()
-        if totals[0]
-    ]
-    return whole, parts
+        scores, subsets = _scores(logits_of(page), page, temperature), [*task.subsets(page, split)]
+        every.add(page, scores, subsets, rows=np.ones(len(page.tokens), bool))
+        if seen:
+            unseen.add(page, scores, subsets, rows=~seen(page))
+    whole = every.whole()
+    if seen:
+        whole["seen_share"] = 1 - unseen.rows / every.rows
+    if whole.get("seen_share"):
+        # Training meets the likeliest examples first, so one answer may dominate the rest.
+        floor = max(split_floor, unseen.best_constant_guess)
+        whole["unseen"] = {**unseen.whole(), "floor": floor, "parts": _deciding(unseen.parts())}
+    return whole, every.parts()
 
 
 def evaluate_rungs(
@@ -110,13 +130,14 @@ def evaluate_rungs(
     predict: Predict,
     config: EvalConfig,
     on_progress: Callable[[int], object] = lambda examples: None,
+    seen: Seen | None = None,
 ) -> list[dict[str, Any]]:
     """One row for each rung, on that rung's own test examples."""
     rows, logits_of = [], _with_progress(predict, on_progress)
     for level, task in ladder.rungs:
         pages = _pages(task, "test", config, None)
-        whole, parts = score_split(task, "test", task.floor("test"), pages, logits_of)
-        answers = [part for part in parts if part["group"] == "answer"]  # `solved` reads these.
+        whole, parts = score_split(task, "test", task.floor("test"), pages, logits_of, seen=seen)
+        answers = _deciding(parts)
         rows.append({"level": level, **whole, "calibrated_log_loss": None, "answers": answers})
     return rows
 
@@ -129,6 +150,54 @@ def validate(task: Task, predict: Predict, seed: int, count: int) -> dict[str, f
         totals += _added(scores, page.scored, floor=0)
     figures = _figures(totals)
     return {"validation_accuracy": figures["accuracy"], "validation_log_loss": figures["log_loss"]}
+
+
+class _Tally:
+    """Sums over some examples of a split: in all, by subset, by position and by answer."""
+
+    def __init__(self, split: str, floor: float) -> None:
+        self.rows, self._split, self._floor = 0, split, floor
+        self._sums: dict[tuple[str, str], Any] = collections.defaultdict(lambda: np.zeros(5))
+        self._by_position: Any = 0  # Answers and errors.
+        self._by_answer: collections.Counter[int] = collections.Counter()
+
+    def add(
+        self, page: Example, scores: np.ndarray, subsets: list[Subset], rows: Bool[Any, " batch"]
+    ) -> None:
+        """Counts those rows of the page."""
+        self.rows += int(rows.sum())
+        scored = np.asarray(page.scored) & rows[:, None]
+        for group, value, members, floor in (Subset("", "", scored, self._floor), *subsets):
+            self._sums[group, value] += _added(scores, members & rows[:, None], floor)
+        positions, time = np.asarray(page.positions)[scored], page.tokens.shape[1]
+        self._by_position += np.array(
+            [np.bincount(positions, weights, time) for weights in (None, scores[0][scored])]
+        )
+        answers, counts = np.unique(np.asarray(page.targets)[scored], return_counts=True)
+        self._by_answer.update(dict(zip(answers.tolist(), counts.tolist(), strict=True)))
+
+    @property
+    def best_constant_guess(self) -> float:
+        """The share of the commonest answer."""
+        return max(self._by_answer.values(), default=0) / max(self._by_answer.total(), 1)
+
+    def whole(self) -> dict[str, Any]:
+        """The figures of all its answers."""
+        figures = {"split": self._split, **_figures(self._sums["", ""]), "floor": self._floor}
+        return {**figures, "weak_positions": weak_positions(*self._by_position)}
+
+    def parts(self) -> list[dict[str, Any]]:
+        """Those of each subset that has any."""
+        return [
+            {"split": self._split, "group": group, "value": value, **_figures(totals)}
+            for (group, value), totals in self._sums.items()
+            if group and totals[0]
+        ]
+
+
+def _deciding(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The rows of a breakdown that `solved` reads."""
+    return [part for part in parts if part["group"] in ("answer", "hops")]
 
 
 def _with_progress(

@@ -77,7 +77,10 @@ def test_order_case_and_line_ends_change_nothing_and_a_stray_answer_is_an_error(
     with pytest.warns(UserWarning, match="1 of 12 on test .* 'no idea'"):
         table = scored(tmp_path, rows, answered("length", 5))
     assert table.loc[["test", "length"], ["count", "errors"]].values.tolist() == [[12, 1], [5, 0]]
-    assert table["accuracy"].isna()["validation"]
+    assert table["accuracy"].isna()["validation"] and table["solved"].isna()["validation"]
+    assert "validation" not in table.query("not solved").index
+    summary = atrpp_jax.stats.summary(atrpp_jax.load(tmp_path / "run"), split="validation")
+    assert summary["solved_share"].isna().all()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from atrpp_jax import InputError, Mixer, register_mixer, storage
 from atrpp_jax.models import behaviour, modes
 from atrpp_jax.models.backbone import Backbone
-from atrpp_jax.models.behaviour import Change
+from atrpp_jax.models.behaviour import ASPECTS, GRADIENTS, OUTPUTS, WEIGHTS
 from atrpp_jax.models.checks import checked_model
 from atrpp_jax.models.registry import forget_compiled_mixers
 from atrpp_jax.training.config import TrainConfig
@@ -42,28 +42,45 @@ def dropping(rate):
     return lambda mixer, y: nn.Dropout(rate, deterministic=not mixer.has_rng("dropout"))(y)
 
 
-NONE, REWRITTEN, EDITED = Change
+def changed(before, model):
+    return set(behaviour.differences(before, stored(model))) & set(ASPECTS)
 
 
 @pytest.mark.parametrize(
     ("edit", "expected"),
     [
-        ({"change": lambda mixer, y: Identity(name="site")(y)}, (NONE, NONE, NONE)),
-        ({"change": lambda mixer, y: (y + y) / 2}, (NONE, REWRITTEN, REWRITTEN)),
-        ({"change": lambda mixer, y: 1.001 * y}, (NONE, EDITED, EDITED)),
-        ({"change": lambda mixer, y: y.at[:, 100:].set(0)}, (NONE, EDITED, EDITED)),
-        ({"change": dropping(0.1)}, (NONE, NONE, EDITED)),
-        ({"init": nn.initializers.lecun_uniform()}, (EDITED, NONE, NONE)),
-        ({"query_only": True}, (NONE, EDITED, NONE)),
+        ({"change": lambda mixer, y: Identity(name="site")(y)}, set()),
+        ({"change": lambda mixer, y: (y + y) / 2}, {OUTPUTS, GRADIENTS}),
+        # No random input reaches this clip, and trained weights may.
+        ({"change": lambda mixer, y: jnp.clip(y, -30, 30)}, {OUTPUTS, GRADIENTS}),
+        ({"change": lambda mixer, y: jax.lax.stop_gradient(y)}, {OUTPUTS, GRADIENTS}),
+        ({"change": dropping(0.1)}, {GRADIENTS}),
+        ({"init": nn.initializers.lecun_uniform()}, {WEIGHTS}),
+        ({"query_only": True}, {OUTPUTS}),
     ],
 )
-def test_an_edit_shows_in_the_aspects_that_it_changes(edit, expected):
-    before, after = stored(model_with()), model_with(**edit)
-    assert tuple(behaviour.changes(before, after).values()) == expected
-    assert behaviour.agree(before, stored(after)) == (EDITED not in expected)
+def test_an_edit_shows_in_the_programs_that_it_changes_and_in_the_versions_name(edit, expected):
+    original = model_with()
+    before, after = stored(original), model_with(**edit)
+    assert changed(before, after) == expected
+    assert (original.config.source != after.config.source) == bool(expected)
 
 
-@pytest.mark.parametrize(("value", "expected"), [(1.0, NONE), (2.0, EDITED)])
+def test_a_version_has_one_name_at_every_size_and_option():
+    def name(**fields):
+        return checked_model(builders.small_config("own", **fields)).source
+
+    model_with(lambda mixer, y: mixer.gain * y, __annotations__={"gain": float}, gain=1.0)
+    assert name() == name(width=24, heads=3) == name(mixers={"own": {"gain": 2.0}})
+
+
+def test_an_edit_that_acts_at_one_length_shows():
+    before = behaviour.record(model_with(), lengths=[16])
+    after = model_with(lambda mixer, y: 2 * y if y.shape[1] == 16 else y)
+    assert behaviour.differences(before, behaviour.record(after, lengths=[16])) == ["outputs at 16"]
+
+
+@pytest.mark.parametrize(("value", "expected"), [(1.0, set()), (2.0, {WEIGHTS})])
 def test_an_initialiser_that_calls_back_is_judged_by_its_values(value, expected):
     def calling_back(value):
         def init(key, shape, dtype):
@@ -74,13 +91,7 @@ def test_an_initialiser_that_calls_back_is_judged_by_its_values(value, expected)
 
         return model_with(init=init)
 
-    before = stored(calling_back(1.0))
-    assert tuple(behaviour.changes(before, calling_back(value)).values()) == (expected, NONE, NONE)
-
-
-def test_a_stopped_gradient_is_an_edit():
-    after = model_with(lambda mixer, y: jax.lax.stop_gradient(y))
-    assert behaviour.changes(stored(model_with()), after)["gradients"] == EDITED
+    assert changed(stored(calling_back(1.0)), calling_back(value)) == expected
 
 
 @pytest.mark.parametrize("kind", ["ConfigDict", "SimpleNamespace", "set"])
@@ -96,8 +107,8 @@ def test_a_constant_counts_wherever_it_is_kept_even_if_no_input_reaches_it(kind)
         )
 
     before = stored(clipping(500.0))
-    assert max(behaviour.changes(before, clipping(500.0)).values()) == NONE
-    assert behaviour.changes(before, clipping(400.0))["outputs"] == EDITED
+    assert not changed(before, clipping(500.0))
+    assert OUTPUTS in changed(before, clipping(400.0))
 
 
 def test_registering_a_name_again_leaves_a_built_model_as_it_was():
@@ -121,7 +132,6 @@ def test_a_mixers_own_dropout_acts_in_training():
 
     noisy = model_with(dropping(0.5))
     assert loss(noisy, 0) != loss(noisy, 1) and not model_with().differs_in_training
-    assert noisy.config.source.endswith("-with-dropout")  # So no trial of format 1 passes for it.
     assert not modes.idle_dropout(noisy.own_mixers["own"])
 
 
@@ -132,6 +142,8 @@ def counting(mixer, y):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        (lambda mixer, y: y * (np.random.rand() < 0.99), "draws from NumPy"),
+        (lambda mixer, y: 1j * y, "y is complex"),
         (counting, "keeps variables in batch_stats"),
         (lambda mixer, y: nn.BatchNorm(use_running_average=False)(y), "batch_stats"),
         (lambda mixer, y: nn.Dropout(0.1, deterministic=False)(y), "outside training.*has_rng"),

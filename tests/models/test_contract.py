@@ -1,6 +1,3 @@
-import dataclasses
-import functools
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -12,7 +9,6 @@ from atrpp_jax.interventions.cone import patch_layers
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.contract import check_contracts
 from atrpp_jax.models.decoding import decode
-from atrpp_jax.models.source import source_hash
 from tests.builders import VOCABULARY, random_model, random_tokens, small_config
 
 
@@ -69,54 +65,31 @@ def test_a_mixer_whose_carry_grows_passes_and_decodes():
     np.testing.assert_allclose(logits, jax.jit(model.apply)({"params": params}, fed), atol=1e-5)
 
 
-def test_the_source_hash_follows_helpers_and_their_constants():
-    def scaled(factor):
-        def mix(x, carry):
-            return factor * x, carry
+def attention_masked_by(penalty):
+    def attend(x, carry):
+        past = x if carry is None else jnp.concatenate([carry, x], 1)
+        at = jnp.arange(past.shape[1])
+        is_future = at > at[-x.shape[1] :, None]
+        scores = x @ past.swapaxes(1, 2) / x.shape[-1] ** 0.5
+        return jax.nn.softmax(scores + jnp.where(is_future, penalty, 0)) @ past, past
 
-        return mixer_from(mix)
-
-    hashes = [
-        source_hash(mixer) for mixer in (scaled(1), scaled(1), scaled(2), mixer_from(running_sum))
-    ]
-    assert hashes[0] == hashes[1] and len(set(hashes)) == 3
+    return attend
 
 
-def holding(value):
-    return mixer_from(lambda x, carry: (value, carry))
+def convolution_by_fft(x, carry):
+    past = x if carry is None else jnp.concatenate([carry, x], 1)
+    size, taps = 2 * past.shape[1], 0.9 ** jnp.arange(past.shape[1])[:, None]
+    spectrum = jnp.fft.rfft(past**2, size, 1) * jnp.fft.rfft(taps, size, 0)
+    return jnp.fft.irfft(spectrum, size, 1)[:, : past.shape[1]][:, -x.shape[1] :], past
 
 
-def with_default(number):
-    return lambda x=number: x
-
-
-@dataclasses.dataclass
-class Options:
-    number: float
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        nn.initializers.normal,
-        np.float32,
-        lambda number: np.array([number]),
-        lambda number: functools.partial(max, number),
-        lambda number: {"scale": [number]},
-        lambda number: nn.remat(holding(number)),
-        with_default,
-        Options,
-    ],
-)
-def test_the_source_hash_sees_a_number_wherever_it_is_kept(wrap):
-    first, again, other = (source_hash(holding(wrap(number))) for number in (0.5, 0.5, 0.9))
-    assert first == again != other
-
-
-def test_a_global_named_like_a_local_does_not_count(monkeypatch):
-    before = source_hash(mixer_from(running_sum))
-    monkeypatch.setitem(globals(), "y", 1.5)
-    assert source_hash(mixer_from(running_sum)) == before
+def test_a_finite_mask_is_refused_and_the_rounding_of_an_fft_is_not():
+    for mix in (attention_masked_by(-1e9), convolution_by_fft):
+        register_mixer("own", mixer_from(mix))
+        check_contracts(Backbone(small_config("own"), VOCABULARY), 12)
+    register_mixer("own", mixer_from(attention_masked_by(-20)))
+    with pytest.raises(InputError, match="not causal"):
+        check_contracts(Backbone(small_config("own"), VOCABULARY), 12)
 
 
 def test_a_shipped_name_cannot_be_taken():

@@ -253,9 +253,8 @@ def test_a_matrix_with_another_name_is_pointed_out_until_it_is_declared():
 
 def test_a_new_override_counts_as_an_edit_of_the_code():
     before = behaviour.record(with_matrices().assembly.model)
-    changes = behaviour.changes(before, with_matrices({"A": True}).assembly.model)
-    assert changes[behaviour.GRADIENTS] == behaviour.Change.EDITED
-    assert changes[behaviour.OUTPUTS] == behaviour.Change.NONE
+    after = behaviour.record(with_matrices({"A": True}).assembly.model)
+    assert behaviour.differences(before, after) == ["optimizer"]
 
 
 def test_fields_that_are_no_options_are_left_alone():
@@ -293,12 +292,9 @@ def test_an_edit_that_acts_under_one_training_setting_counts_for_those_trials(ed
         register_mixer("own", Own)
         return trials({"model.name": "own", "model.width": 12})[0].assembly.model
 
-    plain, special = (
-        behaviour.record(model_with(None), x) for x in (behaviour.Training(), training)
-    )
-    assert max(behaviour.changes(plain, model_with(edit)).values()) == behaviour.Change.NONE
-    assert behaviour.changes(special, model_with(edit))["gradients"] == behaviour.Change.EDITED
-    assert behaviour.agree(plain, special)
+    for setting, expected in ((behaviour.Training(), []), (training, ["gradients"])):
+        before, after = (behaviour.record(model_with(change), setting) for change in (None, edit))
+        assert behaviour.differences(before, after) == expected
 
 
 def test_a_mixer_that_returns_no_carry_gets_one_line():

@@ -1,6 +1,7 @@
 """A user's mixer is edited between runs. The stored workdir is never remade."""
 
 import inspect
+import re
 import shutil
 
 import numpy as np
@@ -11,6 +12,7 @@ from atrpp_jax import InputError, storage
 from atrpp_jax.config.overrides import with_overrides
 from atrpp_jax.config.resolution import resolve
 from atrpp_jax.running.runner import run_trials
+from atrpp_jax.running.trial import TrialRun
 from experiments.config_files import find_config, load_config
 from tests.commands import ROOT, contents
 
@@ -40,6 +42,12 @@ def run(config, workdir, **overrides):
     return atrpp_jax.load(workdir)
 
 
+def change_named_by_refusal(config, workdir, **overrides):
+    with pytest.raises(InputError, match="has changed") as refusal:
+        run(config, workdir, **overrides)
+    return re.search(r"--config.same_code=(\S+)", str(refusal.value))[1]
+
+
 def loss(results):
     return [stored.score("test", "log_loss") for stored in results]
 
@@ -63,6 +71,45 @@ def test_an_edited_constant_is_refused_and_an_added_site_is_not(register, traine
         model.module, model.variables, model.pairs(count=1), "blocks_0/mixer/total"
     )
     assert np.isfinite(result.patched).all() and contents(trained) == before
+
+
+def clipped(limit):
+    """No input comes near the limit, so only the program shows the edit."""
+    return CODE.replace("jnp.tanh(total),", f"jnp.tanh(jnp.clip(total, -{limit}, {limit})),")
+
+
+def test_another_program_is_other_code_until_that_very_change_is_vouched_for(register, trained):
+    before, (folder,) = contents(trained), atrpp_jax.load(trained).folders.values()
+    change = change_named_by_refusal(register(clipped(1000)), trained)
+    assert [*run(register(clipped(1000)), trained, same_code=change).folders.values()] == [folder]
+    with pytest.raises(InputError, match="same_code=True"):
+        atrpp_jax.load_model(folder)
+    assert atrpp_jax.load_model(folder, same_code=True).step == 20
+    assert change_named_by_refusal(register(clipped(999)), trained, same_code=change) != change
+    assert contents(trained) == before
+
+
+WITH_OPTION = CODE.replace("    @nn.compact", "    gated: bool = False\n\n    @nn.compact").replace(
+    "jnp.tanh(total),", "jnp.tanh(total) * (0.7 if self.gated else 1),"
+)
+
+
+@pytest.mark.parametrize(
+    ("edited", "versions"),
+    [
+        (WITH_OPTION, 1),
+        (WITH_OPTION.replace("scale=0.5", "scale=0.9"), 2),
+        (WITH_OPTION.replace("0.7 if", "0.8 if"), 2),  # The default settings never reach this.
+    ],
+    ids=["unedited", "constant", "branch"],
+)
+def test_versions_of_two_sizes_in_two_workdirs_never_compete(register, tmp_path, edited, versions):
+    for width, code in ((8, WITH_OPTION), (16, edited)):
+        fields = {"model.width": width, "model.mixers.running_sum.gated": True}
+        (trial,) = resolve(with_overrides(register(code), {"seeds": (0,), **fields}))
+        TrialRun(trial, storage.absolute(tmp_path / str(width) / "trials/only")).start()
+    both = atrpp_jax.load(tmp_path / "8", tmp_path / "16")
+    assert len({stored.fields["model.source"] for stored in both}) == versions
 
 
 @pytest.mark.slow
@@ -95,20 +142,21 @@ def test_in_a_sweep_the_edited_mixer_runs_again_beside_its_old_trials(register, 
     assert contents(tmp_path) == before
 
 
-def test_trials_of_format_1_open_and_resume_unless_their_code_was_edited(register, tmp_path):
+def test_trials_of_format_1_open_and_resume_if_their_code_is_vouched_for(register, tmp_path):
     workdir = shutil.copytree(STORED, tmp_path / "old")
     finished = next(workdir.glob("trials/*seed0"))
-    before = contents(finished)
-    with pytest.raises(InputError, match="has changed"):
+    before = contents(finished / "checkpoints")
+    with pytest.raises(InputError, match=r"has changed.*choose another --workdir$"):
         run(register(OTHER_SCALE), workdir)
     with pytest.raises(InputError, match="has changed"):
         atrpp_jax.load_model(finished)
     register(WITH_SITE)
     atrpp_jax.load_model(finished)
 
-    with pytest.warns(UserWarning, match="of format 1"):
-        resumed = run(register(CODE), workdir, seeds=(0, 1))
-    assert contents(finished) == before and len(list(workdir.glob("trials/*"))) == 2
+    same_code = change_named_by_refusal(register(CODE), workdir)
+    resumed = run(register(CODE), workdir, seeds=(0, 1), same_code=same_code)
+    assert contents(finished / "checkpoints") == before
+    assert len(list(workdir.glob("trials/*"))) == 2
     unbroken = run(register(CODE), tmp_path / "new", seeds=(0, 1))
     assert loss(resumed) == pytest.approx(loss(unbroken), rel=1e-4)
     assert resumed.curves["step"].tolist() == [5, 10, 15, 20] * 2

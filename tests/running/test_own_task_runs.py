@@ -1,8 +1,10 @@
 """A user's task, from its data to its report, and then without its code."""
 
+import contextlib
 import runpy
 import shutil
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,15 +14,16 @@ from atrpp_jax import InputError, storage
 from atrpp_jax.storage import workdir as layout
 from atrpp_jax.tasks.registry import TASKS
 from tests.commands import ROOT, results, run
+from tests.running.test_code_versions import change_named_by_refusal
 from tests.tasks.own_tasks import Copy, FullCopy
 from tests.tasks.test_own_tasks import edited
 
 pytestmark = pytest.mark.slow
 
 CONFIG = {
-    "task": {"name": "copy", "length": 3},
+    "task": {"name": "copy", "length": 9},
     "model": {"layers": 2, "width": 32, "heads": 2, "mlp_ratio": 0},
-    "train": {"steps": 400, "stop_accuracy": 1.0, "curriculum": {"fade_steps": 20}},
+    "train": {"steps": 600, "stop_accuracy": 1.0, "curriculum": {"fade_steps": 20}},
     "eval": {"examples": 128},
     "signature": {"pairs": 16},
 }
@@ -49,7 +52,7 @@ def test_its_results_open_without_its_code(workdir):
     assert table.solved["test"] and list(table.index) == [*FullCopy.splits]
     assert table.error_low.isna().all()  # A row has several answers, whose errors go together.
     assert table.curriculum["test"] == "hints from 0.45 to 0.00"
-    assert set(loaded.breakdown.query("split == 'test'").value) == {"0", "1", "2"}
+    assert set(loaded.breakdown.query("split == 'test'").value) == set("012345678")
     # The word's last letter is not in the query, so only its own position can bring it there.
     by_role = loaded.attributions().isel(trial=0, layer=0)
     assert by_role.sel(role="edited/token") == pytest.approx(1)
@@ -67,7 +70,7 @@ def test_an_edit_to_its_sampler_never_returns_the_old_results(workdir):
     with pytest.raises(InputError, match="the code of the task copy has changed"):
         atrpp_jax.run(CONFIG, workdir)
     (folder,) = workdir.glob("trials/*")
-    with pytest.warns(UserWarning, match="has changed since training"):
+    with pytest.warns(UserWarning, match="another program than in training"):
         assert atrpp_jax.load_model(folder).pairs().clean[:, :3].max() == 1
 
     other = atrpp_jax.run(CONFIG, workdir.parent / "other", {"signature.pairs": 0})
@@ -88,17 +91,14 @@ def test_an_edit_to_its_floor_is_evaluated_again_on_the_same_weights(workdir):
     assert "measured" in (workdir / "report.html").read_text()
 
 
-def test_a_new_jax_keeps_its_trials_if_it_samples_the_same_rows(workdir):
+def test_another_program_keeps_its_trials_only_if_it_is_vouched_for(workdir):
     (folder,) = map(storage.absolute, workdir.glob("trials/*"))
     record = layout.read_trial(folder)
-    record["config"]["task"]["source"] = "another hash"
-    layout.write_trial(folder, record)
-    atrpp_jax.register_task("copy", FullCopy)
-    with pytest.raises(InputError, match="has changed"):
-        atrpp_jax.run(CONFIG, workdir)
+    record["config"]["task"]["source"] = "as another JAX traced it"
     layout.write_trial(folder, {**record, "versions": {**record["versions"], "jax": "0.9.0"}})
-    with pytest.warns(UserWarning, match="another program under this JAX"):
-        assert list(atrpp_jax.run(CONFIG, workdir).folders) == [folder.name]
+    atrpp_jax.register_task("copy", FullCopy)
+    change = change_named_by_refusal(CONFIG, workdir)
+    assert list(atrpp_jax.run(CONFIG, workdir, {"same_code": change}).folders) == [folder.name]
 
 
 def test_a_sweep_over_its_fields_names_them_and_not_its_hashes(tmp_path):
@@ -138,20 +138,12 @@ def test_a_stored_workdir_of_a_users_task_and_mixer_opens_with_and_without_their
 
     signature = np.load(*folder.glob("signature-*.npz"))
     config = runpy.run_path(str(workdir / "config.py"))["get_config"]()
+    if jax.__version__ != layout.read_trial(storage.absolute(folder))["versions"]["jax"]:
+        with contextlib.suppress(pytest.fail.Exception):  # It may trace the code as that one did.
+            config.same_code = change_named_by_refusal(config, workdir)
     assert list(atrpp_jax.run(config, workdir).folders) == [folder.name]
     first, last = (atrpp_jax.load_model(folder, step=step) for step in (0, 200))
     pairs = last.pairs(count=16)
     stored = signature["test/first_letter/0/terms/patched_positions"]
     np.testing.assert_allclose(last.patch(pairs, site="terms").patched, stored, atol=1e-4)
     assert not np.allclose(first.patch(pairs, site="terms").patched, stored, atol=1e-2)
-
-
-def test_targets_that_were_not_shifted_are_warned_of_in_the_run_and_its_report(tmp_path):
-    class Unshifted(Copy):
-        def encode(self, word):
-            return word, word
-
-    atrpp_jax.register_task("copy", Unshifted)
-    with pytest.warns(UserWarning, match="shift the targets"):
-        atrpp_jax.run(CONFIG, tmp_path, {"train.steps": 0})
-    assert "shift the targets" in (tmp_path / "report.html").read_text()

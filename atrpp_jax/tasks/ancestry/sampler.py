@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from atrpp_jax.config.options import option
+from atrpp_jax.devices import COMPILE_SAMPLER
 from atrpp_jax.tasks.ancestry import documents
 from atrpp_jax.tasks.ancestry.documents import Document, Graph, Instance
 from atrpp_jax.tasks.ancestry.rejection import first_accepted
@@ -164,7 +165,9 @@ class DocumentSampler(Task):
         asked = documents.draw_queries(for_queries.reshape(2, -1), chances, hop_chances)
         return self.encoding.encode(Instance(document, asked), valid)
 
-    @partial(jax.jit, static_argnames=("self", "capacity", "queries"))
+    @partial(
+        jax.jit, static_argnames=("self", "capacity", "queries"), compiler_options=COMPILE_SAMPLER
+    )
     def _batch(
         self,
         keys: PRNGKeyArray,

@@ -58,6 +58,7 @@ class AncestryTask(DocumentSampler):
     is_tree = False
     query_corruptions = ("referent_query",)
     training_only = ("queries",)
+    shares_documents = True
     independent_errors = True
     hint_name = "key hints"
     feature_names = MappingProxyType({"document": "tree", "queries": "query"})

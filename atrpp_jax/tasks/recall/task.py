@@ -55,6 +55,7 @@ class Recall(Task):
     corruptions = CORRUPTIONS
     query_corruptions = ("referent_query",)
     training_only = ("queries",)
+    shares_documents = True
     has_anchors = True
     independent_errors = True
 

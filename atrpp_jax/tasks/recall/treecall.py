@@ -58,6 +58,7 @@ class Treecall(Task):
     corruptions = CORRUPTIONS
     query_corruptions = ("referent_query",)
     training_only = ("queries",)
+    shares_documents = True
     independent_errors = True
 
     def setup(self) -> None:

@@ -1,0 +1,82 @@
+"""Which loaded trials come from one version of a user's mixer.
+
+Within a workdir, `model.source` says so. Between workdirs it can mislead in two ways. An edit that
+the default settings never reach leaves it as it was, and a workdir keeps the name under which its
+first trial was stored, however that was made. The recorded programs settle both.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.models import behaviour
+
+_WITH_DROPOUT = "-with-dropout"  # In format 2, an option could put this at the end of a name.
+
+
+@dataclasses.dataclass
+class _Version:
+    source: str
+    trials: list[StoredTrial]
+    programs: dict[Any, Any]
+
+    @property
+    def is_named_by_programs(self) -> bool:
+        """If not, its name is a hash of the mixer's text."""
+        return any(name.endswith(behaviour.AT_STANDARD_SIZE) for _, name, *_ in self.programs)
+
+    def agrees_with(self, other: _Version) -> bool:
+        """Whether no program that both have recorded differs."""
+        shared = self.programs.keys() & other.programs.keys()
+        return all(behaviour.agree(self.programs[key], other.programs[key]) for key in shared)
+
+    def take_in(self, other: _Version) -> None:
+        """Adds its trials and programs."""
+        self.trials += other.trials
+        self.programs |= other.programs
+
+
+def name_versions(trials: Sequence[StoredTrial]) -> None:
+    """Sets `model.source` in the `fields` of trials that share a `model.name`."""
+    all_recorded = all("code" in stored.record for stored in trials)
+    by_name: list[_Version] = []
+    for stored in trials:
+        source = stored.trial.model.source
+        own = _Version(source.replace(_WITH_DROPOUT, "") if all_recorded else source, [stored], {})
+        own.programs = _programs(stored)
+        namesakes = [version for version in by_name if version.source == own.source]
+        _join(own, namesakes, by_name)
+
+    versions: list[_Version] = []
+    for own in by_name:
+        comparable = [
+            version
+            for version in versions
+            if version.programs.keys() & own.programs.keys()
+            and not (version.is_named_by_programs and own.is_named_by_programs)
+        ]
+        _join(own, comparable, versions)
+
+    for index, version in enumerate(versions):
+        earlier = sum(other.source == version.source for other in versions[:index])
+        for stored in version.trials:
+            stored.fields["model.source"] = version.source + (f"/{earlier + 1}" if earlier else "")
+
+
+def _join(own: _Version, candidates: Sequence[_Version], versions: list[_Version]) -> None:
+    if alike := next(filter(own.agrees_with, candidates), None):
+        alike.take_in(own)
+    else:
+        versions.append(own)
+
+
+def _programs(stored: StoredTrial) -> dict[Any, Any]:
+    """None count if its user has vouched that they are those of its `model.source`."""
+    trial = stored.trial
+    if trial.same_code:
+        return {}
+    settings = dataclasses.replace(trial.model, source=""), *trial.task.training_fields.items()
+    return behaviour.by_program(stored.record.get("code", {}), settings, trial.model.mixers)
