@@ -20,6 +20,7 @@ from atrpp_jax.devices import COMPILE_SAMPLER
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.curriculum import CurriculumConfig
 from atrpp_jax.tasks.examples import Example
+from atrpp_jax.tasks.pointers import gather
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.evaluation import Seen
 from atrpp_jax.training.metrics import Row
@@ -78,25 +79,39 @@ def sampled_batches(
 
 
 def find_seen(task: Task, evaluated: Iterable[Example], trained: Iterable[Example]) -> Seen:
-    """It holds the hashes of the evaluated examples alone, however long training was."""
-    wanted = np.unique(np.concatenate([_hashes(task, batch) for batch in evaluated]))
+    """An example is seen if a training row has its tokens up to its last answer, and asks there.
+
+    Where training asks several queries of a document, the same document is enough. Only the hashes
+    of the evaluated examples are held, however long training was.
+    """
+    ends, hashes = zip(*(_examples_hashed(task, batch) for batch in evaluated), strict=True)
+    wanted_ends, wanted = np.unique(np.concatenate(ends)), np.unique(np.concatenate(hashes))
     is_seen = np.zeros(len(wanted), bool)
     for batch in trained:
-        hashes = _hashes(task, batch)
-        places = np.searchsorted(wanted, hashes).clip(max=len(wanted) - 1)
-        is_seen[places[wanted[places] == hashes]] = True
-    return lambda examples: is_seen[np.searchsorted(wanted, _hashes(task, examples))]
+        places = _possible_ends(task, batch)
+        met = gather(_prefix_hashes(batch), places)[np.isin(places, wanted_ends)]
+        nearest = np.searchsorted(wanted, met).clip(max=len(wanted) - 1)
+        is_seen[nearest[wanted[nearest] == met]] = True
+    return lambda examples: is_seen[np.searchsorted(wanted, _examples_hashed(task, examples)[1])]
 
 
-def _hashes(task: Task, examples: Example) -> UInt64[np.ndarray, " rows"]:
-    """Of the tokens up to the last answer. Where training asks several queries, of the document."""
-    tokens = np.asarray(examples.tokens)
+def _examples_hashed(task: Task, examples: Example) -> tuple[np.ndarray, np.ndarray]:
+    """Where each example ends, and the hash of its tokens up to there."""
+    ends = _possible_ends(task, examples).max(-1, keepdims=True)
+    return ends[:, 0], gather(_prefix_hashes(examples), ends)[:, 0]
+
+
+def _possible_ends(task: Task, examples: Example) -> Int[np.ndarray, "rows ends"]:
+    """The position of each answer, or -1. With shared documents, that of the document's end."""
     if task.shares_documents:
-        last = (tokens == task.query_marker).argmax(-1)
-    else:
-        last = np.where(examples.targets >= 0, examples.positions, 0).max(-1)
-    counts = np.arange(tokens.shape[1]) <= last[:, None]
-    return ((tokens + 1) * counts).astype(np.uint64) @ _multipliers(tokens.shape[1])
+        return (np.asarray(examples.tokens) == task.query_marker).argmax(-1, keepdims=True)
+    return np.where(examples.targets >= 0, examples.positions, -1)
+
+
+def _prefix_hashes(examples: Example) -> UInt64[np.ndarray, "rows time"]:
+    """At each position, the sum so far of each token times a random number, modulo 2**64."""
+    tokens = np.asarray(examples.tokens, np.uint64)
+    return np.cumsum((tokens + 1) * _multipliers(tokens.shape[1]), -1)
 
 
 @cache

@@ -104,6 +104,15 @@ def test_a_document_is_seen_whichever_queries_training_asked_of_it():
     assert seen_in(task, TRAIN, 20)(test).tolist() == expected and 0.2 < np.mean(expected) < 0.8
 
 
+def test_the_start_of_a_longer_training_word_is_seen():
+    short, long = (builders.task("automata", length=length) for length in (8, 12))
+    starts = {tuple(row[:8]) for batch in trained_words(long, TRAIN, 20) for row in batch}
+    test, stretches = short.examples("test", 0, 1024), [overlap.Stretch(0, 20, 0, 0, 0)]
+    seen = overlap.find_seen(short, [test], overlap.sampled_batches(long, TRAIN, 3, stretches))
+    assert seen(test).tolist() == [tuple(row) in starts for row in test.tokens]
+    assert 0.2 < seen(test).mean() < 0.8
+
+
 def test_a_task_whose_every_example_was_trained_on_is_not_solved():
     task = builders.task("automata", length=4)
     seen = seen_in(task, TRAIN, 100)
