@@ -21,6 +21,7 @@ from experiments.flag_values import with_flags
 
 FULL_SEEDS = (0, 1, 2)
 
+_KEPT = ("label", "same_code")  # Of a config, beside its model.
 _NOT_CHOSEN = [f"model.{field}" for field in ("source", *parts.SIZE_FIELDS)]
 
 
@@ -32,7 +33,7 @@ def chosen_model(file: str | None, name: str | None, flags: Mapping[str, str]) -
     if not file and not name and NAME not in flags:
         raise InputError("name a mixer, with --config=YOUR_FILE.py or --model=NAME")
     for path, text in flags.items():
-        if not (path.startswith("model.") or path == "label") or path in _NOT_CHOSEN:
+        if not (path.startswith("model.") or path in _KEPT) or path in _NOT_CHOSEN:
             remedy = f"{parts.NAME} fixes this; leave it out, or use `run --config=load_ladder`"
             raise bad_value(path, text, remedy)
     if name and flags.get(NAME, name) != name:
@@ -121,7 +122,8 @@ def _only_entrant(file: str, variants: Sequence[Mapping[str, Any]]) -> dict[str,
             raise bad_value("config", file, remedy)
     label, *others = (variant.get("label") for variant in variants)
     has_one_label = label and all(other == label for other in others)
-    return {**forms[0], "label": label} if has_one_label else forms[0]
+    kept = {"label": has_one_label and label, "same_code": variants[0].get("same_code")}
+    return {**forms[0], **{name: value for name, value in kept.items() if value}}
 
 
 def _say_what_the_protocol_sets(variants: Sequence[Mapping[str, Any]]) -> None:
@@ -132,7 +134,7 @@ def _say_what_the_protocol_sets(variants: Sequence[Mapping[str, Any]]) -> None:
         path if path.startswith("model.") else path.partition(".")[0]
         for variant in variants
         for path, value in variant.items()
-        if path in _NOT_CHOSEN or not path.startswith(("model.", "label", "match"))
+        if path in _NOT_CHOSEN or not path.startswith(("model.", "match", *_KEPT))
         if (path, value) not in standard
     ]
     if replaced:

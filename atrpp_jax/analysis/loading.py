@@ -117,7 +117,9 @@ def completeness(trial: StoredTrial) -> tuple[int, ...]:
         trial.certificate,
         not math.isnan(trial.score("test", "seen_share")),
     )
-    return *map(bool, analyses), len(measurements), has_ended
+    # A mixer that broke its contract has no results, whatever an earlier copy holds.
+    is_void = trial.status == "failed" and trial.record.get("voids_results", False)
+    return is_void, *map(bool, analyses), len(measurements), has_ended
 
 
 def _trial_or_damage(folder: epath.Path) -> StoredTrial | DamageError:

@@ -42,8 +42,12 @@ class _Version:
 def name_versions(trials: Sequence[StoredTrial]) -> None:
     """Sets `model.source` in the `fields` of trials that share a `model.name`."""
     all_recorded = all("code" in stored.record for stored in trials)
+    vouched = vouched_for(trials)
     by_name: list[_Version] = []
-    for stored in trials:
+    for stored in sorted(trials, key=vouched.__contains__):
+        if stored in vouched:
+            next(old for old in by_name if vouched[stored] in old.trials).trials.append(stored)
+            continue
         source = stored.trial.model.source
         own = _Version(source.replace(_WITH_DROPOUT, "") if all_recorded else source, [stored], {})
         own.programs = _programs(stored)
@@ -66,6 +70,18 @@ def name_versions(trials: Sequence[StoredTrial]) -> None:
             stored.fields["model.source"] = version.source + (f"/{earlier + 1}" if earlier else "")
 
 
+def vouched_for(trials: Sequence[StoredTrial]) -> dict[StoredTrial, StoredTrial]:
+    """Trials whose code is vouched for, each with the one of its workdir that it joins."""
+    first: dict[Any, StoredTrial] = {}
+    found = {}
+    for stored in sorted(trials, key=lambda stored: bool(stored.trial.same_code)):
+        trial = stored.trial
+        version = stored.folder.parent, trial.model.source, trial.task.source
+        if first.setdefault(version, stored) is not stored and trial.same_code:
+            found[stored] = first[version]
+    return found
+
+
 def _join(own: _Version, candidates: Sequence[_Version], versions: list[_Version]) -> None:
     if alike := next(filter(own.agrees_with, candidates), None):
         alike.take_in(own)
@@ -74,9 +90,6 @@ def _join(own: _Version, candidates: Sequence[_Version], versions: list[_Version
 
 
 def _programs(stored: StoredTrial) -> dict[Any, Any]:
-    """None count if its user has vouched that they are those of its `model.source`."""
     trial = stored.trial
-    if trial.same_code:
-        return {}
     settings = dataclasses.replace(trial.model, source=""), *trial.task.training_fields.items()
     return behaviour.by_program(stored.record.get("code", {}), settings, trial.model.mixers)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from atrpp_jax.analysis.mixer_versions import name_versions
+from atrpp_jax.analysis.mixer_versions import name_versions, vouched_for
 from atrpp_jax.analysis.stored_trial import Look, StoredTrial
 from atrpp_jax.config import schema
 from atrpp_jax.tasks.config import SOURCE_FIELDS
@@ -156,10 +156,11 @@ def _differ_in(source_field: str, trials: Sequence[StoredTrial]) -> bool:
 
     if len({frozenset(stored.trial.task.options) for stored in trials}) > 1:
         return True  # The class has gained or lost a field.
+    vouched = vouched_for(trials)
     at_defaults = {
         (hashes["fields"], hashes[source_field])
         for stored in trials
-        if (hashes := stored.record["task"].get("at_defaults")) and not stored.trial.same_code
+        if (hashes := stored.record["task"].get("at_defaults")) and stored not in vouched
     }
     return len(at_defaults) > len(dict(at_defaults)) or any(
         len({getattr(stored.trial.task, source_field) for stored in group}) > 1

@@ -232,7 +232,7 @@ class StoredTrial:
 
     @property
     def frontier(self) -> int | None:
-        """The highest rung that it solves on `test`, having solved all below. 0 if none."""
+        """The highest rung that it solves on `test`, having failed none below. 0 if none."""
         if "rungs" not in self.evaluation:
             return None
         passed = self.rungs[: verdict.rungs_passed(self.evaluation)]

@@ -16,11 +16,16 @@ from atrpp_jax.interventions.protocol import (
     SOLVED_ERROR_SHARE,
     SOLVED_LUCK,
 )
-from atrpp_jax.tasks.examples import ANSWER_KINDS, NON_NULL
+from atrpp_jax.tasks.examples import ANSWER_KINDS, FEWEST_ANSWERS, NON_NULL
 
 Row = Mapping[str, Any]
 
-_ALL_SEEN = "accuracy on unseen examples"  # The name of a score that has none.
+# The names of two scores that have no accuracy, each with what keeps it from solving.
+_ALL_SEEN, _NOT_COMPARED = "accuracy on unseen examples", "accuracy on examples known to be unseen"
+_NO_ACCURACY = {
+    _ALL_SEEN: "it trained on every example; make the task larger, or hold some out by split",
+    _NOT_COMPARED: "it may have trained on these examples, in the run that it started from",
+}
 
 
 class Score(NamedTuple):
@@ -62,6 +67,8 @@ def scores(evaluation: Row, split: str) -> list[Score]:
     whole = next((row for row in evaluation.get("splits", ()) if row["split"] == split), None)
     if whole is None:
         return []
+    if evaluation.get("training_is_unknown"):
+        return [Score(_NOT_COMPARED, None, whole["floor"], 0)]
     parts, name = [row for row in evaluation.get("breakdown", ()) if row["split"] == split], ""
     if "unseen" in whole:
         name = (
@@ -111,10 +118,8 @@ def why_unsolved(found: Sequence[Score]) -> str:
     if not found:
         return "it has not been evaluated"
     for name, accuracy, floor, answers, worst_of in found:
-        if name == _ALL_SEEN:
-            return "it trained on every example; make the task larger, or hold some out by split"
         if accuracy is None:
-            return f"it has no {name}; raise eval.examples"
+            return _NO_ACCURACY.get(name, f"it has no {name}; raise eval.examples")
         if worst_of:
             # The worst of many parts is low by luck too, so it must be too low for that.
             luck = worst_of * bdtr(round(answers * accuracy), answers, SOLVED_ACCURACY)
@@ -130,12 +135,24 @@ def why_unsolved(found: Sequence[Score]) -> str:
 
 
 def rungs_passed(evaluation: Row) -> int:
-    """How many rungs of a ladder are solved, from the lowest up to the first that is not."""
-    rungs = evaluation.get("rungs", ())
-    for count, row in enumerate(rungs):
-        if why_unsolved(scores({"splits": [row], "breakdown": row["answers"]}, "test")):
-            return count
-    return len(rungs)
+    """The number of a ladder's highest solved rung, up to the first one that the model fails.
+
+    A low rung may be so small that training meets nearly all its examples. A high accuracy there
+    solves nothing, but nor is it a failure, so the rungs above it still count.
+    """
+
+    def solves(row: Row) -> bool:
+        alone = {**evaluation, "splits": [row], "breakdown": row["answers"]}
+        return not why_unsolved(scores(alone, "test"))
+
+    passed = 0
+    for number, row in enumerate(evaluation.get("rungs", ()), 1):
+        is_used_up = "unseen" in row and row["unseen"]["count"] < FEWEST_ANSWERS
+        if solves(row):
+            passed = number
+        elif not (is_used_up and solves({name: row[name] for name in row.keys() - {"unseen"}})):
+            break
+    return passed
 
 
 def main_measurements(signature: Row) -> list[dict[str, Any]]:

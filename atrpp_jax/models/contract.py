@@ -13,6 +13,8 @@ import numpy as np
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.mixer import Mixer
+from atrpp_jax.models.noise import looks_like_noise
+from atrpp_jax.models.parameters import path_text
 from atrpp_jax.models.translated import TranslatedMixer
 
 _BATCH = 3
@@ -38,9 +40,9 @@ def find_breach(mixer: Mixer, length: int) -> str | None:
     """What the mixer does wrong, with a remedy."""
     random = np.random.RandomState(0)
     x, other = random.randn(2, _BATCH, length, mixer.config.width).astype(np.float32)
-    initial = jax.jit(mixer.init)(jax.random.key(0), x, None)
-    variables = {"params": nn.meta.unbox(initial.get("params", {}))}  # All that a trial keeps.
-    variables = perturbed(variables, random)
+    init = jax.jit(lambda key, x: nn.meta.unbox(mixer.init(key, x, None).get("params", {})))
+    initial, of_other_seed = (jax.device_get(init(jax.random.key(seed), x)) for seed in (0, 1))
+    variables = perturbed({"params": initial}, random)  # All that a trial keeps.
     run: Any = jax.jit(mixer.apply)
 
     result = run(variables, x, None)
@@ -51,6 +53,11 @@ def find_breach(mixer: Mixer, length: int) -> str | None:
         return "gives NaN or infinity on random inputs; bound its state"
     if isinstance(mixer, TranslatedMixer) and (problem := mixer.mistranslation(variables, x)):
         return problem
+    if path := _same_noise(initial, of_other_seed):
+        return (
+            f"would start its parameter {path} from the same random values in every seed and "
+            "layer; draw it from the key that its initialiser is given"
+        )
 
     def differs(y: Any, expected: np.ndarray) -> bool:
         return not (abs(np.asarray(y) - expected) <= TOLERANCE * abs(whole).max()).all()
@@ -86,6 +93,15 @@ def find_breach(mixer: Mixer, length: int) -> str | None:
         positions = random.randint(length, size=(_BATCH, 2))
         if differs(run(variables, x, None, positions)[0], whole[np.c_[:_BATCH], positions]):
             return "gives other outputs with `positions` than without; unset selects_outputs"
+    return None
+
+
+def _same_noise(params: Any, of_other_seed: Any) -> str | None:
+    """The path of a parameter that looks random, and ignores the seed."""
+    others = jax.tree.leaves(of_other_seed)
+    for (path, values), other in zip(jax.tree.leaves_with_path(params), others, strict=True):
+        if np.array_equal(values, other) and looks_like_noise(values):
+            return path_text(path)
     return None
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import gc
 import inspect
+import linecache
 import os
 import pickle
 import random
@@ -23,22 +24,38 @@ from atrpp_jax.models import programs
 
 
 def draws_while_traced(trace: Callable[[], object]) -> bool:
-    """Whether `trace` moves a generator that outlives it, or calls `default_rng` with no seed.
+    """Whether `trace` moves a generator that outlives it, or makes one that has no seed.
 
     Call `trace` once before this, so that tables which are made on first use are there already.
     """
-    generators, unseeded = _live_generators(), []
+    generators, unseeded, seed_python = _live_generators(), [], random.Random.seed
 
     def entropy(size: int) -> bytes:
-        # RandomState asks for entropy even when it is given a seed, so its caller is let pass.
-        names = inspect.stack(0)[2].frame.f_code.co_names
-        unseeded.append("default_rng" in names and "RandomState" not in names)
+        """NumPy asks for it in `RandomState(0)` too, so the call itself must say."""
+        caller = inspect.stack(0)[2]
+        names = caller.frame.f_code.co_names
+        is_default_rng = "default_rng" in names and "RandomState" not in names
+        unseeded.append(is_default_rng or _has_no_arguments(caller))
         return os.urandom(size)
 
+    def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+        unseeded.append(a is None)
+        seed_python(generator, a, version)
+
     before = _states(generators)
-    with programs.traced_afresh(), mock.patch.object(random, "_urandom", entropy):
+    with (
+        programs.traced_afresh(),
+        mock.patch.object(random, "_urandom", entropy),
+        mock.patch.object(random.Random, "seed", seed),
+    ):
         trace()
     return any(unseeded) or _states(generators) != before
+
+
+def _has_no_arguments(call: inspect.FrameInfo) -> bool:
+    end = call.positions
+    line = linecache.getline(call.filename, (end and end.end_lineno) or 0)
+    return line.encode()[: end and end.end_col_offset].endswith(b"()")
 
 
 def _live_generators() -> list[Any]:

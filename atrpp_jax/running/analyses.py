@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from etils import epath
 
 from atrpp_jax.interventions import measurement, signature, verdict
 from atrpp_jax.interventions.certificate.measuring import measure_certificate
@@ -17,19 +16,14 @@ from atrpp_jax.interventions.patchers import patcher
 from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.progress import progress_bar
-from atrpp_jax.running import training_data
-from atrpp_jax.storage.workdir import Row
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.config import EvalConfig
-from atrpp_jax.tasks.examples import Example
 from atrpp_jax.training.evaluation import (
     Batches,
     Seen,
     evaluate,
     evaluate_rungs,
-    evaluated_examples,
 )
-from atrpp_jax.training.overlap import find_seen
 from atrpp_jax.training.prediction import predictor
 from atrpp_jax.training.trained_contract import check_trained
 
@@ -44,29 +38,13 @@ class Analyses:
     title: str
     check_stop: Callable[[], None] = dataclasses.field(default=lambda: None)
 
-    def seen_examples(
-        self,
-        config: EvalConfig,
-        batches: Batches | None,
-        training: Sequence[Row],
-        folder: epath.Path,
-    ) -> Seen:
-        """Which evaluation examples the runs of `training_data.training_so_far` have met."""
-        total = training_data.example_count(training)
-        title = f"{self.title}, compare with training"
-        with progress_bar(title, total, "example", self.check_stop) as advance:
-
-            def trained() -> Iterator[Example]:
-                for batch in training_data.training_batches(training, folder):
-                    advance(len(batch.tokens))
-                    yield batch
-
-            return find_seen(self.task, evaluated_examples(self.task, config, batches), trained())
-
-    def evaluation(self, config: EvalConfig, batches: Batches | None, seen: Seen) -> dict[str, Any]:
+    def evaluation(
+        self, config: EvalConfig, batches: Batches | None, seen: Seen | None
+    ) -> dict[str, Any]:
         """The scores on each split. `batches` gives stored examples, in place of sampled ones.
 
-        It raises a BreachError for a mixer that has learned to break its contract.
+        `seen` is None if the training examples are not known. It raises a BreachError for a mixer
+        that has learned to break its contract.
         """
         task = self.task
         check_trained(task, self.model, self.params)
@@ -77,7 +55,7 @@ class Analyses:
             scores = evaluate(task, predict, config, batches, advance, seen)
             if task.ladder:
                 scores["rungs"] = evaluate_rungs(task.ladder, predict, config, advance, seen)
-        return {"settings": dataclasses.asdict(config), **scores}
+        return {"settings": dataclasses.asdict(config), "training_is_unknown": not seen, **scores}
 
     def signature(
         self,

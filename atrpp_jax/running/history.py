@@ -18,6 +18,7 @@ from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.progress import say
 from atrpp_jax.running.analyses import Analyses
 from atrpp_jax.running.loading import OpenedTrial
+from atrpp_jax.running.training_data import seen_examples
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -65,12 +66,12 @@ def over_training(
     if not same_code:
         opened.check_code()
 
-    rows, seen, scored_on = [], None, dataclasses.replace(trial.eval, file="")
+    rows, scored_on = [], dataclasses.replace(trial.eval, file="")
+    seen = seen_examples(dataclasses.replace(trial, eval=scored_on), run.folder, run.record)
     for number, step in enumerate(sorted(set(wanted)), 1):
         title = f"{run.title}, step {step}"
         analyses = Analyses(run.task, run.model, opened.params_at(int(step)), title)
-        seen = seen or analyses.seen_examples(scored_on, None, run.training_so_far, run.folder)
-        evaluation = analyses.evaluation(scored_on, None, seen)
+        evaluation = analyses.evaluation(scored_on, run.data and run.data.batches, seen)
         signature, _ = analyses.signature(config, ())
         figures = _figures(
             evaluation, signature, analyses.certificate(config, evaluation), run.task.has_anchors

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from atrpp_jax import storage
 from atrpp_jax.config.cautions import cautions, warn_of
 from atrpp_jax.config.origins import continued_folder
-from atrpp_jax.config.trials import Trial, stored_trial
+from atrpp_jax.config.trials import Trial
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.cone_sizes import choose_sizes
 from atrpp_jax.interventions.sites import expand_sites, find_swaps
@@ -32,8 +32,6 @@ def check_trials(trials: Sequence[Trial]) -> None:
     for trial in {trial.identity[0]: trial for trial in trials}.values():
         if trial.train.continue_from and trial.model.source:
             _check_earlier_code(trial)
-        if trial.train.init_from:
-            _check_earlier_data(trial)
 
 
 def say_notes(trials: Sequence[Trial]) -> dict[Trial, list[str]]:
@@ -53,6 +51,8 @@ def say_notes(trials: Sequence[Trial]) -> dict[Trial, list[str]]:
     for note in dict.fromkeys(notes):
         say(note)
     noted = cautions(trials)
+    for trial in trials:
+        noted[trial] += _of_earlier_data(trial) if trial.train.origin else []
     warn_of(noted)
     return noted
 
@@ -91,12 +91,15 @@ def _check_model(trial: Trial) -> None:
         choose_sizes(model, model.vocabulary.length, signature.memory_gb, max(sizes, default=0))
 
 
-def _check_earlier_data(trial: Trial) -> None:
+def _of_earlier_data(trial: Trial) -> list[str]:
     """What its first weights trained on must be at hand, to be compared with its test examples."""
-    folder = storage.absolute(trial.train.init_from)
-    record = workdir.read_trial(folder)
-    for run in training_data.training_so_far(stored_trial(folder, record), folder, record):
-        next(training_data.training_batches([run], folder), None)
+    folder = continued_folder(trial) if trial.train.continue_from else None
+    if folder and "training" not in workdir.read_trial(folder):
+        return []  # That run failed, and so will this one.
+    runs = training_data.earlier_training(trial, folder and str(folder))
+    why = training_data.why_not_at_hand(runs, trial, storage.absolute(trial.train.init_from))
+    consequence = "What its first weights trained on is unknown, so no split can count as solved"
+    return [f"{consequence}: {why}."] if why else []
 
 
 def _check_earlier_code(trial: Trial) -> None:

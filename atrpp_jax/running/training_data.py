@@ -6,29 +6,40 @@ A trial that starts from another copies that one's settings and steps into its r
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
 from etils import epath
 
 from atrpp_jax import storage
+from atrpp_jax.config import own_tasks, schema
 from atrpp_jax.config.assembly import task_with_memory
 from atrpp_jax.config.resolution import data_set_of
 from atrpp_jax.config.trials import Trial, stored_trial, trial_values
+from atrpp_jax.errors import InputError
+from atrpp_jax.progress import progress_bar
 from atrpp_jax.storage import workdir
 from atrpp_jax.storage.workdir import Row
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.examples import Example
+from atrpp_jax.tasks.registry import parse_task
 from atrpp_jax.training import overlap
+from atrpp_jax.training.evaluation import Seen, evaluated_examples
 
 
-def training_so_far(trial: Trial, folder: epath.Path, record: Row) -> list[Row]:
-    """For each run that has shaped the trial's weights, its `config` and its `stretches`."""
+def training_so_far(trial: Trial, folder: epath.Path, record: Row) -> list[Row] | None:
+    """For each run that has shaped the trial's weights, its `config` and its `stretches`.
+
+    None if it started from a trial of which nothing is known any more.
+    """
     if trial.is_circuit:
         return []
-    earlier = record.get("earlier_training", [])
+    earlier = record.get("earlier_training") or earlier_training(trial, record.get("continues"))
+    if earlier is None:
+        return None
     continued = [run["stretches"] for run in earlier[-1:] if trial.train.continue_from]
     first_step = max((stretch[1] for run in continued for stretch in run), default=0)
     curve = workdir.read_metrics(folder, record.get("training"))
@@ -36,7 +47,50 @@ def training_so_far(trial: Trial, folder: epath.Path, record: Row) -> list[Row]:
     return [*earlier, {"config": trial_values(trial), "stretches": stretches}]
 
 
-def example_count(runs: Sequence[Row]) -> int:
+def earlier_training(trial: Trial, continues: str | None = None) -> list[Row] | None:
+    """That of any trial that it starts from. `continues` is the folder of a continued one."""
+    if not trial.train.origin:
+        return []
+    folder = storage.absolute(continues or trial.train.init_from or trial.train.continue_from)
+    if not workdir.is_trial(folder):
+        return None
+    record = workdir.read_trial(folder)
+    try:
+        return training_so_far(stored_trial(folder, record), folder, record)
+    except InputError:  # Its task is not registered, or its learning curve is damaged.
+        return None
+
+
+def why_not_at_hand(runs: Sequence[Row] | None, trial: Trial, folder: epath.Path) -> str:
+    """Empty if the examples of these runs can be had again, for the trial that they led to."""
+    if runs is None:
+        return "the trial that it starts from is gone or damaged, or its task is not registered"
+    for earlier in _trials_of(runs, trial, folder):
+        try:
+            if earlier.train.data_dir:
+                stored_data(earlier, _task_of(earlier))
+            elif earlier.task.source not in ("", trial.task.source):
+                present = own_tasks.versioned(parse_task(earlier.task.as_dict())).source
+                change = schema.fingerprint([earlier.task.source, present])
+                if present != earlier.task.source and change not in trial.same_code:
+                    remedy = f"if it samples what it did, add --config.same_code={change}"
+                    return f"the task {earlier.task.name} has changed since that run ({remedy})"
+        except InputError as error:
+            return str(error)
+    return ""
+
+
+def _trials_of(runs: Sequence[Row], trial: Trial, folder: epath.Path) -> Iterator[Trial]:
+    """A run that read the trial's own data set finds it where that trial does."""
+    for run in runs:
+        earlier = stored_trial(folder, run)
+        if earlier.train.data and earlier.train.data == trial.train.data:
+            earlier = dataclasses.replace(trial, train=earlier.train, seed=earlier.seed)
+            earlier = schema.replaced(earlier, {"train.data_dir": trial.train.data_dir})
+        yield earlier
+
+
+def _example_count(runs: Sequence[Row]) -> int:
     """How many examples those runs read, with any repeats."""
     return sum(
         (end - first) * run["config"]["train"]["batch_size"]
@@ -45,13 +99,10 @@ def example_count(runs: Sequence[Row]) -> int:
     )
 
 
-def training_batches(runs: Sequence[Row], folder: epath.Path) -> Iterator[Example]:
-    """Every example that those runs trained on, at least once."""
-    for run in runs:
-        trial, stretches = (
-            stored_trial(folder, run),
-            [overlap.Stretch(*s) for s in run["stretches"]],
-        )
+def _training_batches(runs: Sequence[Row], last: Trial, folder: epath.Path) -> Iterator[Example]:
+    """Every example that those runs trained on, at least once. They led to the trial `last`."""
+    for run, trial in zip(runs, _trials_of(runs, last, folder), strict=True):
+        stretches = [overlap.Stretch(*stretch) for stretch in run["stretches"]]
         train, task = trial.train, _task_of(trial)
         seed = trial.seed if train.data_seed is None else train.data_seed
         if not train.data_dir:
@@ -62,6 +113,25 @@ def training_batches(runs: Sequence[Row], folder: epath.Path) -> Iterator[Exampl
         two_epochs = 2 * (data.counts["train"] // train.batch_size + 1)  # They hold a whole one.
         for step in itertools.islice(steps, two_epochs):
             yield data.training_batch(train.batch_size, seed, step)
+
+
+def seen_examples(
+    trial: Trial, folder: epath.Path, record: Row, check_stop: Callable[[], None] = lambda: None
+) -> Seen | None:
+    """Which of the trial's evaluation examples training has met. None if that cannot be known."""
+    runs, task = training_so_far(trial, folder, record), _task_of(trial)
+    if runs is None or why_not_at_hand(runs, trial, folder):
+        return None
+    stored = stored_data(trial, task).batches if trial.train.data else None
+    title = f"{trial.name} seed {trial.seed}, compare with training"
+    with progress_bar(title, _example_count(runs), "example", check_stop) as advance:
+
+        def trained() -> Iterator[Example]:
+            for batch in _training_batches(runs, trial, folder):
+                advance(len(batch.tokens))
+                yield batch
+
+        return overlap.find_seen(task, evaluated_examples(task, trial.eval, stored), trained())
 
 
 def _task_of(trial: Trial) -> Task:

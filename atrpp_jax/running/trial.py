@@ -96,11 +96,6 @@ class TrialRun:
         """The built data set that it reads, or None if it samples."""
         return training_data.stored_data(self.trial, self.task) if self.trial.train.data else None
 
-    @property
-    def training_so_far(self) -> list[workdir.Row]:
-        """The runs that have shaped its weights."""
-        return training_data.training_so_far(self.trial, self.folder, self.record)
-
     def check_weights(self) -> None:
         """If an unfinished trial's last checkpoint is damaged, it goes back to training."""
         if "training" not in self.record or self.record["status"] == "complete":
@@ -181,7 +176,7 @@ class TrialRun:
         """A trial that was complete under other analysis settings keeps those results, if sound."""
         if voids_results or self.record.get("status") != "complete":
             self.start()
-            self.update(status="failed", error=error, files={})
+            self.update(status="failed", error=error, files={}, voids_results=voids_results)
 
     def update(self, **fields: Any) -> None:
         """Stores new values of these fields of its record."""
@@ -202,7 +197,7 @@ class TrialRun:
 
     def _first_params(self) -> Params:
         earlier = TrialRun.open(storage.absolute(self.trial.train.init_from))
-        self.update(earlier_training=earlier.training_so_far)
+        self.update(earlier_training=training_data.earlier_training(self.trial))
         return earlier.params
 
     def _earlier_checkpoint(self) -> tuple[epath.Path, int]:
@@ -212,7 +207,8 @@ class TrialRun:
             raise bad_value("train.continue_from", self.trial.train.continue_from, problem)
         step = earlier.record["training"]["steps"]
         earlier.params_at(step)  # Checks a checkpoint of format 1, which has no checksums.
-        self.update(continues=str(earlier.folder), earlier_training=earlier.training_so_far)
+        runs = training_data.earlier_training(self.trial, str(earlier.folder))
+        self.update(continues=str(earlier.folder), earlier_training=runs)
         return earlier.folder, step
 
     @cached_property
@@ -295,9 +291,8 @@ class TrialRun:
         return Analyses(self.task, self.model, self.params, self.title, self._check_stop)
 
     def _evaluate(self) -> dict[str, Any]:
-        config, batches = self.trial.eval, self.data and self.data.batches
-        seen = self._analyses.seen_examples(config, batches, self.training_so_far, self.folder)
-        scores = self._analyses.evaluation(config, batches, seen)
+        seen = training_data.seen_examples(self.trial, self.folder, self.record, self._check_stop)
+        scores = self._analyses.evaluation(self.trial.eval, self.data and self.data.batches, seen)
         return {**scores, "file_contents": self._file_contents}
 
     def _measure(self) -> dict[str, Any]:

@@ -16,6 +16,8 @@ DRAW_SIZE = 128
 
 MAX_SEQUENCE_LENGTH = 16384
 
+FEWEST_ANSWERS = 128  # Behind a part of a split that may decide whether it is solved.
+
 # Where an answer can be NULL, the breakdown's group `answer` has these values. The second is not
 # "NULL" alone, which pandas reads from a CSV file as a missing value.
 NON_NULL, IS_NULL = ANSWER_KINDS = ("non-NULL", "is NULL")

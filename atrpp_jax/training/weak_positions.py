@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-FEWEST_ANSWERS = 128  # Behind a figure that may decide whether a task is solved.
+from atrpp_jax.tasks.examples import FEWEST_ANSWERS
 
 
 def weak_positions(

@@ -7,7 +7,7 @@ import pytest
 from atrpp_jax import InputError, Mixer, Pairs, register_mixer
 from atrpp_jax.interventions.cone import patch_layers
 from atrpp_jax.models.backbone import Backbone
-from atrpp_jax.models.contract import check_contracts
+from atrpp_jax.models.contract import check_contracts, find_breach
 from atrpp_jax.models.decoding import decode
 from tests.builders import VOCABULARY, random_model, random_tokens, small_config
 
@@ -90,6 +90,25 @@ def test_a_finite_mask_is_refused_and_the_rounding_of_an_fft_is_not():
     register_mixer("own", mixer_from(attention_masked_by(-20)))
     with pytest.raises(InputError, match="not causal"):
         check_contracts(Backbone(small_config("own"), VOCABULARY), 12)
+
+
+@pytest.mark.parametrize(
+    ("start", "is_refused"),
+    [
+        (lambda key: np.random.RandomState(0).randn(12, 12), True),
+        (lambda key: jax.random.normal(jax.random.key(0), (12, 12)), True),
+        (lambda key: jnp.log(jnp.arange(1.0, 145)).reshape(12, 12), False),
+    ],
+)
+def test_random_weights_must_follow_the_seed(start, is_refused):
+    class Own(Mixer):
+        @nn.compact
+        def __call__(self, x, carry):
+            return x @ self.param("kernel", start), None
+
+    register_mixer("own", Own)
+    problem = find_breach(Backbone(small_config("own"), VOCABULARY).mixers[0], 8) or ""
+    assert ("same random values in every seed" in problem) == is_refused == bool(problem)
 
 
 def test_a_shipped_name_cannot_be_taken():

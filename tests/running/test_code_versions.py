@@ -14,6 +14,7 @@ from atrpp_jax.config.resolution import resolve
 from atrpp_jax.running.runner import run_trials
 from atrpp_jax.running.trial import TrialRun
 from experiments.config_files import find_config, load_config
+from experiments.entrants import chosen_model
 from tests.commands import ROOT, contents
 
 STORED = ROOT / "tests/stored/own-mixer-format-1"
@@ -106,10 +107,22 @@ WITH_OPTION = CODE.replace("    @nn.compact", "    gated: bool = False\n\n    @n
 def test_versions_of_two_sizes_in_two_workdirs_never_compete(register, tmp_path, edited, versions):
     for width, code in ((8, WITH_OPTION), (16, edited)):
         fields = {"model.width": width, "model.mixers.running_sum.gated": True}
+        fields["same_code"] = "a hash that was left in the config"
         (trial,) = resolve(with_overrides(register(code), {"seeds": (0,), **fields}))
         TrialRun(trial, storage.absolute(tmp_path / str(width) / "trials/only")).start()
     both = atrpp_jax.load(tmp_path / "8", tmp_path / "16")
     assert len({stored.fields["model.source"] for stored in both}) == versions
+
+
+def test_seeds_on_both_sides_of_a_vouched_change_are_one_variant(register, trained, tmp_path):
+    workdir = shutil.copytree(trained, tmp_path / "run")
+    change = change_named_by_refusal(register(clipped(1000)), workdir)
+    results = run(register(clipped(1000)), workdir, seeds=(0, 1), same_code=change)
+    assert len(results) == 2 and len({stored.variant for stored in results}) == 1
+
+
+def test_frontier_takes_the_flag_that_vouches():
+    assert chosen_model(None, "lstm", {"same_code": "123e45"})["same_code"] == "123e45"
 
 
 @pytest.mark.slow

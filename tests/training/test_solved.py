@@ -66,6 +66,26 @@ def test_a_mean_does_not_hide_the_most_hops():
     assert "accuracy at 4 hops is 0.700" in why_unsolved(scores)
 
 
+@pytest.mark.parametrize(
+    ("unseen", "passed"),
+    [
+        (
+            [(1.0, 0), (1.0, 900), (0.3, 900)],
+            2,
+        ),  # The first rung is used up, and the second counts.
+        ([(1.0, 0), (0.3, 900)], 0),
+        ([(0.3, 500), (1.0, 900)], 0),  # It fails the first rung's new examples.
+    ],
+)
+def test_a_rung_that_training_used_up_is_no_frontier_and_no_failure(unseen, passed):
+    def rung(accuracy, count):
+        row = {"split": "test", "floor": 0.25, "answers": [], "parts": []}
+        rest = {**row, "accuracy": accuracy, "count": count}
+        return {**row, "accuracy": 0.95, "count": 9000, "seen_share": 0.9, "unseen": rest}
+
+    assert verdict.rungs_passed({"rungs": [rung(*figures) for figures in unseen]}) == passed
+
+
 def trained_words(task, config, steps):
     draw = jax.jit(training_batch, static_argnums=(0, 1))
     return [draw(task, config, step, 0, np.arange(8)).tokens.tolist() for step in range(steps)]

@@ -7,10 +7,12 @@ import pytest
 
 import atrpp_jax
 from atrpp_jax import storage
+from atrpp_jax.analysis.loading import completeness, load_trial
 from atrpp_jax.config.resolution import resolve
 from atrpp_jax.running.runner import run_trials
 from atrpp_jax.training.trained_contract import BreachError, check_trained
 from tests import builders
+from tests.analysis.conftest import add_trial
 
 
 def gated(fault):
@@ -67,6 +69,9 @@ def test_a_mixer_that_learns_to_see_the_future_fails_and_has_no_result(tmp_path)
     (stored,) = atrpp_jax.load(tmp_path)
     assert stored.status == "failed" and "not causal" in stored.record["error"]
     assert not stored.solved and not list(tmp_path.glob("trials/*/evaluation-*"))
+    # A copy from before the check was made must not bring a result back.
+    copy = add_trial(tmp_path / "copy")
+    assert completeness(stored) > completeness(load_trial(storage.absolute(copy)))
     model = atrpp_jax.load_model(stored.folder)
     with pytest.raises(BreachError):
         model.patch(model.pairs(count=1))

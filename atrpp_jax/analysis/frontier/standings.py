@@ -73,7 +73,7 @@ def rungs_climbed(run: Run) -> float:
     if passed == len(accuracies):  # It is at the top, or it failed.
         return passed
     share = (accuracies[passed] - parts.FLOOR) / (SOLVED_ACCURACY - parts.FLOOR)
-    return passed + max(share, 0)
+    return passed + min(max(share, 0), 1)
 
 
 def score(entry: Entry) -> inference.Estimate:

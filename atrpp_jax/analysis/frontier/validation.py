@@ -133,11 +133,11 @@ def _check_runs(entry: Entry, ladder: str) -> None:
             check_number(f"{field}.accuracies", accuracy, highest=1)
         check_count(f"{field}.passed", run["passed"])
         check_number(f"{field}.flops", run["flops"])
-        # On the ladders' thousand examples, and with their floor, this is the rule for `solved`.
+        # A rung may fall short of `solved` in ways that an entry does not show.
         solved = [accuracy >= SOLVED_ACCURACY for accuracy in accuracies]
         fits = (
             len(accuracies) == (rungs if run["status"] == "complete" else 0)
-            and run["passed"] == [*solved, False].index(False)
+            and run["passed"] <= [*solved, False].index(False)
             and 0 <= run["height"] <= len(accuracies)
         )
         if not fits:
