@@ -28,6 +28,7 @@ def test_the_mixer_in_the_docs_gets_a_signature_and_an_edit_never_reuses_it(tmp_
     run("experiments.run", "--config=my_config.py", cwd=tmp_path)
     (row,) = results(tmp_path / "runs/my_config", "signatures.csv")
     assert row["model"] == "gated_average" and float(row["edited_score"]) > 0.9
+    assert results(tmp_path / "runs/my_config")[2]["solved"] == "True"
     (tmp_path / "my_config.py").write_text(code.replace("(1 - keep) *", "(2 - keep) *"))
     assert (
         "model.source"

@@ -115,7 +115,7 @@ def test_a_trained_model_gets_the_accuracies_and_the_signature_that_it_was_relea
 
     (before,), (after,) = atrpp_jax.load(old), atrpp_jax.run(config, new)
     assert after.name == stored.name
-    assert after.record["files"].items() > before.record["files"].items()
+    assert after.record["files"]["signature"] == before.record["files"]["signature"]
     assert after.mechanism == before.mechanism == "bind_then_read"
     ours, theirs = (np.load(next(path.glob("trials/*/*.npz"))) for path in (new, old))
     assert sorted(ours) == sorted(theirs)

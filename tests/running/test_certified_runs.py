@@ -25,8 +25,10 @@ def test_a_released_trial_gains_a_certificate_and_keeps_all_that_it_had(tmp_path
     assert set(old.table.store) == {""} and "no certificate yet" in repr(old)
 
     results = atrpp_jax.run(CONFIG, tmp_path)
-    (added,) = contents(folder).keys() - before.keys()
-    assert added.name.startswith("certificate-") and before.items() < contents(folder).items()
+    added = sorted(path.name.partition("-")[0] for path in contents(folder).keys() - before.keys())
+    assert added == ["certificate", "evaluation"] and before.items() < contents(folder).items()
+    assert results.table.errors.tolist() == old.table.errors.tolist()
+    assert results.table.seen_share.notna().all() and old.table.seen_share.isna().all()
     row = pd.read_csv(tmp_path / "results.csv").iloc[0]
     assert (row.mechanism, row.binding, row.store) == ("bind_then_read", "residual", "cache")
     assert row.program in repr(results) and row.program in (tmp_path / "report.html").read_text()

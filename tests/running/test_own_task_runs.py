@@ -66,7 +66,7 @@ def test_an_edit_to_its_sampler_never_returns_the_old_results(workdir):
         tokens, _, features = FullCopy.sample(self, key, split)
         return *self.encode(tokens[: len(tokens) // 2] % 2), features
 
-    atrpp_jax.register_task("copy", edited(FullCopy, sample=two_letters))
+    atrpp_jax.register_task("copy", edited(FullCopy, sample=two_letters, exact_floor=lambda *_: 2 / 3))
     with pytest.raises(InputError, match="the code of the task copy has changed"):
         atrpp_jax.run(CONFIG, workdir)
     (folder,) = workdir.glob("trials/*")
@@ -119,8 +119,8 @@ def test_it_is_sampled_built_and_trained_from_files_by_the_commands(tmp_path):
     )
     config = "--config=study.py"
     sampled = run("atrpp_jax", "data", "sample", config, "--count=1", cwd=tmp_path).stdout
-    assert '"SEP"' in sampled and '"targets": [null, null, null, "' in sampled
-    run("atrpp_jax", "data", "build", config, "--data_dir=data", "--count=512", cwd=tmp_path)
+    assert '"SEP"' in sampled and '"targets": [' + 9 * "null, " + '"' in sampled
+    run("atrpp_jax", "data", "build", config, "--data_dir=data", "--count=4096", cwd=tmp_path)
     (features,) = tmp_path.glob("data/copy/*/*/features.json")
     assert "feature_place" in features.read_text()
     stored = ("--config.train.data_dir=data", "--config.train.curriculum.hint_rate=0")
