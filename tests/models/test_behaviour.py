@@ -117,7 +117,8 @@ def test_registering_a_name_again_leaves_a_built_model_as_it_was():
     before = jax.jit(model.apply)(variables, tokens)
     other = model_with(lambda mixer, y: -y)
     forget_compiled_mixers()
-    np.testing.assert_array_equal(jax.jit(lambda x: model.apply(variables, x))(tokens), before)
+    traced_anew = jax.jit(lambda variables, x: model.apply(variables, x))
+    np.testing.assert_array_equal(traced_anew(variables, tokens), before)
     assert not np.allclose(jax.jit(other.apply)(variables, tokens), before)
 
 
