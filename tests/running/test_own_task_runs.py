@@ -66,7 +66,9 @@ def test_an_edit_to_its_sampler_never_returns_the_old_results(workdir):
         tokens, _, features = FullCopy.sample(self, key, split)
         return *self.encode(tokens[: len(tokens) // 2] % 2), features
 
-    atrpp_jax.register_task("copy", edited(FullCopy, sample=two_letters, exact_floor=lambda *_: 2 / 3))
+    atrpp_jax.register_task(
+        "copy", edited(FullCopy, sample=two_letters, exact_floor=lambda *_: 2 / 3)
+    )
     with pytest.raises(InputError, match="the code of the task copy has changed"):
         atrpp_jax.run(CONFIG, workdir)
     (folder,) = workdir.glob("trials/*")
