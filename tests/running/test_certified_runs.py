@@ -25,8 +25,9 @@ def test_a_released_trial_gains_a_certificate_and_keeps_all_that_it_had(tmp_path
     assert set(old.table.store) == {""} and "no certificate yet" in repr(old)
 
     results = atrpp_jax.run(CONFIG, tmp_path)
-    added = sorted(path.name.partition("-")[0] for path in contents(folder).keys() - before.keys())
-    assert added == ["certificate", "evaluation"] and before.items() < contents(folder).items()
+    added, evaluation = sorted(contents(folder).keys() - before.keys())
+    assert added.name.startswith("certificate-") and evaluation.name.startswith("evaluation-")
+    assert before.items() < contents(folder).items()
     assert results.table.errors.tolist() == old.table.errors.tolist()
     assert results.table.seen_share.notna().all() and old.table.seen_share.isna().all()
     row = pd.read_csv(tmp_path / "results.csv").iloc[0]
