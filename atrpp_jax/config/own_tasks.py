@@ -62,6 +62,11 @@ def version_at_defaults(config: TaskConfig) -> dict[str, str]:
     return {}
 
 
+def change_between(stored_source: str, present_source: str) -> str:
+    """The hash by which `same_code` vouches that two versions of a task sample the same."""
+    return fingerprint([stored_source, present_source])
+
+
 def _hashes(task: Task) -> tuple[str, str]:
     return fingerprint(_what_training_uses(task)), fingerprint(_what_analysis_uses(task))
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from etils import epath
 
-from atrpp_jax.config import schema
+from atrpp_jax.config import own_tasks, schema
 from atrpp_jax.config.trials import Trial
 from atrpp_jax.errors import InputError
 from atrpp_jax.models import behaviour, modes
@@ -70,7 +70,7 @@ class CodeVersions:
         alike = self._task_sources[task.name, task.options]
         if task.source in alike:
             return task.source
-        changes = {source: schema.fingerprint([source, task.source]) for source in alike}
+        changes = {source: own_tasks.change_between(source, task.source) for source in alike}
         return next((old for old in changes if self._is_vouched(trial, changes[old])), task.source)
 
     def _model_source(self, trial: Trial) -> str:

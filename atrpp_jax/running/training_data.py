@@ -71,7 +71,7 @@ def why_not_at_hand(runs: Sequence[Row] | None, trial: Trial, folder: epath.Path
                 stored_data(earlier, _task_of(earlier))
             elif earlier.task.source not in ("", trial.task.source):
                 present = own_tasks.versioned(parse_task(earlier.task.as_dict())).source
-                change = schema.fingerprint([earlier.task.source, present])
+                change = own_tasks.change_between(earlier.task.source, present)
                 if present != earlier.task.source and change not in trial.same_code:
                     remedy = f"if it samples what it did, add --config.same_code={change}"
                     return f"the task {earlier.task.name} has changed since that run ({remedy})"

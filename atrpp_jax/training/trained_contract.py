@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float, Int
 from atrpp_jax.errors import InputError
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.tasks.base import Task
-from atrpp_jax.tasks.examples import DRAW_SIZE, Example
+from atrpp_jax.tasks.examples import DRAW_SIZE, Example, select
 from atrpp_jax.training.evaluation import Predict
 from atrpp_jax.training.prediction import predictor
 
@@ -47,8 +47,9 @@ def check_trained(task: Task, model: Backbone, params: Params) -> None:
 
 
 def _some_examples(task: Task, split: str) -> Example:
-    logits_per_row = task.examples(split, 0, 1).targets.size * task.num_answers
-    return task.examples(split, 0, int(np.clip(_MOST_LOGITS // logits_per_row, 8, DRAW_SIZE)))
+    examples = task.examples(split, 0, DRAW_SIZE)
+    logits_per_row = examples.targets.shape[1] * task.num_answers
+    return select(examples, slice(max(8, _MOST_LOGITS // logits_per_row)))
 
 
 def _leak(predict: Predict, examples: Example) -> str:
