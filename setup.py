@@ -19,7 +19,12 @@ setup(
     packages=find_packages(include=["atrpp_jax*", "experiments*", "launch*"]),
     entry_points={"console_scripts": ["atrpp = atrpp_jax.__main__:main"]},
     package_data={
-        "atrpp_jax": ["py.typed", "analysis/templates/*", "analysis/frontier/entries/*"],
+        "atrpp_jax": [
+            "py.typed",
+            "*.pyi",
+            "analysis/templates/*",
+            "leaderboard/frontier/entries/*",
+        ],
         "experiments": ["notebooks/**/*"],
     },
     # The lower bounds admit the versions in tests/colab, so that Colab needs no upgrade.
@@ -33,6 +38,7 @@ setup(
         "jax>=0.7.2",
         "jaxtyping>=0.3",
         "jinja2>=3.1",
+        "lazy-loader>=0.4",
         "matplotlib>=3.9",
         "ml-collections>=1.1",
         "networkx>=3.2",
@@ -66,6 +72,7 @@ setup(
             "chex",
             "gcp-storage-emulator",
             "hypothesis",
+            "import-linter",
             "ipykernel",
             "mypy",
             "nbclient",

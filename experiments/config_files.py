@@ -16,8 +16,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from atrpp_jax.config.schema import fingerprint
 from atrpp_jax.errors import bad_value, choose_from
+from atrpp_jax.storage import fingerprint
 from atrpp_jax.tracebacks import users_frames
 
 _SHIPPED = Path(__file__).parent / "configs"

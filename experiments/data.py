@@ -6,16 +6,16 @@ import argparse
 import json
 
 from atrpp_jax import storage
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
-from atrpp_jax.config.schema import LARGEST_SEED
-from atrpp_jax.config.trials import Trial
 from atrpp_jax.datasets.catalogue import TRAIN_EXAMPLES, Recipe
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.measurement import as_pairs
 from atrpp_jax.interventions.positions import CLASSES, position_classes
 from atrpp_jax.progress import progress_bar, say
 from atrpp_jax.running.predictions import named_rows, score_files
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
+from atrpp_jax.running.resolve.trials import Trial
+from atrpp_jax.settings import LARGEST_SEED
 from atrpp_jax.tasks.ancestry import audit as shortcuts
 from atrpp_jax.tasks.ancestry.task import AncestryTask
 from atrpp_jax.tasks.base import Task
@@ -65,7 +65,7 @@ def pairs(flags: argparse.Namespace) -> int:
 
 def score(flags: argparse.Namespace) -> int:
     """Stores an outside model's predictions as a trial, and writes the report."""
-    from atrpp_jax.running.experiment import report_on  # This is slow to import.
+    from atrpp_jax.experiment import report_on  # This is slow to import.
 
     trial, workdir = _first_trial(flags), storage.absolute(flags.workdir)
     score_files(trial, flags.predictions, flags.name, _seed(flags, trial.eval.seed), workdir)

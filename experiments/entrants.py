@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from atrpp_jax import default_config, sweep
-from atrpp_jax.analysis.frontier import parts
+from atrpp_jax import default_config, dotted, sweep
 from atrpp_jax.circuits.registry import CIRCUITS
-from atrpp_jax.config import schema
-from atrpp_jax.config.named_model import NAME, usual_heads
-from atrpp_jax.config.overrides import Overridden, with_overrides, with_values
 from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.leaderboard.frontier import parts
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.registry import MIXERS, is_shipped
 from atrpp_jax.progress import say
+from atrpp_jax.running.resolve.named_model import NAME, usual_heads
+from atrpp_jax.running.resolve.overrides import Overridden, with_overrides, with_values
 from experiments.config_files import find_config, load_config
 from experiments.configs import _ladders
 from experiments.flag_values import with_flags
@@ -76,7 +75,7 @@ def configs(
 def _variants(config: Mapping[str, Any]) -> list[dict[str, Any]]:
     """For each entry of the sweep, all its settings by dotted name."""
     own = {name: value for name, value in config.items() if name != "sweep"}
-    return [schema.flattened(with_values(own, entry)) for entry in config["sweep"] or [{}]]
+    return [dotted.flattened(with_values(own, entry)) for entry in config["sweep"] or [{}]]
 
 
 def _name_in(file: str, config: Mapping[str, Any]) -> str:
@@ -103,7 +102,7 @@ def _name_in(file: str, config: Mapping[str, Any]) -> str:
 
 def _only_entrant(file: str, variants: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """A field at its default is left out, but for `name` and `heads`."""
-    defaults = schema.flattened(schema.as_dict(ModelConfig()), "model.")
+    defaults = dotted.flattened(dotted.as_dict(ModelConfig()), "model.")
     del defaults[NAME], defaults["model.heads"]
     forms = [
         {
@@ -129,7 +128,7 @@ def _only_entrant(file: str, variants: Sequence[Mapping[str, Any]]) -> dict[str,
 def _say_what_the_protocol_sets(variants: Sequence[Mapping[str, Any]]) -> None:
     """Names what the file sets in vain. A file that returns one of the parts sets nothing."""
     configs = [default_config(), *map(_ladders.protocol_part, parts.PARTS)]
-    standard = [item for config in configs for item in schema.flattened(config.to_dict()).items()]
+    standard = [item for config in configs for item in dotted.flattened(config.to_dict()).items()]
     replaced = [
         path if path.startswith("model.") else path.partition(".")[0]
         for variant in variants

@@ -8,11 +8,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from atrpp_jax.config import schema
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.trials import SeededSettings
+from atrpp_jax import dotted
 from atrpp_jax.models.mixer import mixer_options
 from atrpp_jax.models.registry import MIXERS
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.trials import SeededSettings
 from atrpp_jax.tasks.registry import DEFAULT_TASK, TASKS, task_options
 
 _WORDS = {"true": True, "false": False}
@@ -40,7 +40,7 @@ def _hints(config: Mapping[str, Any], path: str) -> list[Any]:
     elif mixer != group and mixer in MIXERS:
         declared = [mixer_options(MIXERS[mixer])]
     else:
-        return [type(default) for name, default, _ in schema.walk(SeededSettings()) if name == path]
+        return [type(default) for name, default, _ in dotted.walk(SeededSettings()) if name == path]
     return [options[field].hint for options in declared if field in options]
 
 

@@ -13,7 +13,7 @@ from atrpp_jax.progress import say
 from experiments.command_line import Parser, run_command
 
 if TYPE_CHECKING:
-    from atrpp_jax.config.trials import Trial
+    from atrpp_jax.running.resolve.trials import Trial
 
 PAGE_FILE = "frontier.html"
 ENTRY_FILE = "entry.json"
@@ -23,10 +23,10 @@ ENTRY_FILE = "entry.json"
 
 def main(flags: argparse.Namespace) -> int:
     """Returns 1 if any trial failed. The same command again resumes."""
-    from atrpp_jax.analysis.frontier.parts import EASY
-    from atrpp_jax.config.resolution import resolve
+    from atrpp_jax.leaderboard.frontier.parts import EASY
     from atrpp_jax.running.placement import place
     from atrpp_jax.running.preparation import prepare_jax
+    from atrpp_jax.running.resolve.resolution import resolve
     from experiments import entrants
 
     model = entrants.chosen_model(flags.config, flags.model, flags.overrides)
@@ -53,8 +53,8 @@ def _run_part(
 
     Returns the folders of those trials, and how many failed.
     """
-    from atrpp_jax.analysis.frontier.rate_search import best_rate
     from atrpp_jax.analysis.loading import load_trial
+    from atrpp_jax.leaderboard.frontier.rate_search import best_rate
     from atrpp_jax.running.runner import run_trials
 
     lowest = min(trial.seed for trial in folders)
@@ -77,12 +77,13 @@ def _write_page(
     folders: Mapping[str, Sequence[epath.Path]], workdir: epath.Path, is_full: bool
 ) -> None:
     """Of these trials alone: a first look may share its workdir with a full run."""
-    from atrpp_jax.analysis import leaderboard, naming
-    from atrpp_jax.analysis.frontier import page
-    from atrpp_jax.analysis.frontier.entry import make_entry, shipped_entries
-    from atrpp_jax.analysis.frontier.standings import standings
+    from atrpp_jax.analysis import naming
     from atrpp_jax.analysis.loading import load_trial
     from atrpp_jax.analysis.results import Results
+    from atrpp_jax.leaderboard import small
+    from atrpp_jax.leaderboard.frontier import page
+    from atrpp_jax.leaderboard.frontier.entry import make_entry, shipped_entries
+    from atrpp_jax.leaderboard.frontier.standings import standings
 
     results = {
         part: Results(naming.named_and_sorted([load_trial(folder) for folder in folders[part]]))
@@ -94,7 +95,7 @@ def _write_page(
     print("\n".join(page.summary(standings(shipped, entry))))
     say(f"Wrote {workdir / PAGE_FILE}")
     if is_full:
-        leaderboard.validate(entry, entry["name"])
+        small.validate(entry, entry["name"])
         storage.write_json(workdir / ENTRY_FILE, entry)
         say(f"Wrote {workdir / ENTRY_FILE}")
 

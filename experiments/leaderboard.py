@@ -8,7 +8,7 @@ from typing import Any
 
 from atrpp_jax import storage
 from atrpp_jax.errors import InputError, bad_value
-from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
+from atrpp_jax.leaderboard.protocols import FRONTIER
 from experiments.command_line import Parser, run_command
 
 _LONGEST_FILE_NAME = 120
@@ -17,8 +17,9 @@ _LONGEST_FILE_NAME = 120
 def entry(flags: argparse.Namespace) -> int:
     """Writes an entry for each variant of the workdirs, or none if any cannot be made."""
     # pandas and matplotlib are slow to import.
-    from atrpp_jax.analysis import leaderboard, loading, naming
-    from atrpp_jax.analysis.frontier import entry as frontier
+    from atrpp_jax.analysis import loading, naming
+    from atrpp_jax.leaderboard import small
+    from atrpp_jax.leaderboard.frontier import entry as frontier
 
     trials, skipped = loading.load_trials(flags.paths)
     if skipped:
@@ -28,9 +29,9 @@ def entry(flags: argparse.Namespace) -> int:
     if any(stored.ladder_unit for stored in trials):
         entries = [frontier.make_entry(group) for group in frontier.by_architecture(trials)]
         for contents in entries:
-            leaderboard.validate(contents, contents["name"])
+            small.validate(contents, contents["name"])
     else:
-        entries = [leaderboard.make_entry(seeds) for seeds in naming.by_variant(trials).values()]
+        entries = [small.make_entry(seeds) for seeds in naming.by_variant(trials).values()]
     names = [contents["name"] for contents in entries]
     if len(set(map(_file_name, names))) < len(names):
         raise bad_value("label", names, "two would share a file; give shorter, distinct labels")
@@ -51,9 +52,9 @@ def validate(flags: argparse.Namespace) -> int:
 
 def page(flags: argparse.Namespace) -> int:
     """Checks the entries, and writes the page that ranks them. Given none, the shipped ones."""
-    from atrpp_jax.analysis import leaderboard
-    from atrpp_jax.analysis.frontier.entry import shipped_entries
-    from atrpp_jax.analysis.frontier.page import render_page
+    from atrpp_jax.leaderboard import small
+    from atrpp_jax.leaderboard.frontier.entry import shipped_entries
+    from atrpp_jax.leaderboard.frontier.page import render_page
 
     entries = _valid_entries(flags.paths)
     if all(map(_is_of_frontiers, entries)):
@@ -62,7 +63,7 @@ def page(flags: argparse.Namespace) -> int:
             raise InputError("there is no entry to draw; name the file of one")
         text = render_page([*shipped, *entries])
     elif not any(map(_is_of_frontiers, entries)):
-        text = leaderboard.render_page(entries)
+        text = small.render_page(entries)
     else:
         raise InputError("these entries are of two protocols; make a page for each")
     path = storage.absolute(flags.output)
@@ -81,7 +82,7 @@ def _file_name(variant: str) -> str:
 
 
 def _valid_entries(paths: list[str]) -> list[dict[str, Any]]:
-    from atrpp_jax.analysis import leaderboard
+    from atrpp_jax.leaderboard import small
 
     entries = []
     for path in paths:
@@ -90,7 +91,7 @@ def _valid_entries(paths: list[str]) -> list[dict[str, Any]]:
             entries.append(storage.parse_json(text))
         except ValueError as error:
             raise InputError(f"{path} is not JSON ({error}); make it again with `entry`") from error
-        leaderboard.validate(entries[-1], path)
+        small.validate(entries[-1], path)
     return entries
 
 

@@ -20,8 +20,6 @@ import optax
 from etils import epath
 
 from atrpp_jax import devices, storage
-from atrpp_jax.config.resolution import resolve
-from atrpp_jax.config.trials import Trial
 from atrpp_jax.interventions import cone, general
 from atrpp_jax.interventions.certificate.measuring import measure_certificate
 from atrpp_jax.interventions.certificate.reading import Certificate
@@ -29,6 +27,8 @@ from atrpp_jax.interventions.pairs import Pairs
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.registry import SHIPPED
 from atrpp_jax.running import hosts
+from atrpp_jax.running.resolve.resolution import resolve
+from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.tasks.examples import Example, select
 from atrpp_jax.training.checkpoints import Checkpoints
 from atrpp_jax.training.engine import Engine, Layout, Stretch

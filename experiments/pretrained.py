@@ -7,9 +7,9 @@ import dataclasses
 import importlib.util
 from collections.abc import Collection, Sequence
 
-from atrpp_jax.config.trials import Trial
 from atrpp_jax.errors import InputError
 from atrpp_jax.progress import say
+from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.tasks.wording import FORMS
 from experiments.command_line import (
     Parser,
@@ -27,8 +27,8 @@ def main(flags: argparse.Namespace) -> int:
     """Stores a trial for each task of the config, and writes the report."""
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise InputError("this needs PyTorch and transformers; install with the extra [torch]")
-    from atrpp_jax.config.overrides import with_overrides
-    from atrpp_jax.config.resolution import resolve
+    from atrpp_jax.running.resolve.overrides import with_overrides
+    from atrpp_jax.running.resolve.resolution import resolve
 
     file, config = chosen_config(flags)
     trials = resolve(with_overrides(config, {"train.climb": False}))  # Nothing is trained here.
@@ -37,8 +37,8 @@ def main(flags: argparse.Namespace) -> int:
 
     import transformers  # These are slow to import.
 
+    from atrpp_jax.experiment import report_on
     from atrpp_jax.pretrained.language_model import LanguageModel
-    from atrpp_jax.running.experiment import report_on
     from atrpp_jax.running.pretrained_trials import score_tasks
 
     transformers.logging.set_verbosity_error()

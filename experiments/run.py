@@ -25,8 +25,8 @@ def main(flags: argparse.Namespace) -> int:
         for name, summary in shipped_configs().items():
             print(f"{name:20}{summary}")
         return 0
-    from atrpp_jax.config.resolution import resolve
     from atrpp_jax.running.preparation import prepare_jax
+    from atrpp_jax.running.resolve.resolution import resolve
 
     shard = _shard(flags)
     if flags.hosts and not (flags.dry_run or flags.print_config):
@@ -41,7 +41,7 @@ def main(flags: argparse.Namespace) -> int:
         _print_plan(trials, workdir, shards=shard[1])
         return 0
 
-    from atrpp_jax.running.experiment import report_on
+    from atrpp_jax.experiment import report_on
     from atrpp_jax.running.runner import run_trials
 
     devices.require(flags.platform)
@@ -54,7 +54,7 @@ def main(flags: argparse.Namespace) -> int:
 
 
 def _print_config(config: dict[str, Any], trials: list[Any]) -> None:
-    from atrpp_jax.config.trials import parse_trials, trial_values
+    from atrpp_jax.running.resolve.trials import parse_trials, trial_values
 
     sweep = config.pop("sweep")
     base = parse_trials(config) if sweep else trials  # With a sweep, --dry_run lists its trials.

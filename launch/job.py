@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from etils import epath
 
 from atrpp_jax import storage
-from atrpp_jax.config.trials import Trial
 from atrpp_jax.errors import bad_value
+from atrpp_jax.running.resolve.trials import Trial
 from experiments.config_files import ConfigFile
 from launch.snapshot import Snapshot
 

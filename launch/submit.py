@@ -13,11 +13,10 @@ from typing import Any
 import jax
 
 from atrpp_jax import storage
-from atrpp_jax.config import schema
-from atrpp_jax.config.cautions import cautions, warn_of
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.errors import bad_value
 from atrpp_jax.running.placement import place
+from atrpp_jax.running.resolve.cautions import cautions, warn_of
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.storage import workdir as layout
 from experiments.command_line import Parser, chosen_config, chosen_workdir, run_command
 from launch import imports, local, slurm, snapshot, tpu
@@ -38,7 +37,7 @@ def _start(given: argparse.Namespace) -> int:
         file, config = chosen_config(flags)
         trials = resolve(config)
     workdir = chosen_workdir(flags, file)
-    identity = schema.fingerprint(
+    identity = storage.fingerprint(
         [[trial.identity for trial in trials], repr(sorted(vars(flags).items()))]
     )
     take_snapshot = partial(snapshot.take, file, config, seen)

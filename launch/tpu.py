@@ -14,7 +14,7 @@ from typing import Any
 
 from etils import epath
 
-from atrpp_jax.config import schema
+from atrpp_jax import storage
 from atrpp_jax.progress import say, say_lines
 from experiments.command_line import whole_number
 from launch import gcloud, pod_scripts, tpu_checks, tpu_watch
@@ -141,7 +141,7 @@ def _resource(job: Job, flags: argparse.Namespace) -> Resource:
         route = "--tunnel-through-iap"
     elif flags.internal_ips or "--internal-ips" in flags.create_flag:
         route = "--internal-ip"
-    name = f"atrpp-{schema.fingerprint(str(job.workdir))}"
+    name = f"atrpp-{storage.fingerprint(str(job.workdir))}"
     return Resource(name, flags.zone, flags.project, route)
 
 

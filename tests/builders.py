@@ -5,11 +5,11 @@ from functools import cache
 import jax
 import numpy as np
 
-from atrpp_jax.config import schema
-from atrpp_jax.config.assembly import assemble
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.embedding import Vocabulary
+from atrpp_jax.running.resolve.assembly import assemble
+from atrpp_jax.settings import parse
 from atrpp_jax.tasks.registry import make_task, parse_task
 
 TOKENS, ANSWERS = 11, 7
@@ -22,7 +22,7 @@ def task(name="atrpp", **fields):
 
 def small_config(name, **fields):
     sizes = {"layers": 2, "width": 12, "heads": 2, "state_size": 4, "chunk_size": 8, "mlp_ratio": 1}
-    return schema.parse(ModelConfig, {"name": name, **sizes, **fields}, "model")
+    return parse(ModelConfig, {"name": name, **sizes, **fields}, "model")
 
 
 @cache
@@ -41,7 +41,7 @@ def random_model(config, vocabulary=VOCABULARY):
 
 def assembled(task_fields, **model):
     task_config = task(**task_fields).config
-    return assemble(task_config, schema.parse(ModelConfig, model, "model"))
+    return assemble(task_config, parse(ModelConfig, model, "model"))
 
 
 def random_tokens(batch, time, seed=0):

@@ -6,15 +6,15 @@ import textwrap
 from pathlib import Path
 
 import atrpp_jax
+from atrpp_jax import dotted
 from atrpp_jax.analysis.choice import Choice
 from atrpp_jax.analysis.results import Results
-from atrpp_jax.config import schema
-from atrpp_jax.config.options import SHARED
-from atrpp_jax.config.trials import SeededSettings
 from atrpp_jax.interventions.by_hand.subspaces import Subspace
 from atrpp_jax.models.mixer import mixer_options
 from atrpp_jax.models.registry import SHIPPED
+from atrpp_jax.running.resolve.trials import SeededSettings
 from atrpp_jax.running.trained import TrainedModel
+from atrpp_jax.settings import SHARED
 from atrpp_jax.tasks.base import HOOKS
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, task_options
 
@@ -81,7 +81,7 @@ MODULES = {
 def field_tables():
     """Each group of the config, each shipped mixer and each shipped task."""
     groups = {}
-    for name, value, field in schema.walk(SeededSettings()):
+    for name, value, field in dotted.walk(SeededSettings()):
         title = name.partition(".")[0] if "." in name else "Top level"
         groups.setdefault(title, []).append((name, value, field.metadata))
     for name, kind in SHIPPED.items():

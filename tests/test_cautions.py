@@ -2,9 +2,9 @@ import flax.linen as nn
 import pytest
 
 from atrpp_jax import InputError, Mixer, default_config, register_mixer, sweep
-from atrpp_jax.config.cautions import cautions
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.cautions import cautions
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 
 
 def said(overrides):

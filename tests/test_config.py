@@ -4,11 +4,10 @@ import json
 import numpy as np
 import pytest
 
-from atrpp_jax import InputError, default_config, storage, sweep
-from atrpp_jax.config import schema
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
-from atrpp_jax.config.trials import parse_trials, trial_values
+from atrpp_jax import InputError, default_config, dotted, storage, sweep
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
+from atrpp_jax.running.resolve.trials import parse_trials, trial_values
 from atrpp_jax.tasks.registry import TASKS
 
 
@@ -75,10 +74,10 @@ def test_entries_that_give_one_trial_are_named():
 def changes(trial):
     """The trial with each field changed in turn."""
     for field in trial.task.options:
-        yield f"task.{field}", schema.replaced(trial, {f"task.options.{field}": "other"})
-    settings = [name for name, _, _ in schema.walk(trial) if not name.startswith("task.options")]
+        yield f"task.{field}", dotted.replaced(trial, {f"task.options.{field}": "other"})
+    settings = [name for name, _, _ in dotted.walk(trial) if not name.startswith("task.options")]
     for name in [*settings, "model.mixers.transformer.heads"]:
-        yield name, schema.replaced(trial, {name: "other"})
+        yield name, dotted.replaced(trial, {name: "other"})
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -105,7 +104,7 @@ def test_every_field_that_shapes_the_weights_changes_the_identity(task):
 def test_a_stored_trial_reads_back_equal():
     (trial,) = trials({"task.hops": [1, 2], "task.max_nodes": 12, "train.learning_rate": 1})
     assert parse_trials(json.loads(storage.to_json(trial_values(trial)))) == [trial]
-    assert schema.result_fields(trial.train)["learning_rate"] == 1.0
+    assert dotted.result_fields(trial.train)["learning_rate"] == 1.0
 
 
 @pytest.mark.parametrize("by_sweep", [False, True])

@@ -18,7 +18,7 @@ MODULES = {
     for package in ("atrpp_jax", "experiments", "launch")
     for path in (ROOT / package).rglob("*.py")
 }
-FOR_ALL = ("errors", "progress", "devices", "storage", "config.schema", "config.options")
+FOR_ALL = ("errors", "progress", "devices", "storage", "settings", "dotted")
 MAY_IMPORT = {
     "storage": (),
     "tasks": (),
@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "circuits": ("tasks", "models"),
     "datasets": ("tasks",),
     "training": ("tasks", "models"),
-    "interventions": ("tasks", "models"),
+    "interventions": ("tasks", "models", "training.solved"),
     "pretrained": ("tasks", "interventions"),
 }
 

@@ -13,7 +13,7 @@ import pytest
 
 import atrpp_jax
 from atrpp_jax import default_config
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.tasks.pairs import draw_pairs
 from atrpp_jax.tasks.registry import make_task
 from atrpp_jax.training.step import training_batch

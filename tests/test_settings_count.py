@@ -6,10 +6,10 @@ import pickle
 import pytest
 
 from atrpp_jax import InputError, default_config, register_mixer, sweep
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.models import costs
 from atrpp_jax.models.registry import MIXERS
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from experiments.configs import curriculum, leaderboard, load_ladder, parity_shift, quickstart
 
 pytestmark = pytest.mark.filterwarnings("ignore:model.name=")

@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from atrpp_jax import dotted
 from atrpp_jax.analysis import over_seeds
 from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.choice_text import Chosen, text_table
@@ -19,7 +20,6 @@ from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import check_split, has_measured_floor
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.analysis.typesetting import TextTable
-from atrpp_jax.config import schema
 from atrpp_jax.errors import InputError, bad_value, choose_from
 
 _MOST_DIGITS = 12
@@ -136,7 +136,7 @@ def _checked_fields(results: Results, by: Any) -> list[str]:
     known = dict.fromkeys(field for stored in results for field in stored.fields)
     for field in fields:
         if field not in known:
-            varied = schema.varied([stored.fields for stored in results])
+            varied = dotted.varied([stored.fields for stored in results])
             remedy = choose_from(field, varied) if varied else "no field varies, so leave `by` out"
             raise bad_value("by", field, f"no trial has this field; {remedy}")
     return list(fields)
@@ -146,11 +146,11 @@ def _contests(
     trials: Seeds, by_fields: Sequence[str]
 ) -> list[tuple[dict[str, Any], list[StoredTrial]]]:
     """One task's trials in sets whose variants compete, each with the values that set it apart."""
-    varied_in_task = schema.varied([stored.fields for stored in trials])
+    varied_in_task = dotted.varied([stored.fields for stored in trials])
     eval_fields = [field for field in varied_in_task if field.startswith("eval.")]
     contests = []
     for architecture in grouped(trials, lambda stored: stored.trial.name).values():
-        varied = schema.varied([stored.fields for stored in architecture])
+        varied = dotted.varied([stored.fields for stored in architecture])
         source_fields = [field for field in VERSION_FIELDS if field in varied]
         fields = [*by_fields, *eval_fields, *source_fields]
         rivals = collections.defaultdict(list)
@@ -171,7 +171,7 @@ def _chosen(ranking: Sequence[Seeds], separating: dict[str, Any], split: str) ->
     """The row of the first variant of a ranking."""
     winner = ranking[0]
     first, settings = winner[0], _settings(winner)
-    tuned = schema.varied([_settings(seeds) for seeds in ranking])
+    tuned = dotted.varied([_settings(seeds) for seeds in ranking])
     if not any(map(is_scored, winner)):
         tuned = []  # No variant has a score, so the first is no better than the others.
     summary = over_seeds.split_summary(winner, split)

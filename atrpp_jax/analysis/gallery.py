@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from atrpp_jax import storage
+from atrpp_jax import dotted, storage
 from atrpp_jax.analysis import pages, plots, stored_task
 from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.naming import by_variant, grouped, in_turn
@@ -19,7 +19,6 @@ from atrpp_jax.analysis.plots.style import Figure
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, ranked_variants
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import StoredTrial
-from atrpp_jax.config import schema
 from atrpp_jax.errors import InputError
 from atrpp_jax.storage.workdir import Row
 
@@ -262,7 +261,7 @@ def _swept_fields(results: Results) -> list[str]:
     trials = [stored for stored in results if stored.status != "running"]
     varied = []
     for members in grouped(trials, lambda stored: stored.trial.name).values():
-        varied += schema.varied([stored.fields for stored in members])
+        varied += dotted.varied([stored.fields for stored in members])
 
     # Two fields follow one another if they divide the trials in the same way.
     field_of_division: dict[tuple[int, ...], str] = {}

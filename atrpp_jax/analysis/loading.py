@@ -15,10 +15,10 @@ from etils import epath
 from atrpp_jax import storage
 from atrpp_jax.analysis import naming
 from atrpp_jax.analysis.stored_trial import StoredTrial
-from atrpp_jax.config.trials import stored_trial
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.certificate.reading import Certificate
 from atrpp_jax.models.registry import RESERVED
+from atrpp_jax.running.resolve.trials import stored_trial
 from atrpp_jax.storage import DamageError, workdir
 
 

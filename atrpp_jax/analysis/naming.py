@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from atrpp_jax import dotted, storage
 from atrpp_jax.analysis.mixer_versions import name_versions, vouched_for
 from atrpp_jax.analysis.stored_trial import Look, StoredTrial
-from atrpp_jax.config import schema
 from atrpp_jax.tasks.config import SOURCE_FIELDS
 from atrpp_jax.tasks.registry import left_out_fields
 
@@ -48,7 +48,7 @@ def varied_versions(trials: Sequence[StoredTrial]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {stored.trial.name: [] for stored in trials}
     models = grouped(trials, lambda stored: (stored.trial.name, stored.trial.model.name))
     for (name, _), members in models.items():
-        varied = schema.varied([stored.fields for stored in members])
+        varied = dotted.varied([stored.fields for stored in members])
         found[name] += [field for field in varied if field in VERSION_FIELDS]
     return {name: list(dict.fromkeys(fields)) for name, fields in found.items()}
 
@@ -187,7 +187,7 @@ def _name_variants(trials: Sequence[StoredTrial]) -> None:
     names: dict[Any, str] = {}
     taken: set[str] = set()  # A label may spell another variant's name.
     for name, group in grouped(trials, lambda stored: stored.trial.name).items():
-        varied = schema.varied([stored.fields for stored in group])
+        varied = dotted.varied([stored.fields for stored in group])
         for stored in group:
             key = name, wanted = name, variant_name(stored, varied)
             if key not in names:
@@ -198,7 +198,7 @@ def _name_variants(trials: Sequence[StoredTrial]) -> None:
 
 def _name_tasks(trials: Sequence[StoredTrial]) -> None:
     for name, group in grouped(trials, lambda stored: stored.trial.task.name).items():
-        varied = schema.varied([stored.task_fields for stored in group])
+        varied = dotted.varied([stored.task_fields for stored in group])
         for stored in group:
             fields = stored.task_fields
             shown = [field for field in (*stored.traits.named_by, *varied) if field in fields]
@@ -222,7 +222,7 @@ def _choose_looks(trials: Sequence[StoredTrial]) -> None:
 
 def _short(value: Any) -> str:
     """A long value, such as a table or a grammar, is shown by its hash."""
-    return str(value) if len(str(value)) <= _LONGEST_VALUE else schema.fingerprint(value)[:6]
+    return str(value) if len(str(value)) <= _LONGEST_VALUE else storage.fingerprint(value)[:6]
 
 
 def _order(stored: StoredTrial) -> list[tuple[str, float]]:

@@ -12,8 +12,8 @@ import numpy as np
 from atrpp_jax.analysis import inference
 from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.stored_trial import StoredTrial
-from atrpp_jax.interventions import verdict
 from atrpp_jax.interventions.attribution import binomial_interval
+from atrpp_jax.training.solved import rungs_passed
 
 HAND_SET = "hand-set"
 ON_BASE_TASK = "its accuracy is on the ladder's base task, and not on the rungs"
@@ -63,7 +63,7 @@ def rungs_summary(seeds: Sequence[StoredTrial]) -> dict[str, float]:
     All are NaN if there is no ladder.
     """
     ended = [stored for stored in seeds if stored.ladder_unit and stored.status != "running"]
-    passed = [verdict.rungs_passed(stored.evaluation) for stored in ended]
+    passed = [rungs_passed(stored.evaluation) for stored in ended]
     top = len(ended[0].record["ladder"]["rungs"]) if ended else 0
     found = mean_with_interval(seeds, passed, lowest=0, highest=top)
     return {"rungs_passed": found["mean"], "rungs_low": found["low"], "rungs_high": found["high"]}

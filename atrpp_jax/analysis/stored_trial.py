@@ -10,18 +10,20 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from atrpp_jax.config import schema
-from atrpp_jax.config.origins import CONTINUES
-from atrpp_jax.config.trials import Trial
+from atrpp_jax import dotted
 from atrpp_jax.interventions import reversed_pairs, verdict
 from atrpp_jax.interventions.certificate.reading import ANSWERS, Certificate
 from atrpp_jax.interventions.protocol import RUNAWAY_LOG_LOSS, comparison_key
 from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.models.registry import RESERVED, is_shipped
+from atrpp_jax.running.origins import CONTINUES
+from atrpp_jax.running.resolve.trials import Trial
+from atrpp_jax.settings import Values
 from atrpp_jax.storage import DamageError, workdir
 from atrpp_jax.storage.workdir import Row
 from atrpp_jax.tasks.config import Traits
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, traits_of
+from atrpp_jax.training.solved import rungs_passed, scores_of, why_unsolved
 
 
 class Look(NamedTuple):
@@ -66,11 +68,11 @@ class StoredTrial:
     @cached_property
     def fields(self) -> dict[str, Any]:
         """Every setting that its figures depend on, but for the seed."""
-        signature = schema.result_fields(self.trial.signature, "signature.")
+        signature = dotted.result_fields(self.trial.signature, "signature.")
         del signature["signature.sites"]
         fields = {
             **self.trial.recipe,
-            **schema.result_fields(self.trial.eval, "eval."),
+            **dotted.result_fields(self.trial.eval, "eval."),
             **signature,
         }
         if self.is_outside:  # Our settings of a model and its training say nothing of it.
@@ -100,15 +102,15 @@ class StoredTrial:
         model = self.trial.model
         is_surely_ours = RESERVED.__contains__ if model.source else is_shipped
         known = options_in_force(model, list(filter(is_surely_ours, model.pattern)))
-        known |= schema.later_fields(self.trial.train, "train.")
-        known |= schema.later_fields(self.trial.signature, "signature.")
-        return {**known, **schema.Values(self.record.get("options", {}))}
+        known |= dotted.later_fields(self.trial.train, "train.")
+        known |= dotted.later_fields(self.trial.signature, "signature.")
+        return {**known, **Values(self.record.get("options", {}))}
 
     @cached_property
     def traits(self) -> Traits:
         """What its task says of how its results are to be shown."""
         if "traits" in self.record["task"]:
-            return Traits(**schema.Values(self.record["task"]["traits"]))
+            return Traits(**Values(self.record["task"]["traits"]))
         return traits_of(SHIPPED_TASKS[self.trial.task.name])  # Format 1.
 
     @property
@@ -218,7 +220,7 @@ class StoredTrial:
 
     def solves(self, split: str) -> bool:
         """By the same rule as `solved`, which is about `test`."""
-        return not verdict.why_unsolved(verdict.scores(self.evaluation, split))
+        return not why_unsolved(scores_of(self.evaluation, split))
 
     @property
     def shortcut(self) -> dict[str, Any]:
@@ -235,7 +237,7 @@ class StoredTrial:
         """The highest rung that it solves on `test`, having failed none below. 0 if none."""
         if "rungs" not in self.evaluation:
             return None
-        passed = self.rungs[: verdict.rungs_passed(self.evaluation)]
+        passed = self.rungs[: rungs_passed(self.evaluation)]
         return passed[-1]["level"] if passed else 0
 
     @cached_property
@@ -320,7 +322,7 @@ class StoredTrial:
 
     @cached_property
     def _why_unsolved(self) -> str:
-        return verdict.why_unsolved(verdict.scores(self.evaluation, "test"))
+        return why_unsolved(scores_of(self.evaluation, "test"))
 
     @cached_property
     def _verdict(self) -> verdict.Verdict:

@@ -8,16 +8,16 @@ from typing import Any
 
 import pandas as pd
 
+from atrpp_jax import dotted
 from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.stored_trial import StoredTrial
-from atrpp_jax.config import schema
 from atrpp_jax.interventions.attribution import binomial_interval
 from atrpp_jax.interventions.certificate import scores as certificate_scores
 from atrpp_jax.interventions.certificate.reading import ANSWERS
-from atrpp_jax.interventions.protocol import SOLVED_ACCURACY
 from atrpp_jax.tasks.base import MAIN_SPLITS
 from atrpp_jax.tasks.examples import NON_NULL
 from atrpp_jax.tasks.ladder import level_text
+from atrpp_jax.training.solved import SOLVED_ACCURACY
 
 _IDENTITY = ["trial", "model", "seed"]
 _SCORES = ["accuracy", "log_loss", "floor", "calibrated_log_loss", "count", "errors"]
@@ -34,7 +34,7 @@ _MOST_LINES = 40
 
 def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
     """One row for each trial and split. Its intervals are over examples, and over pairs."""
-    rows, varied = [], schema.varied([stored.fields for stored in trials])
+    rows, varied = [], dotted.varied([stored.fields for stored in trials])
     for stored in trials:
         shared = {
             **identity(stored),

@@ -9,7 +9,6 @@ from typing import Any
 from etils import epath
 
 from atrpp_jax import storage
-from atrpp_jax.config import schema
 from atrpp_jax.errors import bad_value
 from atrpp_jax.tasks.config import TaskConfig
 from atrpp_jax.tasks.registry import stored_task, task_class
@@ -47,7 +46,7 @@ class Recipe:
     @property
     def name(self) -> str:
         """The name of its TFDS config."""
-        return self.stored_as or f"{self.task.name}_{schema.fingerprint(self.values)}"
+        return self.stored_as or f"{self.task.name}_{storage.fingerprint(self.values)}"
 
     @property
     def training_name(self) -> str:

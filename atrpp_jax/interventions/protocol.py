@@ -5,17 +5,14 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from atrpp_jax.config import schema
-from atrpp_jax.config.schema import LARGEST_SEED, setting
+from atrpp_jax import storage
+from atrpp_jax.settings import LARGEST_SEED, setting
 
 # Raise this with any change to what a component means, or to the way that pairs are drawn.
 PROTOCOL_VERSION = 1
 CERTIFICATE_VERSION = 1
 EVALUATION_VERSION = 2
 
-SOLVED_ACCURACY = 0.9
-SOLVED_ERROR_SHARE = 0.2  # Of the errors that guessing makes. This binds above a floor of a half.
-SOLVED_LUCK = 0.01  # The largest chance that guessing would score as well.
 BIND_THEN_READ_FROM = 0.7
 DIRECT_RETRIEVAL_UP_TO = 0.4
 BINDING_FROM = 0.5  # Of the answer, restored at the anchors.
@@ -53,4 +50,4 @@ class SignatureConfig:
 def comparison_key(task_fields: dict[str, Any], config: SignatureConfig, version: Any) -> str:
     """Equal for signatures that were measured on the same pairs, by the same rules."""
     marks = ["screened"] if config.screening else []
-    return schema.fingerprint([task_fields, config.pairs, config.seed, version, *marks])
+    return storage.fingerprint([task_fields, config.pairs, config.seed, version, *marks])

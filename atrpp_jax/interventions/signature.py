@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from atrpp_jax.config import schema
+from atrpp_jax import dotted
 from atrpp_jax.interventions import screening
 from atrpp_jax.interventions.attribution import defined, interval, resampled_means
 from atrpp_jax.interventions.measurement import POOLS, Condition, Measurement, Patcher, measure
@@ -88,7 +88,7 @@ def measure_signature(
     if config.screening and components:
         components |= dict.fromkeys(_NEED_EVERY_POSITION, np.nan)
     summary = {
-        "settings": schema.result_fields(config),
+        "settings": dotted.result_fields(config),
         "protocol": PROTOCOL_VERSION,
         "components": components,
         "anchor_interval": anchor_interval(task, measured) if measured else [None] * 2,

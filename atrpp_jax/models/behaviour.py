@@ -21,7 +21,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from atrpp_jax.config.schema import Values, fingerprint
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models import parameters, programs
 from atrpp_jax.models.backbone import Backbone
@@ -32,6 +31,8 @@ from atrpp_jax.models.layers import MAPS, training_streams
 from atrpp_jax.models.mixer import Mixer, NamedMixer
 from atrpp_jax.models.registry import is_own
 from atrpp_jax.models.translated import TranslatedMixer
+from atrpp_jax.settings import Values
+from atrpp_jax.storage import fingerprint
 
 WEIGHTS, OUTPUTS, GRADIENTS = ASPECTS = ("initial weights", "outputs", "gradients")
 # With the trial's options at the standard size, so that trials of two sizes can be compared.

@@ -6,9 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from atrpp_jax.config import schema
-from atrpp_jax.config.options import SHARED, checked_options
-from atrpp_jax.config.schema import Values
+from atrpp_jax import dotted
 from atrpp_jax.errors import InputError, bad_value, choose_from
 from atrpp_jax.models import behaviour, modes, parameters
 from atrpp_jax.models.config import CANON_PLACES, CircuitConfig, ModelConfig
@@ -16,6 +14,7 @@ from atrpp_jax.models.mixer import NamedMixer, check_heads, mixer_options
 from atrpp_jax.models.mixers.attention import Attention
 from atrpp_jax.models.mixers.forgetting_attention import ForgettingAttention
 from atrpp_jax.models.registry import MIXERS, is_own, named_mixers
+from atrpp_jax.settings import SHARED, Values, checked_options
 
 MAX_BLOCK_WEIGHTS = 2**28  # Of layers * width**2: about three billion parameters.
 
@@ -51,8 +50,8 @@ def checked_model(config: ModelConfig) -> ModelConfig:
     kinds = Attention | ForgettingAttention
     if config.local.is_window or any(issubclass(mixer.kind, kinds) for mixer in pattern):
         return config
-    defaults = schema.result_fields(ModelConfig())
-    return schema.replaced(config, {name: defaults[name] for name in _ATTENTION_FIELDS})
+    defaults = dotted.result_fields(ModelConfig())
+    return dotted.replaced(config, {name: defaults[name] for name in _ATTENTION_FIELDS})
 
 
 def present_source(stored: ModelConfig) -> str:
@@ -90,7 +89,7 @@ def options_in_force(config: ModelConfig, mixers: Sequence[str] | None = None) -
         for name in (config.pattern if mixers is None else mixers)
         if name in MIXERS
     }
-    return schema.later_fields(config, "model.") | schema.flattened(options, "model.mixers.")
+    return dotted.later_fields(config, "model.") | dotted.flattened(options, "model.mixers.")
 
 
 def _check_backbone(config: ModelConfig) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from atrpp_jax.config.schema import Values, setting
+from atrpp_jax.settings import Values, setting
 
 MAX_RADIUS = 4096
 CANON_PLACES = "ABCD"

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from functools import lru_cache
 
-from atrpp_jax.config import schema
+from atrpp_jax import dotted
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone
@@ -15,6 +15,7 @@ from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.mixer import mixer_options, size_of
 from atrpp_jax.models.translated import TranslatedMixer
+from atrpp_jax.settings import Values
 
 TOLERANCE = 0.05
 
@@ -60,8 +61,8 @@ def matched(model: Backbone, reference: Backbone, measure: str, length: int) -> 
 
 def with_width_for_its_heads(config: ModelConfig) -> ModelConfig:
     """A model to start matching from: its width is rounded up until its heads divide it."""
-    defaults = options_in_force(dataclasses.replace(config, mixers=schema.Values()))
-    options = defaults | schema.flattened(config.mixers, "model.mixers.")
+    defaults = options_in_force(dataclasses.replace(config, mixers=Values()))
+    options = defaults | dotted.flattened(config.mixers, "model.mixers.")
     counts = [count for name, count in options.items() if name.endswith("heads")]
     step = math.lcm(*(count for count in counts if isinstance(count, int) and count > 0))
     return dataclasses.replace(config, width=config.width + -config.width % step)

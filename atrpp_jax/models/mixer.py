@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 import flax.linen as nn
 
-from atrpp_jax.config.options import SHARED, Option, declared_options
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.settings import SHARED, Option, declared_options
 
 Carry = Any
 

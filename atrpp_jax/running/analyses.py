@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from atrpp_jax.interventions import measurement, signature, verdict
+from atrpp_jax.interventions import measurement, signature
 from atrpp_jax.interventions.certificate.measuring import measure_certificate
 from atrpp_jax.interventions.measurement import Patcher
 from atrpp_jax.interventions.patchers import patcher
@@ -25,6 +25,7 @@ from atrpp_jax.training.evaluation import (
     evaluate_rungs,
 )
 from atrpp_jax.training.prediction import predictor
+from atrpp_jax.training.solved import rungs_passed
 from atrpp_jax.training.trained_contract import check_trained
 
 
@@ -84,7 +85,7 @@ class Analyses:
 
         On a ladder, `program` is also measured on the rungs that the `evaluation` has passed.
         """
-        passed = self.task.rung_tasks[: verdict.rungs_passed(evaluation or {})]
+        passed = self.task.rung_tasks[: rungs_passed(evaluation or {})]
         total = None if config.screening else 2 + self.task.has_anchors
         with progress_bar(f"{self.title}, certify", total, "part", self.check_stop) as advance:
             return measure_certificate(self.task, self.model, self.params, config, advance, passed)

@@ -17,12 +17,13 @@ from typing import Any
 
 from etils import epath
 
-from atrpp_jax.config import own_tasks, schema
-from atrpp_jax.config.trials import Trial
+from atrpp_jax import dotted, storage
 from atrpp_jax.errors import InputError
 from atrpp_jax.models import behaviour, modes
 from atrpp_jax.models.checks import checked_model
+from atrpp_jax.running import task_code
 from atrpp_jax.running.description import describe_code
+from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.tasks.registry import make_task
 
@@ -48,9 +49,9 @@ class CodeVersions:
     def named(self, trial: Trial) -> Trial:
         """The trial, with the `source` of stored ones wherever its code is theirs."""
         if trial.task.source:
-            trial = schema.replaced(trial, {"task.source": self._task_source(trial)})
+            trial = dotted.replaced(trial, {"task.source": self._task_source(trial)})
         if trial.model.source:
-            trial = schema.replaced(trial, {"model.source": self._model_source(trial)})
+            trial = dotted.replaced(trial, {"model.source": self._model_source(trial)})
         return trial
 
     def has_code_of(self, trial: Trial, other: Trial) -> bool:
@@ -70,7 +71,7 @@ class CodeVersions:
         alike = self._task_sources[task.name, task.options]
         if task.source in alike:
             return task.source
-        changes = {source: own_tasks.change_between(source, task.source) for source in alike}
+        changes = {source: task_code.change_between(source, task.source) for source in alike}
         return next((old for old in changes if self._is_vouched(trial, changes[old])), task.source)
 
     def _model_source(self, trial: Trial) -> str:
@@ -94,7 +95,7 @@ class CodeVersions:
         if change in ("", _SURELY_EDITED):
             return not change
         changes = {self._change(version, other) for other in self._folders[version]}
-        return self._is_vouched(trial, schema.fingerprint(sorted(changes - {""})))
+        return self._is_vouched(trial, storage.fingerprint(sorted(changes - {""})))
 
     def _is_vouched(self, trial: Trial, change: str) -> bool:
         if change not in trial.same_code:
@@ -120,8 +121,8 @@ class CodeVersions:
                 continue
             if not present or (not stored and _contradicts_format_1(run)):
                 return _SURELY_EDITED
-            changes.add(schema.fingerprint([run.trial.model.source, present]))
-        return schema.fingerprint(sorted(changes)) if changes else ""
+            changes.add(storage.fingerprint([run.trial.model.source, present]))
+        return storage.fingerprint(sorted(changes)) if changes else ""
 
 
 def _contradicts_format_1(run: TrialRun) -> bool:

@@ -10,12 +10,12 @@ from typing import Any
 import jax
 
 import atrpp_jax
-from atrpp_jax.config import own_tasks
-from atrpp_jax.config.trials import Trial
 from atrpp_jax.models import behaviour, costs
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.models.translated import hides_its_state
+from atrpp_jax.running import task_code
+from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.tasks.ladder import Rung
 from atrpp_jax.tasks.registry import make_task, traits_of
 
@@ -40,7 +40,7 @@ def describe_task(trial: Trial) -> dict[str, Any]:
         description["shortcut"] = plain.shortcut
     if trial.task.source:
         description["vocabulary"] = task.token_names()
-        description["at_defaults"] = own_tasks.version_at_defaults(trial.task)
+        description["at_defaults"] = task_code.version_at_defaults(trial.task)
     return description
 
 

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from atrpp_jax import storage
-from atrpp_jax.config import schema
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions import verdict
 from atrpp_jax.interventions.certificate.reading import ANSWERS, Certificate
@@ -19,6 +18,8 @@ from atrpp_jax.progress import say
 from atrpp_jax.running.analyses import Analyses
 from atrpp_jax.running.loading import OpenedTrial
 from atrpp_jax.running.training_data import seen_examples
+from atrpp_jax.settings import parse
+from atrpp_jax.training.solved import scores_of, why_unsolved
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,7 +63,7 @@ def over_training(
         opened.check_step(step)
     count = pairs or trial.signature.pairs or SignatureConfig.pairs
     settings = {**dataclasses.asdict(trial.signature), "pairs": count, "screening": False}
-    config = schema.parse(SignatureConfig, settings, "signature")
+    config = parse(SignatureConfig, settings, "signature")
     if not same_code:
         opened.check_code()
 
@@ -82,8 +83,8 @@ def over_training(
 
 
 def _figures(evaluation: Any, signature: Any, measured: Any, has_anchors: bool) -> dict[str, Any]:
-    test, certificate = verdict.scores(evaluation, "test"), Certificate(measured)
-    solved = not verdict.why_unsolved(test)
+    test, certificate = scores_of(evaluation, "test"), Certificate(measured)
+    solved = not why_unsolved(test)
     as_stored = json.loads(storage.to_json(signature))  # With null for NaN.
     figures = {
         "accuracy": next(row["accuracy"] for row in evaluation["splits"] if row["split"] == "test"),

@@ -11,14 +11,14 @@ from typing import Any
 from etils import epath
 
 from atrpp_jax import storage
-from atrpp_jax.config import own_tasks
-from atrpp_jax.config.resolution import forget_traced_code
-from atrpp_jax.config.trials import Trial, stored_trial
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models import behaviour
 from atrpp_jax.models.backbone import Params
 from atrpp_jax.models.checks import present_source
+from atrpp_jax.running import task_code
 from atrpp_jax.running.description import describe_code, versions
+from atrpp_jax.running.resolve.resolution import forget_traced_code
+from atrpp_jax.running.resolve.trials import Trial, stored_trial
 from atrpp_jax.running.trained import TrainedModel
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage import workdir
@@ -114,7 +114,7 @@ def _with_present_task(trial: Trial, record: workdir.Row) -> Trial:
     """A user's task may have changed. The weights still mean the same if its tokens do."""
     if not trial.task.source:
         return trial
-    present = dataclasses.replace(trial, task=own_tasks.versioned(parse_task(trial.task.as_dict())))
+    present = dataclasses.replace(trial, task=task_code.versioned(parse_task(trial.task.as_dict())))
     task, stored = make_task(present.task), record["task"]
     memory_tokens = trial.model.memory.tokens
     if task.token_names() != stored["vocabulary"][: len(stored["vocabulary"]) - memory_tokens]:

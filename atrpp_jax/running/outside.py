@@ -10,13 +10,12 @@ from typing import Any
 from etils import epath
 
 from atrpp_jax import storage
-from atrpp_jax.config import schema
-from atrpp_jax.config.resolution import UNTRAINED
-from atrpp_jax.config.trials import Trial, trial_values
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.running.description import describe_task, versions
 from atrpp_jax.running.placement import stored_folders
+from atrpp_jax.running.resolve.resolution import UNTRAINED
+from atrpp_jax.running.resolve.trials import Trial, trial_values
 from atrpp_jax.storage import workdir
 
 _UNKNOWN_SIZES = dict.fromkeys(("parameters", "flops_per_token", "state_size"))
@@ -33,7 +32,7 @@ class OutsideTrial:
     ) -> None:
         self._like = dataclasses.replace(like, model=ModelConfig(), train=UNTRAINED, match="none")
         self._origin = dict(origin)
-        model = ModelConfig(name=name, source=schema.fingerprint(self._origin))
+        model = ModelConfig(name=name, source=storage.fingerprint(self._origin))
         self.trial = dataclasses.replace(self._like, model=model, seed=0, label=label)
         plain_name = re.sub(r"[^A-Za-z0-9_]+", "_", name)[-40:]
         self.folder = root / workdir.TRIALS_FOLDER / f"{plain_name}-{self.trial.identity[0]}-seed0"
@@ -62,12 +61,12 @@ class OutsideTrial:
     ) -> None:
         """The record goes last, so a trial is never there in part."""
         settings = dataclasses.asdict(self.trial.eval)
-        files = {"evaluation": f"evaluation-{schema.fingerprint(settings)}.json"}
+        files = {"evaluation": f"evaluation-{storage.fingerprint(settings)}.json"}
         scores = {"settings": settings, **evaluation, "file_contents": ""}
         storage.write_record(self.folder / files["evaluation"], scores)
         if signature:
             summary, arrays = signature
-            name = f"signature-{schema.fingerprint(summary['settings'])}"
+            name = f"signature-{storage.fingerprint(summary['settings'])}"
             checksum = storage.write_arrays(self.folder / f"{name}.npz", arrays)
             summary = {**summary, "arrays": f"{name}.npz", "arrays_checksum": checksum}
             files["signature"] = f"{name}.json"

@@ -10,10 +10,10 @@ from typing import Any
 from etils import epath
 
 from atrpp_jax import storage
-from atrpp_jax.config.origins import CONTINUES
-from atrpp_jax.config.trials import Trial, stored_trial
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.running.code_versions import CodeVersions
+from atrpp_jax.running.origins import CONTINUES
+from atrpp_jax.running.resolve.trials import Trial, stored_trial
 from atrpp_jax.storage import workdir as layout
 
 

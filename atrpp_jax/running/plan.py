@@ -11,11 +11,11 @@ from typing import NamedTuple
 import jax
 from etils import epath
 
-from atrpp_jax.config import schema
-from atrpp_jax.config.trials import Trial
+from atrpp_jax import dotted
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models import costs
 from atrpp_jax.models.checks import options_in_force
+from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.tasks.registry import left_out_fields
 from atrpp_jax.training.config import PlanConfig
 from atrpp_jax.training.engine import Layout
@@ -168,12 +168,12 @@ def list_trials(trials: Sequence[Trial], folders: Sequence[epath.Path]) -> list[
     """Each trial's folder, with the fields that vary in the sweep."""
     defaults = [
         options_in_force(trial.model)
-        | schema.flattened(left_out_fields(trial.task), "task.")
-        | schema.later_fields(trial.train, "train.")
+        | dotted.flattened(left_out_fields(trial.task), "task.")
+        | dotted.later_fields(trial.train, "train.")
         for trial in trials
     ]
-    settings = schema.filled_in([trial.recipe for trial in trials], defaults)
-    varied = [name for name in schema.varied(settings) if name != "task.source"]
+    settings = dotted.filled_in([trial.recipe for trial in trials], defaults)
+    varied = [name for name in dotted.varied(settings) if name != "task.source"]
     return [
         " ".join([folder.name, *(f"{name}={fields[name]}" for name in varied if name in fields)])
         for fields, folder in zip(settings, folders, strict=True)

@@ -14,10 +14,10 @@ import numpy as np
 from etils import epath
 
 from atrpp_jax import storage
-from atrpp_jax.config.trials import Trial
 from atrpp_jax.errors import bad_value
 from atrpp_jax.running.outside import OutsideTrial, check_workdir
 from atrpp_jax.running.prediction_files import Answers, Line, read_lines
+from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.tasks.registry import make_task

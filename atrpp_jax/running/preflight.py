@@ -6,9 +6,6 @@ import warnings
 from collections.abc import Sequence
 
 from atrpp_jax import storage
-from atrpp_jax.config.cautions import cautions, warn_of
-from atrpp_jax.config.origins import continued_folder
-from atrpp_jax.config.trials import Trial
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.cone_sizes import choose_sizes
 from atrpp_jax.interventions.sites import expand_sites, find_swaps
@@ -16,6 +13,9 @@ from atrpp_jax.models.contract import check_contracts
 from atrpp_jax.progress import say
 from atrpp_jax.running import training_data
 from atrpp_jax.running.code_versions import CodeVersions
+from atrpp_jax.running.origins import continued_folder
+from atrpp_jax.running.resolve.cautions import cautions, warn_of
+from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage import workdir
 from atrpp_jax.tasks.examples import DRAW_SIZE

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import jax
 
 from atrpp_jax import devices
-from atrpp_jax.config.trials import Trial
 from atrpp_jax.running import compiled_programs
+from atrpp_jax.running.resolve.trials import Trial
 
 
 def prepare_jax(trials: Sequence[Trial]) -> None:

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from atrpp_jax.config.trials import Trial
-from atrpp_jax.interventions import measurement, signature, verdict
+from atrpp_jax.interventions import measurement, signature
 from atrpp_jax.pretrained.language_model import LanguageModel
 from atrpp_jax.pretrained.patching import patcher
 from atrpp_jax.pretrained.prompts import Prompts
 from atrpp_jax.progress import progress_bar, say
 from atrpp_jax.running.outside import OutsideTrial, check_workdir
+from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.tasks.registry import make_task
 from atrpp_jax.tasks.wording import Wording
 from atrpp_jax.training.evaluation import evaluate
+from atrpp_jax.training.solved import scores_of, why_unsolved
 
 _WORDING_VERSION = 1  # Raise it with any change to a task's text.
 
@@ -43,7 +44,7 @@ def _finish(outside: OutsideTrial, model: LanguageModel, prompts: Prompts, trial
     if not outside.stored():
         outside.store(_evaluate(model, prompts, trial), model.sizes)
     stored = outside.stored()
-    solved = not verdict.why_unsolved(verdict.scores(stored["evaluation"], "test"))
+    solved = not why_unsolved(scores_of(stored["evaluation"], "test"))
     if solved and trial.signature.pairs and "signature" not in stored:
         outside.store(stored["evaluation"], model.sizes, _patch(model, prompts, trial))
 

@@ -13,13 +13,12 @@ import jax
 from etils import epath
 
 from atrpp_jax import devices, storage
-from atrpp_jax.config import schema
-from atrpp_jax.config.trials import Trial
 from atrpp_jax.errors import InputError, InterruptionError
 from atrpp_jax.progress import progress_bar, say, say_lines
 from atrpp_jax.running import compiled_programs, hosts, preflight
 from atrpp_jax.running.placement import place
 from atrpp_jax.running.plan import Group, Machine, make_plan
+from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.running.shared_signature import share_signature
 from atrpp_jax.running.tracking import OnMetrics, Tracking
 from atrpp_jax.running.trial import TrialRun
@@ -54,7 +53,7 @@ def run_trials(
 
     shares = [[*(folders[trial].name for trial in group.trials), group.worker] for group in groups]
     with (
-        lease(workdir, schema.fingerprint(shares), worker) as lost,
+        lease(workdir, storage.fingerprint(shares), worker) as lost,
         _stop_requests() as stop,
         contextlib.closing(Tracking(on_metrics)) as tracking,
     ):

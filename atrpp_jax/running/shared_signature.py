@@ -14,7 +14,6 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from atrpp_jax.config.trials import Trial
 from atrpp_jax.errors import InterruptionError
 from atrpp_jax.interventions.measurement import Patcher
 from atrpp_jax.interventions.pairs import Masks, Pairs, Patched
@@ -22,6 +21,7 @@ from atrpp_jax.interventions.sites import expand_sites
 from atrpp_jax.models import costs
 from atrpp_jax.running import hosts
 from atrpp_jax.running.analyses import Analyses
+from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage import DamageError
 

@@ -14,13 +14,13 @@ from typing import Any
 
 from etils import epath
 
-from atrpp_jax import storage
-from atrpp_jax.config import own_tasks, schema
-from atrpp_jax.config.assembly import task_with_memory
-from atrpp_jax.config.resolution import data_set_of
-from atrpp_jax.config.trials import Trial, stored_trial, trial_values
+from atrpp_jax import dotted, storage
 from atrpp_jax.errors import InputError
 from atrpp_jax.progress import progress_bar
+from atrpp_jax.running import task_code
+from atrpp_jax.running.resolve.assembly import task_with_memory
+from atrpp_jax.running.resolve.resolution import data_set_of
+from atrpp_jax.running.resolve.trials import Trial, stored_trial, trial_values
 from atrpp_jax.storage import workdir
 from atrpp_jax.storage.workdir import Row
 from atrpp_jax.tasks.base import Task
@@ -70,8 +70,8 @@ def why_not_at_hand(runs: Sequence[Row] | None, trial: Trial, folder: epath.Path
             if earlier.train.data_dir:
                 stored_data(earlier, _task_of(earlier))
             elif earlier.task.source not in ("", trial.task.source):
-                present = own_tasks.versioned(parse_task(earlier.task.as_dict())).source
-                change = own_tasks.change_between(earlier.task.source, present)
+                present = task_code.versioned(parse_task(earlier.task.as_dict())).source
+                change = task_code.change_between(earlier.task.source, present)
                 if present != earlier.task.source and change not in trial.same_code:
                     remedy = f"if it samples what it did, add --config.same_code={change}"
                     return f"the task {earlier.task.name} has changed since that run ({remedy})"
@@ -86,7 +86,7 @@ def _trials_of(runs: Sequence[Row], trial: Trial, folder: epath.Path) -> Iterato
         earlier = stored_trial(folder, run)
         if earlier.train.data and earlier.train.data == trial.train.data:
             earlier = dataclasses.replace(trial, train=earlier.train, seed=earlier.seed)
-            earlier = schema.replaced(earlier, {"train.data_dir": trial.train.data_dir})
+            earlier = dotted.replaced(earlier, {"train.data_dir": trial.train.data_dir})
         yield earlier
 
 

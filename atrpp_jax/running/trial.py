@@ -9,10 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from atrpp_jax import storage
-from atrpp_jax.config import schema
-from atrpp_jax.config.origins import continued_folder
-from atrpp_jax.config.trials import Trial, stored_trial, trial_values
+from atrpp_jax import dotted, storage
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions import protocol, reversed_pairs
 from atrpp_jax.interventions.certificate.measuring import pairs_drawn
@@ -24,6 +21,8 @@ from atrpp_jax.models.backbone import Params
 from atrpp_jax.running import training_data
 from atrpp_jax.running.analyses import Analyses
 from atrpp_jax.running.description import describe_model, describe_task, versions
+from atrpp_jax.running.origins import continued_folder
+from atrpp_jax.running.resolve.trials import Trial, stored_trial, trial_values
 from atrpp_jax.running.unchecked_weights import give_stored_loss
 from atrpp_jax.storage import DamageError, workdir
 from atrpp_jax.tasks.registry import make_task
@@ -214,16 +213,16 @@ class TrialRun:
     @cached_property
     def _files(self) -> dict[str, str | None]:
         code = {"task": self.trial.task.analysis_source} if self.trial.task.source else {}
-        evaluation = {**schema.result_fields(self.trial.eval), "file": self._file_contents, **code}
+        evaluation = {**dotted.result_fields(self.trial.eval), "file": self._file_contents, **code}
         patching = {
-            **schema.result_fields(self.trial.signature),
+            **dotted.result_fields(self.trial.signature),
             "protocol": protocol.PROTOCOL_VERSION,
             **code,
         }
         # A site that a mixer has gained, or that now stands elsewhere, is measured anew.
         if self.trial.model.source and (own := own_site_hashes(self.model, self._sites)):
             patching["own_sites"] = own
-        signature_name = f"signature-{schema.fingerprint(patching)}"
+        signature_name = f"signature-{storage.fingerprint(patching)}"
         if self._kept_reversed_pairs(f"{signature_name}.json"):
             signature_name += "-corrected"  # The old one stays, since it may have been published.
         has_signature = self.trial.signature.pairs and self.task.corruptions
@@ -237,11 +236,11 @@ class TrialRun:
 
     def _evaluation_file(self, settings: dict[str, Any]) -> str:
         """A finished trial whose checkpoints are gone keeps one of the first version."""
-        first = f"evaluation-{schema.fingerprint(settings)}.json"
+        first = f"evaluation-{storage.fingerprint(settings)}.json"
         is_first = self.record.get("files", {}).get("evaluation") == first
         if is_first and not self.trial.is_circuit and not Checkpoints(self.folder).steps:
             return first
-        return f"evaluation-{schema.fingerprint([protocol.EVALUATION_VERSION, settings])}.json"
+        return f"evaluation-{storage.fingerprint([protocol.EVALUATION_VERSION, settings])}.json"
 
     def _certificate_file(self, code: dict[str, str]) -> str | None:
         """None for a finished trial that lacks one, and whose checkpoints are gone."""
@@ -250,10 +249,10 @@ class TrialRun:
         if self.trial.model.source and self.task.has_anchors:  # A new site may show a binding.
             settings.append(own_site_hashes(self.model, site_names(self.model)))
         if self.task.ladder:  # The evaluation says which rungs it covers.
-            settings.append(schema.result_fields(self.trial.eval))
+            settings.append(dotted.result_fields(self.trial.eval))
         if config.screening:
             settings.append("screened")
-        name = f"certificate-{schema.fingerprint(settings)}.json"
+        name = f"certificate-{storage.fingerprint(settings)}.json"
         is_finished = self.record.get("status") == "complete" and not self.trial.is_circuit
         if not is_finished or storage.exists(self.folder / name) or Checkpoints(self.folder).steps:
             return name

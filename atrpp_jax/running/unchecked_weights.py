@@ -11,9 +11,9 @@ import math
 import jax
 from etils import epath
 
-from atrpp_jax.config.trials import Trial
 from atrpp_jax.interventions.protocol import RUNAWAY_LOG_LOSS
 from atrpp_jax.models.backbone import Params
+from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.storage import DamageError, workdir
 from atrpp_jax.training.evaluation import validate
 from atrpp_jax.training.prediction import predictor

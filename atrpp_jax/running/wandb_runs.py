@@ -6,11 +6,11 @@ import uuid
 from typing import Any
 
 from atrpp_jax import storage
-from atrpp_jax.interventions import verdict
 from atrpp_jax.interventions.certificate.reading import Certificate
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage import workdir
 from atrpp_jax.storage.workdir import Row
+from atrpp_jax.training.solved import scores_of, why_unsolved
 
 
 class WandbRuns:
@@ -84,6 +84,6 @@ def _summary(run: TrialRun) -> dict[str, Any]:
             workdir.read_analysis(run.folder, "certificate", name, run.record)
         )
         summary |= {f"sig/{name}": value for name, value in certificate.components.items()}
-        if not verdict.why_unsolved(verdict.scores(evaluation, "test")):
+        if not why_unsolved(scores_of(evaluation, "test")):
             summary |= certificate.answers
     return summary

@@ -40,6 +40,11 @@ def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
+def fingerprint(values: Any) -> str:
+    """A short hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
+
+
 def to_json(value: Any) -> str:
     """The value as strict JSON, which has no NaN: an undefined number is null."""
     return json.dumps(_plain(value), allow_nan=False)

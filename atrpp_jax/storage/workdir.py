@@ -14,9 +14,9 @@ from etils import epath
 
 from atrpp_jax import storage
 from atrpp_jax.errors import InputError
-from atrpp_jax.storage import DamageError
+from atrpp_jax.storage import DamageError, migrate
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 TRIALS_FOLDER = "trials"
 TRIAL_FILE = "trial.json"
@@ -91,7 +91,8 @@ def read_trial(folder: epath.Path) -> Row:
             f"{path} has format_version={version}, and this release reads up to {FORMAT_VERSION}; "
             "upgrade atrpp-jax, or restore the file if it is damaged"
         )
-    return _checked(storage.parse_record(path, data, checked=version > 1), "trial", path)
+    record = _checked(storage.parse_record(path, data, checked=version > 1), "trial", path)
+    return migrate.trial(record) if version < FORMAT_VERSION else record
 
 
 def write_trial(folder: epath.Path, record: Row) -> None:

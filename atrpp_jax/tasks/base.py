@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from atrpp_jax.config.options import option
 from atrpp_jax.errors import bad_value, choose_from
+from atrpp_jax.settings import option
 from atrpp_jax.tasks import sampled, sampled_pairs
 from atrpp_jax.tasks.config import EvalConfig, TaskConfig
 from atrpp_jax.tasks.curriculum import NO_CURRICULUM, Aids, CurriculumConfig

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from atrpp_jax.config.schema import LARGEST_SEED, Values, setting
+from atrpp_jax.settings import LARGEST_SEED, Values, setting
 
 # Filled in for a user's task: hashes of the code that training uses, and of all its code.
 SOURCE_FIELDS = ("source", "analysis_source")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
-from atrpp_jax.config.schema import setting, share
+from atrpp_jax.settings import setting, share
 
 HOW_TO_TURN_OFF = "set train.curriculum.hint_rate and zero_hop_share to 0"
 

@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from atrpp_jax.config.options import Option, checked_options, declared_options
-from atrpp_jax.config.schema import Values, check_is_group
 from atrpp_jax.errors import bad_value, choose_from
+from atrpp_jax.settings import Option, Values, check_is_group, checked_options, declared_options
 from atrpp_jax.tasks.ancestry.atrpp import Atrpp
 from atrpp_jax.tasks.ancestry.extended.task import ExtendedAtrpp, is_extended
 from atrpp_jax.tasks.ancestry.pointer_chasing import PointerChasing

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from atrpp_jax.config.schema import LARGEST_SEED, setting, share
+from atrpp_jax.settings import LARGEST_SEED, setting, share
 from atrpp_jax.tasks.curriculum import CurriculumConfig
 
 _MAX_STEPS = 10**9

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from atrpp_jax.config import schema
+from atrpp_jax import dotted
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.training.config import TrainConfig
@@ -52,12 +52,12 @@ class Program:
 
     def configured(self, hyperparameters: Hyperparameters) -> TrainConfig:
         """The whole config of one trial."""
-        return schema.replaced(self.config, hyperparameters)
+        return dotted.replaced(self.config, hyperparameters)
 
 
 def hyperparameters_of(config: TrainConfig, seed: int) -> Hyperparameters:
     """The numbers that the compiled step takes as arguments."""
-    values = {name: value for name, value, field in schema.walk(config) if field.metadata["traced"]}
+    values = {name: value for name, value, field in dotted.walk(config) if field.metadata["traced"]}
     values["data_seed"] = seed if config.data_seed is None else config.data_seed
     with np.errstate(over="ignore"):
         return {
@@ -70,6 +70,6 @@ def _static(value: Any) -> Any:
     if not dataclasses.is_dataclass(value):
         return value
     traced = {
-        name: field.default for name, _, field in schema.walk(value) if field.metadata["traced"]
+        name: field.default for name, _, field in dotted.walk(value) if field.metadata["traced"]
     }
-    return schema.replaced(value, traced)
+    return dotted.replaced(value, traced)

@@ -10,8 +10,6 @@ import jax
 import numpy as np
 
 from atrpp_jax import devices
-from atrpp_jax.config.assembly import assemble
-from atrpp_jax.config.schema import Values
 from atrpp_jax.interventions.measurement import Condition, measure
 from atrpp_jax.interventions.pairs import Pairs
 from atrpp_jax.interventions.patchers import patcher
@@ -19,6 +17,8 @@ from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.running.resolve.assembly import assemble
+from atrpp_jax.settings import Values
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.config import TaskConfig
 from atrpp_jax.tasks.registry import parse_task

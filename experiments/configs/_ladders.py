@@ -7,9 +7,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from atrpp_jax import default_config, sweep
-from atrpp_jax.analysis.frontier.entry import shipped_entries
-from atrpp_jax.config.named_model import usual_heads
-from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
+from atrpp_jax.leaderboard.frontier.entry import shipped_entries
+from atrpp_jax.leaderboard.protocols import FRONTIER
+from atrpp_jax.running.resolve.named_model import usual_heads
 
 SEEDS = (0, 1, 2, 3, 4)
 RATES = sweep.values("train.learning_rate", FRONTIER["learning_rates"])

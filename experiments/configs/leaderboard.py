@@ -8,8 +8,8 @@ Three seeds, in a few minutes on 2 CPU cores. Change any `model` or `train` fiel
 from ml_collections import ConfigDict
 
 from atrpp_jax import default_config
-from atrpp_jax.config.named_model import usual_heads
-from atrpp_jax.tasks.ancestry.leaderboard import LEADERBOARD
+from atrpp_jax.leaderboard.protocols import LEADERBOARD
+from atrpp_jax.running.resolve.named_model import usual_heads
 
 
 def get_config(model: str = "transformer") -> ConfigDict:

@@ -3,8 +3,8 @@
 import pytest
 
 from atrpp_jax import InputError, load, plots, stats
-from atrpp_jax.analysis import leaderboard
-from atrpp_jax.analysis.frontier import entry as frontier
+from atrpp_jax.leaderboard import small
+from atrpp_jax.leaderboard.frontier import entry as frontier
 from tests.analysis.conftest import add_trial
 
 LAYERS = "model.layers"
@@ -42,7 +42,7 @@ def test_each_has_its_own_least_depth(edited):
     assert labels(plots.least_depth(edited)) == {*expected, "not reached by this depth"}
 
 
-@pytest.mark.parametrize("make_entry", [leaderboard.make_entry, frontier.make_entry])
+@pytest.mark.parametrize("make_entry", [small.make_entry, frontier.make_entry])
 def test_no_entry_mixes_them(tmp_path, make_entry):
     for seed, source in enumerate(("old", "old", "new")):
         add_trial(tmp_path, {"model.source": source}, seed)

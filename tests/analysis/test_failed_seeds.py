@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from atrpp_jax import load, plots, stats
-from atrpp_jax.analysis import leaderboard
+from atrpp_jax.leaderboard import small
 from tests.analysis.conftest import add_trial
 from tests.commands import results
 
@@ -58,6 +58,6 @@ def test_the_plot_of_a_breakdown_counts_it(unstable):
 
 
 def test_an_entry_counts_it(unstable):
-    splits = leaderboard.make_entry(list(load(unstable)))["splits"]
+    splits = small.make_entry(list(load(unstable)))["splits"]
     assert splits["length"]["accuracy"]["mean"] == pytest.approx(MEAN, abs=1e-5)
     assert splits["length"]["calibrated_log_loss"]["mean"] is None

@@ -7,12 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atrpp_jax import InputError, storage
-from atrpp_jax.analysis import inference, leaderboard
-from atrpp_jax.analysis.frontier import forecast, page, parts, standings
-from atrpp_jax.analysis.frontier.entry import shipped_entries
-from atrpp_jax.analysis.frontier.tiers import tiers
-from atrpp_jax.config.trials import trial_values
-from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
+from atrpp_jax.analysis import inference
+from atrpp_jax.leaderboard import small
+from atrpp_jax.leaderboard.frontier import forecast, page, parts, standings
+from atrpp_jax.leaderboard.frontier.entry import shipped_entries
+from atrpp_jax.leaderboard.frontier.tiers import tiers
+from atrpp_jax.leaderboard.protocols import FRONTIER
+from atrpp_jax.running.resolve.trials import trial_values
 from atrpp_jax.tasks.registry import make_task
 
 
@@ -57,7 +58,7 @@ LOW = made_up_entry("<b>low", [1, 1, 1], [1, 1, 0], store="state")
 
 @pytest.mark.parametrize("entry", [HIGH, *shipped_entries()], ids=lambda entry: entry["name"])
 def test_an_entry_validates(entry):
-    leaderboard.validate(entry, "entry")
+    small.validate(entry, "entry")
     assert standings.score(entry).low <= standings.score(entry).mean
 
 
@@ -66,7 +67,7 @@ def test_failed_runs_that_claim_nothing_are_valid():
     entry["hop"]["runs"][2].update(FAILED, **no_answers)
     nothing = {"accuracy": None, "solved": False, "signature": {}, "binding": "", **no_answers}
     entry["easy"]["runs"][0].update(nothing, status="failed")
-    leaderboard.validate(entry, "entry")
+    small.validate(entry, "entry")
 
 
 def test_the_score_adds_each_seeds_rungs_at_the_chosen_rate():
@@ -131,7 +132,7 @@ def test_the_validator_refuses(change, message):
     changed = copy.deepcopy(HIGH)
     change(changed)
     with pytest.raises(InputError, match=message):
-        leaderboard.validate(changed, "entry")
+        small.validate(changed, "entry")
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 3)), min_size=1, max_size=8))

@@ -6,9 +6,9 @@ import zlib
 import pytest
 
 from atrpp_jax import InputError, load
-from atrpp_jax.analysis import leaderboard
 from atrpp_jax.interventions.protocol import PROTOCOL_VERSION
-from atrpp_jax.tasks.ancestry.leaderboard import LEADERBOARD
+from atrpp_jax.leaderboard import small
+from atrpp_jax.leaderboard.protocols import LEADERBOARD
 from atrpp_jax.tasks.pairs import draw_pairs
 from experiments import EXAMPLE_RESULTS
 from tests import builders
@@ -17,14 +17,14 @@ from tests.commands import ROOT, run
 
 @pytest.fixture(scope="module")
 def entry():
-    return leaderboard.make_entry(list(load(EXAMPLE_RESULTS).select(model="mamba2")))
+    return small.make_entry(list(load(EXAMPLE_RESULTS).select(model="mamba2")))
 
 
 def test_the_protocol_and_its_examples_never_change():
     task = builders.task(**LEADERBOARD["task"])
     pairs = draw_pairs(task, "test", "referent_document", 1, 0, 128)
     drawn = task.examples("length", 0, 128).tokens.tolist(), pairs.corrupted.tokens.tolist()
-    assert (leaderboard.FINGERPRINT, zlib.crc32(json.dumps(drawn).encode())) == (
+    assert (small.FINGERPRINT, zlib.crc32(json.dumps(drawn).encode())) == (
         "ad95e95e3d30",
         2186157628,
     )
@@ -72,7 +72,7 @@ def test_the_validator_refuses(entry, change, message):
     changed = copy.deepcopy(entry)
     change(changed)
     with pytest.raises(InputError, match=message):
-        leaderboard.validate(changed, "entry")
+        small.validate(changed, "entry")
 
 
 @pytest.mark.slow
@@ -93,11 +93,11 @@ def test_the_page_ranks_the_shipped_entries_and_keeps_a_name_as_text(entry, tmp_
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("leaderboard/*.json")), ids=lambda x: x.stem)
 def test_a_shipped_entry_validates(path):
-    leaderboard.validate(json.loads(path.read_text()), "entry")
+    small.validate(json.loads(path.read_text()), "entry")
 
 
 def test_equal_entries_share_a_rank(entry):
     circuit = json.loads((ROOT / "leaderboard/pointer_jumping.json").read_text())
-    page = leaderboard.render_page([entry, circuit, {**circuit, "name": "twin"}])
+    page = small.render_page([entry, circuit, {**circuit, "name": "twin"}])
     ranks = re.findall(r"<tr><td>(\d)<td>(\w+)", page)
     assert ranks == [("1", "pointer_jumping"), ("1", "twin"), ("3", "mamba2")]

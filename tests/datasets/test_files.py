@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from atrpp_jax import InputError, default_config, storage
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import data_set_of, resolve
 from atrpp_jax.datasets import files
 from atrpp_jax.datasets.builders import BUILDERS
 from atrpp_jax.datasets.catalogue import Recipe
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import data_set_of, resolve
 from tests import builders
 from tests.commands import TINY, contents, results, run
 from tests.running.test_damage import flips

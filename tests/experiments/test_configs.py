@@ -1,7 +1,7 @@
 import pytest
 
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.tasks.registry import make_task
 from experiments.config_files import find_config, load_config, shipped_configs
 from tests.commands import results, run

@@ -5,11 +5,11 @@ import re
 import pytest
 
 from atrpp_jax import InputError, load
-from atrpp_jax.analysis.frontier import entry as entries
-from atrpp_jax.analysis.frontier import parts
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.leaderboard.frontier import entry as entries
+from atrpp_jax.leaderboard.frontier import parts
+from atrpp_jax.leaderboard.protocols import FRONTIER
 from atrpp_jax.models import costs
-from atrpp_jax.tasks.ancestry.leaderboard import FRONTIER
+from atrpp_jax.running.resolve.resolution import resolve
 from experiments import entrants, frontier, leaderboard
 from experiments.config_files import find_config, load_config
 from experiments.configs import _ladders
@@ -153,7 +153,7 @@ def tiny_protocol(monkeypatch):
     count = costs.parameter_count(trial.assembly.model)
     monkeypatch.setitem(FRONTIER, "parameters", {"load": count, "hop": count})
     monkeypatch.setattr(entries, "shipped_entries", list)
-    monkeypatch.setattr("atrpp_jax.analysis.frontier.page.STATE_AT_RECORDS", 4)
+    monkeypatch.setattr("atrpp_jax.leaderboard.frontier.page.STATE_AT_RECORDS", 4)
     parts.standard.cache_clear()
     yield
     parts.standard.cache_clear()

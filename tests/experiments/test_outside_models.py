@@ -3,8 +3,8 @@ import json
 import pytest
 
 import atrpp_jax
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.running.predictions import score_files
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.storage import absolute
 from experiments import EXAMPLE_RESULTS, data
 from tests import builders
@@ -132,7 +132,7 @@ def test_a_short_file_that_does_not_say_its_count_is_marked_in_the_table(tmp_pat
 @pytest.fixture
 def command(capsys, monkeypatch, tmp_path):
     """Runs `atrpp data` on a small automaton in this process, and gives the rows that it prints."""
-    monkeypatch.setattr("atrpp_jax.running.experiment.report_on", lambda workdir: "")
+    monkeypatch.setattr("atrpp_jax.experiment.report_on", lambda workdir: "")
     monkeypatch.chdir(tmp_path)
 
     def call(*arguments, overrides=()):

@@ -2,7 +2,7 @@ import pytest
 
 import atrpp_jax
 from atrpp_jax.circuits.registry import CIRCUITS
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.resolution import resolve
 from experiments.config_files import find_config, load_config, shipped_configs
 from tests.commands import ROOT, run
 

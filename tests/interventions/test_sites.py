@@ -10,9 +10,6 @@ import numpy as np
 import pytest
 
 from atrpp_jax import InputError, Mixer, Site, default_config, register_mixer, sweep
-from atrpp_jax.config.cautions import cautions
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.interventions import cone, general
 from atrpp_jax.interventions.discovery import sites_in
 from atrpp_jax.interventions.interception import Replacement, record, swap
@@ -20,6 +17,9 @@ from atrpp_jax.interventions.own_sites import own_site_hashes
 from atrpp_jax.interventions.sites import expand_sites, find_swaps, site_names
 from atrpp_jax.interventions.streaming import can_stream
 from atrpp_jax.models.backbone import Backbone
+from atrpp_jax.running.resolve.cautions import cautions
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.trained import TrainedModel
 from tests import builders
 from tests.builders import VOCABULARY, random_model, small_config

@@ -1,7 +1,8 @@
 import pytest
 from scipy import stats
 
-from atrpp_jax.interventions.verdict import PairCount, Score, scores, verdict, why_unsolved
+from atrpp_jax.interventions.verdict import PairCount, verdict
+from atrpp_jax.training.solved import Score, scores_of, why_unsolved
 
 
 def score(accuracy, floor=0.25, answers=2048):
@@ -38,7 +39,7 @@ def test_guessing_solves_at_most_one_time_in_a_hundred(floor, answers):
 def test_a_sample_with_only_null_answers_shows_nothing():
     row = {"split": "test", "accuracy": 1.0, "floor": 0.9, "count": 64}
     evaluation = {"splits": [row], "breakdown": [{**row, "group": "answer", "value": "is NULL"}]}
-    assert "no non-NULL accuracy" in why_unsolved(scores(evaluation, "test"))
+    assert "no non-NULL accuracy" in why_unsolved(scores_of(evaluation, "test"))
 
 
 @pytest.mark.parametrize(

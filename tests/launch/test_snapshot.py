@@ -50,7 +50,7 @@ PACK = """
 import json, sys
 from pathlib import Path
 
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.resolution import resolve
 from experiments.config_files import find_config, load_config
 from experiments.flag_values import with_flags
 from launch import imports, pod_scripts, snapshot

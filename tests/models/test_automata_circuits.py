@@ -4,7 +4,7 @@ import pytest
 
 from atrpp_jax import InputError
 from atrpp_jax.circuits.blueprint import ANSWER_LOGIT
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.tasks.automata import algebra
 from tests import builders
 

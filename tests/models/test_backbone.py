@@ -10,11 +10,11 @@ from flax.traverse_util import flatten_dict
 
 import atrpp_jax
 from atrpp_jax import InputError, default_config
-from atrpp_jax.config.cautions import cautions
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.models import costs, registry
 from atrpp_jax.models.block import Block
+from atrpp_jax.running.resolve.cautions import cautions
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from tests.builders import assembled, random_model, random_tokens, small_config
 
 

@@ -10,8 +10,9 @@ from atrpp_jax.interventions import measurement
 from atrpp_jax.interventions.patchers import patcher
 from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.interventions.signature import signature
-from atrpp_jax.interventions.verdict import PairCount, Score, verdict
+from atrpp_jax.interventions.verdict import PairCount, verdict
 from atrpp_jax.training.prediction import predictor
+from atrpp_jax.training.solved import Score
 from tests import builders
 
 DEEP = {"grammar": "deep", "max_nodes": 12, "num_keys": 16, "hops": (1, 2, 3)}

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import pytest
 
 from atrpp_jax import InputError, default_config, sweep
-from atrpp_jax.config.assembly import assemble
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.registry import SHIPPED
+from atrpp_jax.running.resolve.assembly import assemble
+from atrpp_jax.running.resolve.resolution import resolve
 from tests.builders import VOCABULARY, random_tokens, small_config
 from tests.models.suite import PLAIN, every
 

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 from atrpp_jax import SHARED, InputError, Mixer, default_config, option, register_mixer, sweep
-from atrpp_jax.config.cautions import cautions
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.models import behaviour, costs
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.mixer import mixer_options
 from atrpp_jax.models.registry import SHIPPED
+from atrpp_jax.running.resolve.cautions import cautions
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.optimizer import make_optimizer
 from experiments.flag_values import with_flags

@@ -11,11 +11,11 @@ import torch
 import transformers
 
 import atrpp_jax
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.interventions.measurement import as_pairs
 from atrpp_jax.pretrained.language_model import LanguageModel
 from atrpp_jax.pretrained.patching import patcher
 from atrpp_jax.running.pretrained_trials import score_tasks
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.storage import absolute
 from atrpp_jax.tasks.pairs import draw_pairs
 from atrpp_jax.tasks.wording import Wording

@@ -8,11 +8,11 @@ import torch
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Config, Mamba2Mixer
 
 import atrpp_jax
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.interventions import cone, general
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.contract import find_breach
 from atrpp_jax.models.layers import training_streams
+from atrpp_jax.running.resolve.resolution import resolve
 from experiments.config_files import find_config, load_config
 from experiments.configs import load_ladder
 from tests import builders

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from atrpp_jax import default_config, sweep
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.running import hosts
 from atrpp_jax.running.plan import Machine, make_plan
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.training.engine import Engine, Layout, Stretch, dispatcher
 from atrpp_jax.training.program import Program, hyperparameters_of
 from atrpp_jax.training.step import initial_state

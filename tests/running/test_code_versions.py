@@ -9,8 +9,8 @@ import pytest
 
 import atrpp_jax
 from atrpp_jax import InputError, storage
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
 from atrpp_jax.running.trial import TrialRun
 from experiments.config_files import find_config, load_config

@@ -7,15 +7,14 @@ import shutil
 import chex
 import pytest
 
-from atrpp_jax import InputError, load, load_model, plots, run, stats
-from atrpp_jax.analysis.frontier.rate_search import best_rate
+from atrpp_jax import InputError, dotted, load, load_model, plots, run, stats
 from atrpp_jax.analysis.ranking import ranked_variants
-from atrpp_jax.config import schema
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
-from atrpp_jax.interventions.verdict import rungs_passed
+from atrpp_jax.leaderboard.frontier.rate_search import best_rate
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
 from atrpp_jax.storage import absolute
+from atrpp_jax.training.solved import rungs_passed
 from tests import commands
 
 FUSED = {"name": "pointer_chasing", "num_types": 4, "record_form": "fused", "query_form": "token"}
@@ -145,7 +144,7 @@ def test_a_frontier_is_drawn_at_the_rate_that_validation_prefers(tmp_path):
 def test_the_report_and_an_entry_choose_one_rate_after_a_search_by_one_seed(whole, accuracy, rate):
     def climber(seed, learning_rate, rung_accuracy):
         stored = copy.deepcopy(next(iter(whole)))
-        stored.trial = schema.replaced(stored.trial, {"train.learning_rate": learning_rate})
+        stored.trial = dotted.replaced(stored.trial, {"train.learning_rate": learning_rate})
         stored.trial = dataclasses.replace(stored.trial, seed=seed)
         stored.variant = str(learning_rate)
         stored.metrics[-1].update(level=12, rung_accuracy=rung_accuracy)

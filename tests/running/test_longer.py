@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from atrpp_jax import InputError, load, load_model
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
 from atrpp_jax.storage import absolute
 from atrpp_jax.training.config import TrainConfig

@@ -7,8 +7,8 @@ import pytest
 
 import atrpp_jax
 from atrpp_jax import InputError, Mixer, storage
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
 from tests.tasks.own_tasks import Copy
 from tests.tasks.test_own_tasks import edited

@@ -1,9 +1,9 @@
 import pytest
 
 from atrpp_jax import InputError, default_config, sweep
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.running.plan import Machine, describe, make_plan
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 
 POD = Machine(workers=4, devices=4, joined=True, is_cpu=False, memory=8 * 2**30)
 RATES = sweep.random({"train.learning_rate": sweep.log_uniform(1e-4, 1e-1)}, 32)

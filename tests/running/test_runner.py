@@ -5,9 +5,9 @@ import pytest
 
 import atrpp_jax
 from atrpp_jax import InputError, storage
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.models import registry
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
 from atrpp_jax.training.engine import Engine
 from tests.analysis.conftest import edit

@@ -6,8 +6,8 @@ import pytest
 
 import atrpp_jax
 from atrpp_jax import storage
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
 from atrpp_jax.storage import workdir as layout
 from tests import commands

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from atrpp_jax import InputError, register_task
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, make_task
 from tests import builders
 from tests.tasks.own_tasks import Copy

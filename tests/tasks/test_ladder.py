@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from atrpp_jax import InputError
-from atrpp_jax.config.cautions import cautions
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.cautions import cautions
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.tasks.curriculum import Aids
 from tests import builders, solver
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from atrpp_jax import InputError, Task, default_config, register_task
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.running.preflight import check_trials
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.tasks.curriculum import NO_CURRICULUM, Aids
 from atrpp_jax.tasks.examples import keys_from
 from atrpp_jax.tasks.pairs import draw_pairs

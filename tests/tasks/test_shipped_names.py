@@ -7,8 +7,8 @@ import pytest
 
 import atrpp_jax
 from atrpp_jax import InputError, default_config, register_task
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, TASKS, make_task, stored_task
 from tests import builders
 from tests.datasets.test_files import build

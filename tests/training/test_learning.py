@@ -1,9 +1,9 @@
 import pytest
 
 from atrpp_jax import default_config, load, storage
-from atrpp_jax.config.overrides import with_overrides
-from atrpp_jax.config.resolution import resolve
 from atrpp_jax.models.registry import SHIPPED
+from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
 
 HYBRIDS = {

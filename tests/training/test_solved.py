@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from atrpp_jax.interventions import verdict
 from atrpp_jax.tasks.config import EvalConfig
 from atrpp_jax.tasks.curriculum import NO_CURRICULUM, CurriculumConfig
 from atrpp_jax.training import evaluation, overlap
 from atrpp_jax.training.config import TrainConfig
+from atrpp_jax.training.solved import rungs_passed, scores_of, why_unsolved
 from atrpp_jax.training.step import training_batch
 from tests import builders
 
@@ -28,8 +28,8 @@ def parity_model(is_wrong):
     return predict
 
 
-def why_unsolved(scores):
-    return verdict.why_unsolved(verdict.scores(scores, "test"))
+def reason_for(scores):
+    return why_unsolved(scores_of(scores, "test"))
 
 
 def failing_at(position, share):
@@ -47,14 +47,14 @@ def failing_at(position, share):
 def test_a_mean_does_not_hide_a_position_that_fails(position, share, reason):
     task = builders.task("automata", length=12)
     scores = evaluation.evaluate(task, failing_at(position, share), SCORED_ON)
-    assert verdict.scores(scores, "test")[0].accuracy > 0.97
-    assert reason in why_unsolved(scores) and bool(reason) == bool(why_unsolved(scores))
+    assert scores_of(scores, "test")[0].accuracy > 0.97
+    assert reason in reason_for(scores) and bool(reason) == bool(reason_for(scores))
 
 
 def test_the_worst_of_many_positions_may_be_low_by_luck():
     noise = parity_model(lambda bits: np.random.RandomState(0).rand(*bits.shape) < 0.07)
     scores = evaluation.evaluate(builders.task("automata"), noise, EvalConfig(examples=128))
-    assert verdict.scores(scores, "test")[-1].accuracy < 0.9 and not why_unsolved(scores)
+    assert scores_of(scores, "test")[-1].accuracy < 0.9 and not reason_for(scores)
 
 
 def test_a_mean_does_not_hide_the_most_hops():
@@ -63,7 +63,7 @@ def test_a_mean_does_not_hide_the_most_hops():
 
     by_hops = [row(1.0 if n < 4 else 0.7, 500, group="hops", value=str(n)) for n in (1, 2, 3, 4)]
     scores = {"splits": [row(0.925, 2000)], "breakdown": by_hops}
-    assert "accuracy at 4 hops is 0.700" in why_unsolved(scores)
+    assert "accuracy at 4 hops is 0.700" in reason_for(scores)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_rung_that_training_used_up_is_no_frontier_and_no_failure(unseen, pass
         rest = {**row, "accuracy": accuracy, "count": count}
         return {**row, "accuracy": 0.95, "count": 9000, "seen_share": 0.9, "unseen": rest}
 
-    assert verdict.rungs_passed({"rungs": [rung(*figures) for figures in unseen]}) == passed
+    assert rungs_passed({"rungs": [rung(*figures) for figures in unseen]}) == passed
 
 
 def trained_words(task, config, steps):
@@ -110,10 +110,10 @@ def test_a_table_of_the_training_words_solves_nothing(steps, repeat_every):
     share = np.mean([tuple(row) in table for row in task.examples("test", 0, 1024).tokens])
     assert test["seen_share"] == pytest.approx(share) == test["accuracy"]
     assert (share > 0.9) == (repeat_every is None)
-    assert test["unseen"]["accuracy"] == 0 and "never trained on is 0.000" in why_unsolved(scores)
+    assert test["unseen"]["accuracy"] == 0 and "never trained on is 0.000" in reason_for(scores)
 
     computes = parity_model(lambda bits: 0)
-    assert not why_unsolved(evaluation.evaluate(task, computes, SCORED_ON, seen=seen))
+    assert not reason_for(evaluation.evaluate(task, computes, SCORED_ON, seen=seen))
 
 
 def test_a_document_is_seen_whichever_queries_training_asked_of_it():
@@ -137,7 +137,7 @@ def test_a_task_whose_every_example_was_trained_on_is_not_solved():
     task = builders.task("automata", length=4)
     seen = seen_in(task, TRAIN, 100)
     scores = evaluation.evaluate(task, parity_model(lambda bits: 0), SCORED_ON, seen=seen)
-    assert "trained on every example" in why_unsolved(scores)
+    assert "trained on every example" in reason_for(scores)
 
 
 def test_the_curve_says_on_which_rung_and_hints_each_step_trained():

@@ -8,7 +8,7 @@ import pytest
 import atrpp_jax
 from atrpp_jax import storage
 from atrpp_jax.analysis.loading import completeness, load_trial
-from atrpp_jax.config.resolution import resolve
+from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
 from atrpp_jax.training.trained_contract import BreachError, check_trained
 from tests import builders

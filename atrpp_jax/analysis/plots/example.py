@@ -11,10 +11,10 @@ from atrpp_jax.analysis.plots.heatmaps import draw_restoration
 from atrpp_jax.analysis.plots.style import Figure, panels, styled
 from atrpp_jax.analysis.results import Results, measurements
 from atrpp_jax.analysis.stored_trial import StoredTrial
-from atrpp_jax.config.assembly import task_with_memory
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.attribution import attribution
 from atrpp_jax.interventions.pairs import Patched
+from atrpp_jax.running.resolve.assembly import task_with_memory
 from atrpp_jax.storage import workdir
 from atrpp_jax.tasks.examples import Diagram
 from atrpp_jax.tasks.registry import make_task

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 
+from atrpp_jax import dotted, storage
 from atrpp_jax.analysis import inference
 from atrpp_jax.analysis.naming import by_architecture, by_variant, grouped
 from atrpp_jax.analysis.plots.ladders import climbers_and_unit
@@ -16,7 +17,6 @@ from atrpp_jax.analysis.plots.sweeps import series, sorted_values, tick_text
 from atrpp_jax.analysis.ranking import ranked_variants
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import Look, StoredTrial
-from atrpp_jax.config import schema
 from atrpp_jax.errors import bad_value, choose_from
 
 RATE = "train.learning_rate"
@@ -63,7 +63,7 @@ def frontier_against(results: Results, field: str = STATE_SIZE) -> Figure:
 def _at_best_rates(trials: Trials) -> list[StoredTrial]:
     def all_but_the_rate(stored: StoredTrial) -> str:
         fields = {name: value for name, value in stored.fields.items() if name != RATE}
-        return schema.fingerprint([stored.trial.name, fields])
+        return storage.fingerprint([stored.trial.name, fields])
 
     contests = grouped(trials, all_but_the_rate).values()
     return [stored for rivals in contests for stored in ranked_variants(rivals)[0]]
@@ -89,7 +89,7 @@ def _draw_by_state(axes: Axes, trials: Trials, levels: Sequence[int]) -> None:
 def _draw_by_field(axes: Axes, trials: Trials, levels: Sequence[int], field: str) -> None:
     having = [stored for stored in trials if field in stored.fields]
     if not having or field == RATE:
-        varied = set(schema.varied([stored.fields for stored in trials])) - {RATE}
+        varied = set(dotted.varied([stored.fields for stored in trials])) - {RATE}
         raise bad_value("field", field, choose_from(field, [STATE_SIZE, *sorted(varied)]))
     values = sorted_values(having, field)
     lines = series(having, [field, RATE])

@@ -19,7 +19,7 @@ from atrpp_jax.analysis.plots.style import (
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.errors import InputError
-from atrpp_jax.interventions.verdict import needed_accuracy
+from atrpp_jax.training.solved import needed_accuracy
 
 _SPREAD = 0.3  # Of the gap between two rungs. It keeps the lines of seeds on one rung apart.
 

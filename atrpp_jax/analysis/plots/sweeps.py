@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
 
+from atrpp_jax import dotted
 from atrpp_jax.analysis.base_task import accuracy_label
 from atrpp_jax.analysis.naming import by_architecture, grouped, variant_name, varied_versions
 from atrpp_jax.analysis.over_seeds import counted_accuracy
@@ -28,7 +29,6 @@ from atrpp_jax.analysis.plots.style import (
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import check_split
 from atrpp_jax.analysis.stored_trial import StoredTrial
-from atrpp_jax.config import schema
 from atrpp_jax.errors import bad_value, choose_from
 
 _MOST_TICKS = 10
@@ -146,7 +146,7 @@ def series(trials: Trials, axis_fields: Sequence[str]) -> dict[str, list[StoredT
 
     free_fields: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for (name, *_), members in grouped(trials, point).items():
-        free_fields[name] |= dict.fromkeys(schema.varied([stored.fields for stored in members]))
+        free_fields[name] |= dict.fromkeys(dotted.varied([stored.fields for stored in members]))
     for name, fields in varied_versions(trials).items():
         if not set(axis_fields) & set(fields):
             free_fields[name] |= dict.fromkeys(fields)
@@ -160,7 +160,7 @@ def _scored_with_fields(results: Results, split: str, fields: Sequence[str]) -> 
     for field in fields:
         trials = [stored for stored in trials if field in stored.fields]
         if not trials:
-            varied = schema.varied([stored.fields for stored in results])
+            varied = dotted.varied([stored.fields for stored in results])
             remedy = f"no finished trial has it; {choose_from(field, varied)}"
             raise bad_value("field", field, remedy)
     return trials

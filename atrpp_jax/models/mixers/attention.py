@@ -11,7 +11,6 @@ import numpy as np
 from einops import rearrange
 from jaxtyping import Array, Float, Int
 
-from atrpp_jax.config.options import SHARED, option
 from atrpp_jax.models.canon import Tail, canon_layer
 from atrpp_jax.models.config import MAX_RADIUS
 from atrpp_jax.models.layers import (
@@ -28,6 +27,7 @@ from atrpp_jax.models.layers import (
 )
 from atrpp_jax.models.mixer import Mixer
 from atrpp_jax.models.positions import alibi_slopes, rotate
+from atrpp_jax.settings import SHARED, option
 
 _SMALLEST_BLOCK = 32
 

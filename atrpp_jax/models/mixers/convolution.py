@@ -5,7 +5,6 @@ from __future__ import annotations
 import flax.linen as nn
 from jaxtyping import Array, Float
 
-from atrpp_jax.config.options import SHARED, option
 from atrpp_jax.models.config import MAX_RADIUS
 from atrpp_jax.models.layers import (
     CausalConvolution,
@@ -14,6 +13,7 @@ from atrpp_jax.models.layers import (
     output_projection,
 )
 from atrpp_jax.models.mixer import Carry, Mixer
+from atrpp_jax.settings import SHARED, option
 
 
 class Convolution(Mixer):

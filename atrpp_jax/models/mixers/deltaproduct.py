@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float
 
-from atrpp_jax.config.options import SHARED, option
 from atrpp_jax.models.layers import (
     PUBLISHED_EPSILON,
     Linear,
@@ -28,6 +27,7 @@ from atrpp_jax.models.layers import (
 from atrpp_jax.models.mixer import Carry, Mixer
 from atrpp_jax.models.mixers.delta_rule import Writes, delta_rule
 from atrpp_jax.models.mixers.recurrence import Remembered
+from atrpp_jax.settings import SHARED, option
 
 ByWrite = Float[Array, "batch heads time writes size"]
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float, Int
 
-from atrpp_jax.config.options import SHARED, option
 from atrpp_jax.models.layers import (
     MAPS,
     PUBLISHED_EPSILON,
@@ -24,6 +23,7 @@ from atrpp_jax.models.layers import (
     split_heads,
 )
 from atrpp_jax.models.mixer import Mixer
+from atrpp_jax.settings import SHARED, option
 
 
 class Cache(NamedTuple):

@@ -8,7 +8,6 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from atrpp_jax.config.options import SHARED, option
 from atrpp_jax.models.layers import (
     PUBLISHED_EPSILON,
     Linear,
@@ -27,6 +26,7 @@ from atrpp_jax.models.layers import (
 from atrpp_jax.models.mixer import Carry, Mixer
 from atrpp_jax.models.mixers.delta_rule import Writes, delta_rule
 from atrpp_jax.models.mixers.recurrence import Remembered
+from atrpp_jax.settings import SHARED, option
 
 
 class GatedDeltaNet(Mixer):

@@ -8,7 +8,6 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from atrpp_jax.config.options import SHARED, option
 from atrpp_jax.models.layers import (
     PUBLISHED_EPSILON,
     Linear,
@@ -23,6 +22,7 @@ from atrpp_jax.models.layers import (
 )
 from atrpp_jax.models.mixer import Carry, Mixer
 from atrpp_jax.models.mixers.recurrence import Remembered, Steps, linear_recurrence
+from atrpp_jax.settings import SHARED, option
 
 _TEMPERATURE = 16  # Keeps the decays near 1.
 _SLOW_START = 3.0  # As if added to the bias at the start, since no weight decay acts on a bias.

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float
 
-from atrpp_jax.config.options import SHARED, option
 from atrpp_jax.models.layers import (
     Linear,
     Site,
@@ -24,6 +23,7 @@ from atrpp_jax.models.layers import (
 )
 from atrpp_jax.models.mixer import Carry, Mixer
 from atrpp_jax.models.mixers.recurrence import Remembered, outer, read
+from atrpp_jax.settings import SHARED, option
 
 State = Float[Array, "batch state channels"]
 

@@ -8,7 +8,6 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from atrpp_jax.config.options import SHARED, option
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.layers import (
     PUBLISHED_EPSILON,
@@ -24,6 +23,7 @@ from atrpp_jax.models.layers import (
 from atrpp_jax.models.mixer import Carry, Mixer, check_heads
 from atrpp_jax.models.mixers.recurrence import Remembered, Steps, linear_recurrence
 from atrpp_jax.models.positions import turned
+from atrpp_jax.settings import SHARED, option
 
 _LEAST_RATE = 1e-4
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from atrpp_jax.config.options import SHARED, option
 from atrpp_jax.models.layers import (
     Linear,
     Site,
@@ -24,6 +23,7 @@ from atrpp_jax.models.layers import (
 from atrpp_jax.models.mixer import Carry, Mixer
 from atrpp_jax.models.mixers.recurrence import Outputs, Remembered, State, outer, read, scan_chunks
 from atrpp_jax.models.mixers.triangular import solve_unit_lower
+from atrpp_jax.settings import SHARED, option
 
 _FASTEST_DECAY = math.exp(-0.5)  # In nats for each token.
 _LONGEST_CHUNK = 64  # `_chunk` divides by the decay across it, which is at least exp(-39).

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from atrpp_jax.config.options import SHARED, option
 from atrpp_jax.models.layers import (
     CausalConvolution,
     Linear,
@@ -20,6 +19,7 @@ from atrpp_jax.models.layers import (
 )
 from atrpp_jax.models.mixer import Carry, Mixer
 from atrpp_jax.models.mixers.recurrence import Remembered, read
+from atrpp_jax.settings import SHARED, option
 
 Slots = Float[Array, "batch slots width"]
 

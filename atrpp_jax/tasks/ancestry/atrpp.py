@@ -6,9 +6,8 @@ from typing import Any
 
 from jaxtyping import Float
 
-from atrpp_jax.config.options import option
-from atrpp_jax.config.schema import setting
 from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.settings import option, setting
 from atrpp_jax.tasks.ancestry.derivation import derive
 from atrpp_jax.tasks.ancestry.documents import Graph
 from atrpp_jax.tasks.ancestry.grammar import grammar_tables, load_grammar

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from jaxtyping import Float, PRNGKeyArray
 
-from atrpp_jax.config.options import option
 from atrpp_jax.errors import bad_value
+from atrpp_jax.settings import option
 from atrpp_jax.tasks.ancestry.documents import Graph
 from atrpp_jax.tasks.ancestry.sampler import Conditions
 from atrpp_jax.tasks.ancestry.task import AncestryTask

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from atrpp_jax.config.options import option
 from atrpp_jax.devices import COMPILE_SAMPLER
+from atrpp_jax.settings import option
 from atrpp_jax.tasks.ancestry import documents
 from atrpp_jax.tasks.ancestry.documents import Document, Graph, Instance
 from atrpp_jax.tasks.ancestry.rejection import first_accepted

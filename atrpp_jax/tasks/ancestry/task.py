@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from atrpp_jax.config.schema import check_distinct, setting
 from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.settings import check_distinct, setting
 from atrpp_jax.tasks.ancestry import corruptions, documents, roles, rung_tasks, rungs
 from atrpp_jax.tasks.ancestry.breakdown import ancestry_subsets
 from atrpp_jax.tasks.ancestry.encoding import Encoding

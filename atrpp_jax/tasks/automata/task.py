@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from atrpp_jax.config.options import option
-from atrpp_jax.config.schema import check_distinct
 from atrpp_jax.errors import bad_value, choose_from
+from atrpp_jax.settings import check_distinct, option
 from atrpp_jax.tasks.automata import algebra, catalogue, edits, holonomy
 from atrpp_jax.tasks.automata.automaton import FREE, simulate
 from atrpp_jax.tasks.base import Task

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from atrpp_jax.config.options import option
 from atrpp_jax.errors import bad_value
+from atrpp_jax.settings import option
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.rows import distinct, joined, likeliest_continuations, numbered
 

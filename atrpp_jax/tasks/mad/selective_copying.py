@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from atrpp_jax.config.options import option
 from atrpp_jax.errors import bad_value
+from atrpp_jax.settings import option
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.rows import commonest, numbered
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from atrpp_jax.config.options import option
 from atrpp_jax.errors import bad_value
+from atrpp_jax.settings import option
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.rows import distinct, numbered, swapped
 

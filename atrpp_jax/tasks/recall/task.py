@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from atrpp_jax.config.options import option
 from atrpp_jax.errors import bad_value
+from atrpp_jax.settings import option
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import (

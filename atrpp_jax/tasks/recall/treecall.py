@@ -16,9 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int, PRNGKeyArray
 
-from atrpp_jax.config.options import option
-from atrpp_jax.config.schema import LARGEST_SEED, setting
 from atrpp_jax.errors import bad_value
+from atrpp_jax.settings import LARGEST_SEED, option, setting
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import Example, PairBatch, Subset, host_random

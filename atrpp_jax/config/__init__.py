@@ -1,1 +1,0 @@
-"""From a user's config to checked trials. Nothing here compiles."""

@@ -1,0 +1,1 @@
+"""The leaderboards: their fixed protocols, their entries and their pages."""
