@@ -31,6 +31,7 @@ from launch.imports import Needs, Seen, needs_of
 CONFIG = "submitted.py"
 
 _MOST_BYTES = 2**28
+_SOURCE_FILES = ("*.py", "*.pyi", "templates/*")  # lazy-loader reads `__init__.pyi` on import.
 _MAIN = b"from atrpp_jax.__main__ import main\n\nmain()\n"
 
 
@@ -92,8 +93,9 @@ def take(config: ConfigFile, settings: Mapping[str, Any], seen: Seen) -> Snapsho
     }
     for package in (atrpp_jax, experiments):
         folder = Path(package.__path__[0])
-        for file in (*folder.rglob("*.py"), *folder.rglob("templates/*")):
-            contents[str(file.relative_to(folder.parent))] = file.read_bytes()
+        for pattern in _SOURCE_FILES:
+            for file in folder.rglob(pattern):
+                contents[str(file.relative_to(folder.parent))] = file.read_bytes()
     return Snapshot(config, contents, needs)
 
 
