@@ -47,6 +47,7 @@ setup(
         "orbax-checkpoint>=0.11.31",
         "pandas>=2.2",
         "psutil>=5.9.5",
+        "pydantic>=2.9",
         "scipy>=1.14",
         "submitit>=1.5,<2",
         "tensorboardX>=2.6",
