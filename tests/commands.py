@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+from tests.forks import Fork
+
 ROOT = Path(__file__).parents[1]
 
 # Smaller than `smoke`, and without a signature.
@@ -26,13 +28,17 @@ FLIPFLOP = [
 ]
 
 
-def start(module, *arguments, devices=None, within=(), **options):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}
+def start(module, *arguments, devices=None, cwd=None, env=None, within=(), fresh=False):
+    """It is a fork, unless it needs a new interpreter: JAX and Python read some settings once."""
+    env, arguments = env or {}, list(map(str, arguments))
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **env}
     if devices:
         environment["JAX_NUM_CPU_DEVICES"] = str(devices)
-    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-    command = [*within, sys.executable, "-m", module, *map(str, arguments)]
-    return subprocess.Popen(command, env=environment, text=True, **streams)
+    if not (fresh or within or any(name.startswith(("JAX_", "PYTHON")) for name in env)):
+        return Fork(module, arguments, environment, cwd)
+    command = [*within, sys.executable, "-m", module, *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=environment, cwd=cwd, text=True, **pipes)
 
 
 def run(module, *arguments, code=0, **options):

@@ -1,11 +1,14 @@
+import gc
 import importlib.metadata
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 # Tests run small arrays a few times each, so compiling fast matters more than running fast.
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it lacks.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["NO_GCE_CHECK"] = "true"  # TFDS must not look for a cloud around it.
@@ -13,6 +16,10 @@ os.environ["NO_GCE_CHECK"] = "true"  # TFDS must not look for a cloud around it.
 _CACHE = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# They also import the same source, which is several times as fast from bytecode.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin, on cores that other tests need.
 
 import fsspec
 import jax
@@ -25,8 +32,10 @@ from atrpp_jax.models import registry
 from atrpp_jax.running import compiled_programs
 from atrpp_jax.storage import buckets
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, TASKS
+from tests.forks import GC_THRESHOLD
 from tests.running.object_store import ObjectStore
 
+gc.set_threshold(GC_THRESHOLD)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 logging.set_verbosity(logging.ERROR)

@@ -1,7 +1,6 @@
 import json
 import re
 import shutil
-import subprocess
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -120,7 +119,7 @@ def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(tmp_path):
     flags += ["--config.train.curriculum.gate=0.25"]  # So that the kill falls within the fade.
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     run("experiments.run", *flags, f"--workdir={whole}")
-    process = start("experiments.run", *flags, f"--workdir={broken}", stderr=subprocess.DEVNULL)
+    process = start("experiments.run", *flags, f"--workdir={broken}")
     wait_until(lambda: list(broken.glob("trials/*/checkpoints/260/complete")))
     process.kill()
     process.communicate()

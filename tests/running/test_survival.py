@@ -3,7 +3,6 @@
 import json
 import random
 import signal
-import subprocess
 import time
 
 import psutil
@@ -72,7 +71,7 @@ def test_a_sweep_survives_sigterm_sigkill_and_the_loss_of_one_process(tmp_path):
 
 def test_a_second_launch_is_refused_and_a_full_disk_loses_nothing(tmp_path):
     flags = [*FLIPFLOP, "--config.train.steps=1000000", f"--workdir={tmp_path}"]
-    first = start("experiments.run", *flags, stderr=subprocess.DEVNULL)
+    first = start("experiments.run", *flags)
     try:
         wait_until(lambda: list(tmp_path.glob("trials/*/checkpoints/*/complete")))
         assert "is working in it" in run("experiments.run", *flags, code=2).stderr
@@ -125,7 +124,7 @@ def uneven_sweep(tmp_path_factory):
     launcher = start("launch.submit", *flags, devices=1)
     yield launcher, folder / "run"
     launcher.terminate()
-    launcher.wait(180)
+    launcher.communicate(timeout=180)
 
 
 def test_a_host_that_ends_long_before_another_waits_for_it(uneven_sweep):
