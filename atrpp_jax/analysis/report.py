@@ -23,6 +23,7 @@ from atrpp_jax.interventions import protocol
 from atrpp_jax.interventions.attribution import FEWEST_PAIRS
 from atrpp_jax.interventions.certificate.reading import ANSWERS
 from atrpp_jax.storage import workdir
+from atrpp_jax.training import solved as solved_rule
 
 _RUNGS_FILE = "rungs.csv"
 
@@ -95,6 +96,7 @@ def write_report(results: Results, folder: epath.Path, figure_format: str | None
         most_rows=_MOST_ROWS,
         fewest_pairs=FEWEST_PAIRS,
         protocol=protocol,
+        solved=solved_rule,
     )
     storage.write_text(folder / workdir.REPORT_FILE, page)
 
