@@ -49,7 +49,6 @@ def result_fields(settings: Any, prefix: str = "") -> dict[str, Any]:
         name: value
         for name, value, field in walk(settings, prefix)
         if field.metadata["affects_results"]
-        if field.metadata["counts_at_default"] or value != field.default
     }
 
 

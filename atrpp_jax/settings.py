@@ -1,23 +1,63 @@
-"""Typed settings: a dataclass field holds a setting's default, range and meaning, once."""
+"""Typed settings: a dataclass field holds a setting's default, range and meaning, once.
+
+Values are checked by pydantic's core, which loads in a fraction of the time that its models take.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import numbers
 import sys
 import types
 import typing
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple, TypeVar
+
+from pydantic_core import (
+    CoreSchema,
+    PydanticCustomError,
+    SchemaValidator,
+    ValidationError,
+    core_schema,
+)
 
 from atrpp_jax.errors import InputError, bad_value, choose_from
 
 Settings = TypeVar("Settings")
 
 LARGEST_SEED = 2**31 - 1
+
+_UNIONS, _SEQUENCES = (types.UnionType, typing.Union), (tuple, Sequence)
+_KINDS: dict[type, CoreSchema] = {
+    bool: core_schema.bool_schema(strict=True),
+    int: core_schema.int_schema(strict=True, gt=-(2**63), lt=2**63),
+    float: core_schema.float_schema(strict=True, allow_inf_nan=False),
+    str: core_schema.str_schema(strict=True, min_length=0),  # To count them, it must decode them.
+}
+# By pydantic's name for the fault.
+_REMEDIES = {
+    "bool_type": "give True or False",
+    **dict.fromkeys(("int_type", "greater_than", "less_than"), "give a whole number"),
+    **dict.fromkeys(("float_type", "finite_number"), "give a finite number"),
+    "string_type": "give text",
+    "string_unicode": "it is not valid UTF-8; type it again",
+    "greater_than_equal": "use at least {minimum}",
+    "less_than_equal": "past the limit; use at most {maximum}",
+}
+
+
+class UnknownFieldError(InputError):
+    """A config sets a field that its group does not have."""
+
+    def __init__(self, path: str, value: Any, remedy: str) -> None:
+        super().__init__(*bad_value(path, value, f"unknown field; {remedy}").args)
+        self.path, self.name, self.value, self._remedy = path, path.split(".")[-1], value, remedy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets pickle rebuild the error, so that it can come back from a pool of processes."""
+        return type(self), (self.path, self.value, self._remedy)
 
 
 class Values(Mapping[str, Any]):
@@ -56,9 +96,6 @@ def setting(
     """Declares a field. In a tuple, the range and the choices apply to every item.
 
     Compiled code takes a `traced` field as an argument, so its values share one compilation.
-
-    A field that is added after a release must not count at its default, or every stored trial
-    would get another identity.
     """
     metadata = {
         "meaning": meaning,
@@ -92,7 +129,7 @@ def parse(kind: type[Settings], values: Any, path: str) -> Settings:
     for name, value in values.items():
         where = f"{path}.{name}" if path else name
         if name not in fields:
-            raise bad_value(where, value, f"unknown field; {choose_from(name, fields)}")
+            raise UnknownFieldError(where, value, choose_from(name, fields))
         hint = field_types(group)[name]
         if hint is Values:  # The classes that declare these check them.
             check_is_group(where, value)
@@ -224,88 +261,95 @@ def _hint(kind: type, field: dataclasses.Field[Any]) -> Any:
     return type(field.default)
 
 
-_KINDS = {
-    bool: "True or False",
-    int: "a whole number",
-    float: "a finite number",
-    str: "text",
-}
-
-
-def checked_value(value: Any, hint: Any, rules: Mapping[str, Any], path: str) -> Any:
-    """The value as its declared type. `rules` may hold a minimum, a maximum and choices."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):
-        return _checked_union(value, arguments, rules, path)
-    if origin is Literal:
-        if not any(type(value) is type(choice) and value == choice for choice in arguments):
-            raise bad_value(path, value, f"unknown; {choose_from(value, map(str, arguments))}")
-        return value
-    if origin in (tuple, Sequence):
-        return _checked_tuple(value, hint, rules, path)
-    if not _is_of_kind(value, hint):
-        raise bad_value(path, value, f"give {_KINDS[hint]}")
-    value = hint(value)
-    if hint is str and any("\ud800" <= character <= "\udfff" for character in value):
-        raise bad_value(path, value, "it is not valid UTF-8; type it again")
-    _check_range(value, rules, path)
-    return value
-
-
 def can_be_set(hint: Any) -> bool:
     """Whether a flag can give, and a record can store, a value of this type."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Literal:
         return all(type(choice) in _KINDS for choice in arguments)
-    if origin in (types.UnionType, typing.Union, tuple, Sequence):
+    if origin in (*_UNIONS, *_SEQUENCES):
         parts = [part for part in arguments if part not in (..., types.NoneType)]
         return bool(parts) and all(map(can_be_set, parts))
     return isinstance(hint, type) and hint in _KINDS
 
 
-def _checked_union(value: Any, hints: Sequence[Any], rules: Mapping[str, Any], path: str) -> Any:
-    if value is None and types.NoneType in hints:
-        return None
-    others = [hint for hint in hints if hint is not types.NoneType]
-    fitting = [hint for hint in others if _has_the_form_of(value, hint)]
-    return checked_value(value, (fitting or others)[0], rules, path)
+def checked_value(value: Any, hint: Any, rules: Mapping[str, Any], path: str) -> Any:
+    """The value as its declared type. `rules` may hold a minimum, a maximum and choices."""
+    choices = None if rules.get("choices") is None else tuple(rules["choices"])
+    limits = _Limits(rules.get("minimum"), rules.get("maximum"), choices)
+    try:
+        return _validator(hint, typing.get_args(hint), limits).validate_python(value)
+    except ValidationError as error:
+        # Each type of a union has its own complaint. One that fits the value's type says most.
+        fault = min(error.errors(), key=lambda fault: fault["type"].endswith("_type"))
+        remedy = _REMEDIES.get(fault["type"], fault["msg"]).format(**limits._asdict())
+        if fault["type"] == "literal_error":
+            remedy = f"unknown; {choose_from(fault['input'], _choices(hint, limits))}"
+        raise bad_value(path, fault["input"], remedy) from None
 
 
-def _has_the_form_of(value: Any, hint: Any) -> bool:
-    if typing.get_origin(hint) is Literal:
-        return value in typing.get_args(hint)
-    if typing.get_origin(hint) in (tuple, Sequence):
-        return isinstance(value, tuple | list | range)
-    return _is_of_kind(value, hint)
+class _Limits(NamedTuple):
+    minimum: float | None
+    maximum: float | None
+    choices: tuple[Any, ...] | None
 
 
-def _checked_tuple(value: Any, hint: Any, rules: Mapping[str, Any], path: str) -> tuple[Any, ...]:
-    items = value if isinstance(value, tuple | list | range) else (value,)
-    hints = typing.get_args(hint)
-    if typing.get_origin(hint) is Sequence or hints[-1] is ...:
-        hints = hints[:1] * len(items)
-    elif len(items) != len(hints):
-        raise bad_value(path, value, f"give {len(hints)} values")
-    return tuple(
-        checked_value(item, kind, rules, path) for item, kind in zip(items, hints, strict=True)
+@cache
+def _validator(hint: Any, parts: Any, limits: _Limits) -> SchemaValidator:
+    """`parts` is for the cache, to which `int | float` and `float | int` are one type."""
+    return SchemaValidator(_schema(hint, limits))
+
+
+def _schema(hint: Any, limits: _Limits) -> CoreSchema:
+    """Strict, so that `"3"` and `True` are no numbers. The limits hold for each item of a tuple."""
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Literal:
+        return core_schema.literal_schema(list(parts))
+    if origin in _UNIONS:
+        # A tuple takes a lone value too, so it is tried last.
+        kinds = [part for part in parts if part is not types.NoneType]
+        kinds.sort(key=lambda kind: typing.get_origin(kind) in _SEQUENCES)
+        either = core_schema.union_schema([_schema(x, limits) for x in kinds], mode="left_to_right")
+        return core_schema.nullable_schema(either) if len(kinds) < len(parts) else either
+    if origin in _SEQUENCES:
+        count = None if origin is Sequence or parts[-1] is ... else len(parts)
+        items = [_schema(part, limits) for part in parts[: count or 1]]
+        listed = core_schema.tuple_schema(items, variadic_item_index=None if count else 0)
+        return core_schema.no_info_before_validator_function(partial(_as_tuple, count), listed)
+    steps = [_KINDS[hint]]
+    if hint in (int, float):
+        in_range = core_schema.float_schema(ge=limits.minimum, le=limits.maximum)
+        steps.append(core_schema.no_info_wrap_validator_function(_unchanged_by, in_range))
+    if limits.choices is not None:
+        allowed = core_schema.literal_schema(list(limits.choices))
+        steps.append(core_schema.no_info_wrap_validator_function(_unchanged_by, allowed))
+    return core_schema.no_info_before_validator_function(
+        partial(_as_number, hint), core_schema.chain_schema(steps)
     )
 
 
-def _is_of_kind(value: Any, kind: type) -> bool:
-    if kind in (bool, str) or isinstance(value, bool):
-        return type(value) is kind
-    if isinstance(value, numbers.Integral):
-        return abs(int(value)) < 2**63
-    if not isinstance(value, numbers.Real) or not math.isfinite(value):
-        return False
-    return kind is float or float(value).is_integer()  # 1e4 steps is a whole number.
+def _as_number(kind: type, value: Any) -> Any:
+    """NumPy's numbers as Python's. 1e4 steps is a whole number."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return value
+    is_whole = isinstance(value, numbers.Integral) or (kind is int and float(value).is_integer())
+    return int(value) if is_whole else float(value)  # type: ignore[call-overload]
 
 
-def _check_range(value: Any, rules: Mapping[str, Any], path: str) -> None:
-    minimum, maximum, choices = rules.get("minimum"), rules.get("maximum"), rules.get("choices")
-    if choices is not None and value not in choices:
-        raise bad_value(path, value, f"unknown; {choose_from(value, map(str, choices))}")
-    if minimum is not None and value < minimum:
-        raise bad_value(path, value, f"use at least {minimum}")
-    if maximum is not None and value > maximum:
-        raise bad_value(path, value, f"past the limit; use at most {maximum}")
+def _as_tuple(count: int | None, value: Any) -> tuple[Any, ...]:
+    items = tuple(value) if isinstance(value, tuple | list | range) else (value,)
+    if count and len(items) != count:
+        raise PydanticCustomError("length", "give {count} values", {"count": count})
+    return items
+
+
+def _unchanged_by(value: Any, check: Any) -> Any:
+    check(value)
+    return value
+
+
+def _choices(hint: Any, limits: _Limits) -> list[str]:
+    """The declared ones, or those of each `Literal` in the type."""
+    if typing.get_origin(hint) is Literal:
+        return list(map(str, typing.get_args(hint)))
+    inner = [choice for part in typing.get_args(hint) for choice in _choices(part, limits)]
+    return list(dict.fromkeys(inner or map(str, limits.choices or ())))

@@ -14,6 +14,7 @@ import jax
 
 from atrpp_jax import storage
 from atrpp_jax.errors import bad_value
+from atrpp_jax.running.origins import with_origins
 from atrpp_jax.running.placement import place
 from atrpp_jax.running.resolve.cautions import cautions, warn_of
 from atrpp_jax.running.resolve.resolution import resolve
@@ -35,7 +36,7 @@ def _start(given: argparse.Namespace) -> int:
     flags, backend = _with_defaults(given), BACKENDS[given.backend]
     with imports.watching() as seen:
         file, config = chosen_config(flags)
-        trials = resolve(config)
+        trials = with_origins(resolve(config))
     workdir = chosen_workdir(flags, file)
     identity = storage.fingerprint(
         [[trial.identity for trial in trials], repr(sorted(vars(flags).items()))]

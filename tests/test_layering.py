@@ -83,7 +83,9 @@ def test_only_the_tasks_and_what_is_built_for_them_name_a_task_a_split_or_a_corr
         "shifted",
     }  # Also plain words.
     assert {"flipflop", "sparse", "referent_query"} <= names
-    may = re.compile(r"atrpp_jax\.(tasks|circuits|datasets\.builders)")
+    may = re.compile(
+        r"atrpp_jax\.(tasks|circuits|datasets\.builders|leaderboard\.protocols|storage\.migrate)"
+    )
     naming = [
         (module, node.value)
         for module, tree in MODULES.items()

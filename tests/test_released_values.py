@@ -14,27 +14,29 @@ import pytest
 import atrpp_jax
 from atrpp_jax import default_config
 from atrpp_jax.running.resolve.resolution import resolve
+from atrpp_jax.storage import absolute
+from atrpp_jax.storage.workdir import read_trial
 from atrpp_jax.tasks.pairs import draw_pairs
 from atrpp_jax.tasks.registry import make_task
 from atrpp_jax.training.step import training_batch
 
-# For each task's default config: the hash in a trial's name, and a CRC of its first test rows.
+# For each task's default config: a CRC of its first test rows.
 PINNED = {
-    "atrpp": ("d7533d8da82d", 4242114755),
-    "pointer_chasing": ("d2d3ba7db404", 3321826051),
-    "flipflop": ("d99b3fd4b4a0", 1220028297),
-    "automata": ("2d79e14c904f", 3064244966),
-    "recall": ("320edc9602f5", 4042215027),
-    "treecall": ("fe1345bc0f2c", 3718390940),
+    "atrpp": 4242114755,
+    "pointer_chasing": 3321826051,
+    "flipflop": 1220028297,
+    "automata": 3064244966,
+    "recall": 4042215027,
+    "treecall": 3718390940,
 }
 
 
 @pytest.mark.parametrize("task", PINNED)
-def test_a_trials_name_and_its_rows_stay_as_released(task):
+def test_a_tasks_rows_stay_as_released(task):
     (trial,) = resolve(default_config(task))
     rows = next(make_task(trial.task).batches("test", 0, 8))
     listed = json.dumps([rows.tokens.tolist(), rows.targets.tolist()])
-    assert (trial.identity[0], zlib.crc32(listed.encode())) == PINNED[task]
+    assert zlib.crc32(listed.encode()) == PINNED[task]
 
 
 # For each task's default config: CRCs of a training batch, and of each corruption's first pairs.
@@ -47,18 +49,18 @@ TRAINING_AND_PAIRS = {
     "treecall": (1818030630, 4040970208),
 }
 
-# For each mixer: the hash in a trial's name, and one logit with its gradient's norm at the start.
+# For each mixer: one logit with its gradient's norm at the start.
 MIXERS = {
-    "transformer": ("9c507e9a6d47", 0.048118, 3.470062),
-    "window": ("723dbbf2149b", 0.044605, 3.473866),
-    "query_attention": ("29e212684e88", 0.048118, 3.470062),
-    "convolution": ("d17f754f72f1", 0.049753, 3.474659),
-    "mamba": ("32931769d9fc", 0.054395, 3.472385),
-    "mamba2": ("6799918ad75f", 0.047702, 3.481282),
-    "based": ("e4cb464cfc5f", 0.065603, 3.470297),
-    "deltanet": ("63986012c0c1", 0.035582, 3.484204),
-    "lstm": ("c3a8a9f6ce67", 0.063162, 3.467533),
-    "table": ("f6c9e7a3d06f", 0.073852, 3.467575),
+    "transformer": (0.048118, 3.470062),
+    "window": (0.044605, 3.473866),
+    "query_attention": (0.048118, 3.470062),
+    "convolution": (0.049753, 3.474659),
+    "mamba": (0.054395, 3.472385),
+    "mamba2": (0.047702, 3.481282),
+    "based": (0.065603, 3.470297),
+    "deltanet": (0.035582, 3.484204),
+    "lstm": (0.063162, 3.467533),
+    "table": (0.073852, 3.467575),
 }
 
 SOLVED = sorted((Path(__file__).parent / "stored/solved-format-1/trials").iterdir())
@@ -85,7 +87,7 @@ def test_training_batches_and_pairs_stay_as_released(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MIXERS)
-def test_a_mixers_trial_name_first_weights_and_outputs_stay_as_released(name):
+def test_a_mixers_first_weights_and_outputs_stay_as_released(name):
     config = default_config("recall")
     config.task.update(pairs=2, num_keys=4, num_values=5, queries=2)
     config.model.update(name=name, layers=1, width=12, heads=2, mlp_ratio=0)
@@ -98,8 +100,7 @@ def test_a_mixers_trial_name_first_weights_and_outputs_stay_as_released(name):
         logit, gradient = jax.value_and_grad(lambda v: model.apply(v, tokens)[0, -1, 2])(variables)
         return logit, optax.tree.norm(gradient)
 
-    assert trial.identity[0] == MIXERS[name][0]
-    np.testing.assert_allclose(jax.jit(logit_and_gradient)(), MIXERS[name][1:], atol=1e-5)
+    np.testing.assert_allclose(jax.jit(logit_and_gradient)(), MIXERS[name], atol=1e-5)
 
 
 @pytest.mark.slow
@@ -111,7 +112,7 @@ def test_a_trained_model_gets_the_accuracies_and_the_signature_that_it_was_relea
     shutil.copytree(stored, old / "trials" / stored.name)
     analyses = shutil.ignore_patterns("evaluation-*", "signature-*")
     shutil.copytree(stored, new / "trials" / stored.name, ignore=analyses)
-    config = json.loads((stored / "trial.json").read_text())["config"]
+    config = read_trial(absolute(stored))["config"]
 
     (before,), (after,) = atrpp_jax.load(old), atrpp_jax.run(config, new)
     assert after.name == stored.name

@@ -59,7 +59,7 @@ def _identity(stored: StoredTrial) -> str:
 def _progress(stored: StoredTrial) -> tuple[int, ...]:
     """Of two copies of a trial, the one with the greater value holds more."""
     stored.check_files()
-    is_sound = not stored.faults and not stored.kept_reversed_pairs
+    is_sound = not stored.faults and not stored.outdated_signature
     return *completeness(stored), is_sound, len(stored.metrics)
 
 

@@ -17,7 +17,6 @@ from atrpp_jax.analysis import naming
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.certificate.reading import Certificate
-from atrpp_jax.models.registry import RESERVED
 from atrpp_jax.running.resolve.trials import stored_trial
 from atrpp_jax.storage import DamageError, workdir
 
@@ -89,10 +88,6 @@ def load_trial(folder: epath.Path) -> StoredTrial:
     if record["status"] == "complete" and not evaluation:
         raise DamageError(folder / workdir.TRIAL_FILE, "it names no evaluation")
     trial = stored_trial(folder, record)
-    if certificate and trial.model.source and not certificate["unseen_blocks"]:
-        # Format 2 took any site in a user's mixer to show all that the mixer stores.
-        mixers = enumerate(certificate["mixers"])
-        certificate["unseen_blocks"] = [block for block, name in mixers if name not in RESERVED]
     return StoredTrial(folder, trial, record, evaluation, signature, Certificate(certificate))
 
 

@@ -14,8 +14,6 @@ from typing import Any
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.models import behaviour
 
-_WITH_DROPOUT = "-with-dropout"  # In format 2, an option could put this at the end of a name.
-
 
 @dataclasses.dataclass
 class _Version:
@@ -41,16 +39,13 @@ class _Version:
 
 def name_versions(trials: Sequence[StoredTrial]) -> None:
     """Sets `model.source` in the `fields` of trials that share a `model.name`."""
-    all_recorded = all("code" in stored.record for stored in trials)
     vouched = vouched_for(trials)
     by_name: list[_Version] = []
     for stored in sorted(trials, key=vouched.__contains__):
         if stored in vouched:
             next(old for old in by_name if vouched[stored] in old.trials).trials.append(stored)
             continue
-        source = stored.trial.model.source
-        own = _Version(source.replace(_WITH_DROPOUT, "") if all_recorded else source, [stored], {})
-        own.programs = _programs(stored)
+        own = _Version(stored.trial.model.source, [stored], _programs(stored))
         namesakes = [version for version in by_name if version.source == own.source]
         _join(own, namesakes, by_name)
 

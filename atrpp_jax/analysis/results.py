@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,11 +21,6 @@ from atrpp_jax.storage.archives import workdirs_at
 
 if TYPE_CHECKING:
     import xarray as xr
-
-_REVERSED_PAIRS = (
-    "some signatures are of format 1, and kept pairs with a negative denominator; their verdicts "
-    "are corrected, and the same command again corrects their heatmaps and other components"
-)
 
 
 def load(*workdirs: str | os.PathLike[str]) -> Results:
@@ -146,9 +141,7 @@ class Results:
         """Reads every file of every trial, and says what was left out or is damaged."""
         self._on_each(StoredTrial.check_files)
         notes = [*self._skipped, *(fault for stored in self for fault in stored.faults)]
-        if any(stored.kept_reversed_pairs for stored in self):
-            notes.append(_REVERSED_PAIRS)
-        return notes
+        return notes + _why_outdated(self)
 
     def by_protocol(self) -> list[Results]:
         """The trials that have a signature, in sets that can be compared."""
@@ -188,8 +181,8 @@ class Results:
         ):
             problem = f"its signature has other components than that of {signed[0].folder.name}"
             raise storage.DamageError(odd.folder, problem, "remove the faulty one and run again")
-        if any(stored.kept_reversed_pairs for stored in signed):
-            _warn_of_reversed_pairs()
+        for reason in _why_outdated(signed):
+            _warn_once(reason)
         return signed
 
     def references(self) -> dict[str, StoredTrial]:
@@ -227,9 +220,13 @@ def measurements(
     return [(trial, found) for trial in trials if (found := trial.measurement(**wanted))]
 
 
-def _warn_of_reversed_pairs() -> None:
+def _why_outdated(trials: Iterable[StoredTrial]) -> list[str]:
+    return list(dict.fromkeys(filter(None, (stored.outdated_signature for stored in trials))))
+
+
+def _warn_once(message: str) -> None:
     """From one place, so that Python shows it once."""
-    warnings.warn(_REVERSED_PAIRS, stacklevel=1)
+    warnings.warn(message, stacklevel=1)
 
 
 def _describe(stored: StoredTrial) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from atrpp_jax import dotted
-from atrpp_jax.interventions import reversed_pairs, verdict
+from atrpp_jax.interventions import verdict
 from atrpp_jax.interventions.certificate.reading import ANSWERS, Certificate
 from atrpp_jax.interventions.protocol import RUNAWAY_LOG_LOSS, comparison_key
 from atrpp_jax.models.checks import options_in_force
-from atrpp_jax.models.registry import RESERVED, is_shipped
+from atrpp_jax.models.registry import is_shipped
 from atrpp_jax.running.origins import CONTINUES
 from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.settings import Values
@@ -52,10 +52,6 @@ class StoredTrial:
     # What was found wrong with its files, short of making it unreadable.
     faults: list[str] = dataclasses.field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        if reversed_pairs.may_have_some(self.signature) and self.has_verdict and self.solved:
-            self._correct_the_anchor_score()
-
     @cached_property
     def metrics(self) -> list[Row]:
         """The learning curve, or nothing and a warning if it is damaged."""
@@ -85,33 +81,26 @@ class StoredTrial:
         if self.trial.task.source:
             fields["task.analysis_source"] = self.trial.task.analysis_source
         if self.trial.eval.file and self.evaluation:
-            # In format 1, only the hash in the evaluation's name covers the file's contents.
-            in_name = self.record["files"]["evaluation"].removesuffix(".json").partition("-")[2]
-            fields["eval.file_contents"] = self.evaluation.get("file_contents", in_name)
+            fields["eval.file_contents"] = self.evaluation["file_contents"]
         return fields
 
     @cached_property
     def options(self) -> dict[str, Any]:
         """The value that each option of its mixers had. `fields` has only those that were set.
 
-        A record lacks the options that were added since, and one of format 1 lacks them all. Those
-        of the backbone and the shipped mixers are known without it.
+        A shipped mixer may have gained an option since, which then has its default.
         """
-        if self.is_outside:
-            return {}
-        model = self.trial.model
-        is_surely_ours = RESERVED.__contains__ if model.source else is_shipped
-        known = options_in_force(model, list(filter(is_surely_ours, model.pattern)))
-        known |= dotted.later_fields(self.trial.train, "train.")
-        known |= dotted.later_fields(self.trial.signature, "signature.")
-        return {**known, **Values(self.record.get("options", {}))}
+        model, own = self.trial.model, self.record["own_mixers"]
+        shipped = [name for name in model.pattern if is_shipped(name) and name not in own]
+        known = {} if self.is_outside else options_in_force(model, shipped)
+        return {**known, **Values(self.record["options"])}
 
     @cached_property
     def traits(self) -> Traits:
         """What its task says of how its results are to be shown."""
-        if "traits" in self.record["task"]:
+        if self.trial.task.source:
             return Traits(**Values(self.record["task"]["traits"]))
-        return traits_of(SHIPPED_TASKS[self.trial.task.name])  # Format 1.
+        return traits_of(SHIPPED_TASKS[self.trial.task.name])
 
     @property
     def is_outside(self) -> bool:
@@ -171,8 +160,7 @@ class StoredTrial:
     @property
     def has_verdict(self) -> bool:
         """Whether it was measured on a task that has anchors."""
-        has_anchors = self.record["task"].get("has_anchors", self.record.get("mechanism"))
-        return bool(has_anchors and self.signature)
+        return bool(self.record["task"]["has_anchors"] and self.signature)
 
     @property
     def mechanism(self) -> str:
@@ -263,9 +251,8 @@ class StoredTrial:
     @property
     def cautions(self) -> list[str]:
         """What a reader of its figures should know of its settings, and of how its run ended."""
-        found = [*self.record.get("cautions", ()), *filter(None, [self.runaway_loss])]
-        if self.trial.eval.file and self.evaluation and "file_contents" not in self.evaluation:
-            found.append("The file split's floor was assumed, and not measured; run again.")
+        later = self.runaway_loss, self.evaluation.get("outdated")
+        found = [*self.record.get("cautions", ()), *filter(None, later)]
         if self.trial.signature.screening and self.signature:
             found.append(
                 "The signature was screened: it has fewer pairs, and for records on neither path "
@@ -303,22 +290,27 @@ class StoredTrial:
 
     def check_files(self) -> None:
         """Reads those that loading leaves alone, and notes any damage in `faults`."""
-        _ = self.metrics, self._reversed_pairs
+        _ = self.metrics, self._has_whole_arrays
 
     @property
     def kept_reversed_pairs(self) -> bool:
-        """Whether its signature is of format 1, and includes pairs that must be dropped."""
-        return reversed_pairs.may_have_some(self.signature) and self._reversed_pairs > 0
+        """For the leaderboard."""
+        return bool(self.outdated_signature)
+
+    @property
+    def outdated_signature(self) -> str:
+        """Why its signature should be measured again, or nothing."""
+        return self.signature.get("outdated", "")
 
     @cached_property
-    def _reversed_pairs(self) -> int:
-        if not self.signature:
-            return 0
+    def _has_whole_arrays(self) -> bool:
         try:
-            return reversed_pairs.count(workdir.check_arrays(self.folder, self.signature))
+            if self.signature:
+                workdir.check_arrays(self.folder, self.signature)
         except DamageError as error:
             self._note(str(error))
-            return 0
+            return False
+        return True
 
     @cached_property
     def _why_unsolved(self) -> str:
@@ -329,18 +321,6 @@ class StoredTrial:
         if not self.has_verdict:
             return verdict.Verdict("")
         return verdict.stored_verdict(self.evaluation, self.signature)
-
-    def _correct_the_anchor_score(self) -> None:
-        for row in verdict.main_measurements(self.signature)[:1]:
-            try:
-                arrays = workdir.read_arrays(
-                    self.folder, self.signature, f"test/{row['corruption']}/"
-                )
-            except DamageError as error:
-                self._note(str(error))
-                return
-            if reversed_pairs.count(arrays):
-                reversed_pairs.correct_anchor(self.signature, arrays)
 
     def _note(self, fault: str) -> None:
         if fault not in self.faults:

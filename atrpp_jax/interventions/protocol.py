@@ -42,9 +42,7 @@ class SignatureConfig:
     memory_gb: float = setting(
         2.0, "What patching may hold at once.", minimum=0.001, affects_results=False
     )
-    screening: bool = setting(
-        False, "Use fewer pairs and patches, for long documents.", counts_at_default=False
-    )
+    screening: bool = setting(False, "Use fewer pairs and patches, for long documents.")
 
 
 def comparison_key(task_fields: dict[str, Any], config: SignatureConfig, version: Any) -> str:

@@ -25,8 +25,7 @@ from atrpp_jax.models.mixers.mamba3 import Mamba3
 from atrpp_jax.models.mixers.rwkv7 import Rwkv7
 from atrpp_jax.models.mixers.table import Table
 
-# No user's mixer can have these names.
-RESERVED: dict[str, type[Mixer]] = {
+SHIPPED: dict[str, type[Mixer]] = {
     "transformer": Attention,
     "window": WindowAttention,
     "query_attention": QueryAttention,
@@ -37,10 +36,6 @@ RESERVED: dict[str, type[Mixer]] = {
     "deltanet": DeltaNet,
     "lstm": Lstm,
     "table": Table,
-}
-# A user may have had any later name first, so a mixer that is registered under one takes its place.
-SHIPPED: dict[str, type[Mixer]] = {
-    **RESERVED,
     "gated_deltanet": GatedDeltaNet,
     "gla": GatedLinearAttention,
     "kda": KimiDeltaAttention,
@@ -52,16 +47,13 @@ SHIPPED: dict[str, type[Mixer]] = {
 MIXERS = dict(SHIPPED)
 
 # The hand-set circuits are chosen by `model.name` too.
-_RESERVED_FOR_CIRCUITS = (
+CIRCUIT_NAMES = (
     "pointer_jumping",
     "pointer_doubling",
     "position_lookup",
     "streaming_table",
     "flipflop_solver",
     "mod_counter",
-)
-CIRCUIT_NAMES = (
-    *_RESERVED_FOR_CIRCUITS,
     "convolved_lookup",
     "split_memory",
     "sealed_table",
@@ -76,14 +68,12 @@ def register_mixer(name: str, mixer: type[Mixer]) -> None:
 
     Args:
       name: Letters, digits and underscores. The mixer's options are then `model.mixers.NAME`.
-        A name that was shipped after the first release, such as `gla`, then stands for yours.
+        A shipped name then stands for yours, and its stored trials are kept apart from yours.
       mixer: The class. Registering a name again replaces it from then on, and models that are
         already loaded keep theirs.
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w+", name):
         raise bad_value("name", name, "use letters, digits and underscores")
-    if name in RESERVED or name in _RESERVED_FOR_CIRCUITS:
-        raise bad_value("name", name, "a shipped model has this name; choose another")
     if not (isinstance(mixer, type) and issubclass(mixer, Mixer)):
         raise bad_value("mixer", mixer, "give a subclass of atrpp_jax.Mixer")
     MIXERS[name] = mixer

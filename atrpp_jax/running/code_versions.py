@@ -119,14 +119,14 @@ class CodeVersions:
             present, stored = describe_code(run.trial), run.record.get("code")
             if stored and not behaviour.differences(stored, present):
                 continue
-            if not present or (not stored and _contradicts_format_1(run)):
+            if not present or (not stored and _has_surely_changed(run)):
                 return _SURELY_EDITED
             changes.add(storage.fingerprint([run.trial.model.source, present]))
         return storage.fingerprint(sorted(changes)) if changes else ""
 
 
-def _contradicts_format_1(run: TrialRun) -> bool:
-    """It has no record of the code, and it trained with a mixer's own dropout off."""
+def _has_surely_changed(run: TrialRun) -> bool:
+    """Without a record of the code there is only its loss to go by, which no dropout shows in."""
     has_dropout = any(map(modes.has_own_dropout, run.model.own_mixers.values()))
     return has_dropout or run.weights_give_stored_loss() is False
 

@@ -45,7 +45,7 @@ def describe_task(trial: Trial) -> dict[str, Any]:
 
 
 def describe_model(trial: Trial) -> dict[str, Any]:
-    """The record's `model` and `options`, any `ladder`, and for a user's mixer its `code`."""
+    """The record's fields on the model and its options, any `ladder`, and a user's `code`."""
     task, model, _ = trial.assembly
     length = task.sequence_length("train")
     description: dict[str, Any] = {
@@ -57,6 +57,7 @@ def describe_model(trial: Trial) -> dict[str, Any]:
             "state_size": _state_size(model, length),
         },
         "options": options_in_force(trial.model),
+        "own_mixers": list(model.own_mixers) if trial.model.source else [],
     }
     if task.ladder:
         rungs = [_describe_rung(rung, model) for rung in task.ladder.rungs]

@@ -137,5 +137,5 @@ def _computes_as_in_training(run: TrialRun) -> bool:
             return True
         if all(run.record["versions"][name] == versions()[name] for name in ("jax", "flax")):
             return False
-    # Other libraries trace the same code to other programs, and format 1 recorded none.
+    # There are no programs to compare, or other libraries traced them.
     return bool(run.weights_give_stored_loss())

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import jax
 from etils import epath
 
-from atrpp_jax import storage
+from atrpp_jax import dotted, storage
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.models import costs
 from atrpp_jax.models.checks import present_source
 from atrpp_jax.running.resolve.trials import Trial, stored_trial
+from atrpp_jax.running.stored_work import StoredWork, hash_in_name
 from atrpp_jax.storage import workdir
 
 CONTINUES = "continues "  # `train.origin` is this, and the hash in the earlier trial's name.
@@ -29,27 +31,39 @@ _MAY_DIFFER = (
 _SHAPE_THE_STATE = ("task.", "model.", "train.optimizer", "train.curriculum.fade_steps")
 
 
-def origin_of(trial: Trial) -> str:
-    """The value of `train.origin`, which makes where a trial starts a part of its identity."""
-    train = trial.train
-    if train.init_from and train.continue_from:
-        remedy = "train.init_from is set too; a trial has one start, so leave one of them empty"
-        raise bad_value("train.continue_from", train.continue_from, remedy)
-    if train.continue_from:
-        return CONTINUES + _earlier_recipe(trial)
-    return _source_of_weights(trial) if train.init_from else ""
+def with_origins(trials: Sequence[Trial]) -> list[Trial]:
+    """The trials with `train.origin`, which makes where one starts a part of its identity."""
+    _stored_work.cache_clear()
+    origins: dict[Any, str] = {}
+    found: dict[Any, Trial] = {}
+    for trial in trials:
+        train = trial.train
+        if train.init_from or train.continue_from:
+            variant = trial.identity[0], train.init_from, train.continue_from
+            if variant not in origins:
+                origins[variant] = _origin_of(trial)
+            trial = dotted.replaced(trial, {"train.origin": origins[variant]})
+            _check_can_continue(trial)
+        found.setdefault(trial.identity, trial)  # Two paths may lead to one trial.
+    return list(found.values())
+
+
+def _origin_of(trial: Trial) -> str:
+    if trial.train.continue_from:
+        return CONTINUES + _earlier_hash(trial)
+    return _source_of_weights(trial)
 
 
 def continued_folder(trial: Trial) -> epath.Path:
     """The folder of the trial that this one continues, which has the same seed."""
-    identity = trial.train.origin.removeprefix(CONTINUES), trial.seed
-    folder = _stored_trials(_workdir(trial)).get(identity)
-    if folder is None:
+    work = _stored_work(_workdir(trial))
+    recipe = work.recipes.get(trial.train.origin.removeprefix(CONTINUES), "")
+    if (recipe, trial.seed) not in work.folders:
         raise _refusal(trial, f"it has no such trial with seed {trial.seed}; use its seeds")
-    return folder[0]
+    return work.folders[recipe, trial.seed]
 
 
-def check_can_continue(trial: Trial) -> None:
+def _check_can_continue(trial: Trial) -> None:
     """An earlier trial that failed is let through, so that its seed stays in the table."""
     if not trial.train.continue_from:
         return
@@ -59,13 +73,13 @@ def check_can_continue(trial: Trial) -> None:
         if record["status"] != "failed":
             raise _refusal(trial, f"{folder.name} has not finished training; run it first")
         return
-    steps, earlier = record["training"]["steps"], record["config"]["train"]
+    steps, earlier = record["training"]["steps"], stored_trial(folder, record).train
     if steps >= trial.train.steps:
         remedy = f"{folder.name} has taken {steps} steps, and they count; use more than that"
         raise bad_value("train.steps", trial.train.steps, remedy)
     _check_tokens_add_up(trial, folder.name, record)
-    stopped_early = steps < earlier["steps"] and not earlier.get("token_budget")
-    same_stop = earlier["stop_accuracy"] == trial.train.stop_accuracy
+    stopped_early = steps < earlier.steps and not earlier.token_budget
+    same_stop = earlier.stop_accuracy == trial.train.stop_accuracy
     if stopped_early and same_stop and trial.train.stop_accuracy is not None:
         warnings.warn(
             f"{folder.name} has reached train.stop_accuracy={trial.train.stop_accuracy}, so it "
@@ -90,12 +104,7 @@ def _check_tokens_add_up(trial: Trial, name: str, record: workdir.Row) -> None:
         raise bad_value("train.token_budget", train.token_budget, remedy)
 
 
-def forget_stored_trials() -> None:
-    """Makes workdirs be read again."""
-    _stored_trials.cache_clear()
-
-
-def _earlier_recipe(trial: Trial) -> str:
+def _earlier_hash(trial: Trial) -> str:
     named = storage.absolute(trial.train.continue_from)
     if workdir.is_trial(named):
         earlier = stored_trial(named, workdir.read_trial(named))
@@ -103,9 +112,10 @@ def _earlier_recipe(trial: Trial) -> str:
         if fixed:
             remedy = "keep it as it was, or take the weights alone with train.init_from"
             raise _refusal(trial, f"{_difference(trial, earlier, fixed[0])}; {remedy}")
-        return earlier.identity[0]
+        return hash_in_name(named, earlier)
 
-    stored = [other for _, other in _stored_trials(named).values() if not other.is_circuit]
+    work = _stored_work(named)
+    stored = [other for other in work.trials.values() if not other.is_circuit]
     if not stored:
         raise _refusal(trial, "it holds no trained trial; name a workdir, or WORKDIR/trials/NAME")
     alike = [other for other in stored if not _differences(trial, other)]
@@ -123,7 +133,7 @@ def _earlier_recipe(trial: Trial) -> str:
         raise _refusal(
             trial, "several variants there fit; name a trial of one: WORKDIR/trials/NAME"
         )
-    return recipes.pop()
+    return work.hashes[recipes.pop()]
 
 
 def _length(trial: Trial) -> tuple[int, float, float]:
@@ -150,11 +160,7 @@ def _workdir(trial: Trial) -> epath.Path:
     return named.parent.parent if workdir.is_trial(named) else named
 
 
-@cache
-def _stored_trials(path: epath.Path) -> dict[tuple[str, int], tuple[epath.Path, Trial]]:
-    folders = workdir.trial_folders(path) if storage.is_folder(path) else []
-    found = [(folder, stored_trial(folder, workdir.read_trial(folder))) for folder in folders]
-    return {trial.identity: (folder, trial) for folder, trial in found}
+_stored_work = cache(StoredWork)
 
 
 def _refusal(trial: Trial, remedy: str) -> InputError:
@@ -178,7 +184,7 @@ def _source_of_weights(trial: Trial) -> str:
             "that trial has other parameters or tokens; use its model's sizes and its vocabulary"
         )
         raise bad_value("train.init_from", source, remedy)
-    return "{}-seed{}".format(*other.identity)
+    return f"{hash_in_name(folder, other)}-seed{other.seed}"
 
 
 def _shapes(trial: Trial) -> Any:

@@ -13,9 +13,10 @@ from atrpp_jax import storage
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.running.description import describe_task, versions
-from atrpp_jax.running.placement import stored_folders
+from atrpp_jax.running.placement import check_is_workdir
 from atrpp_jax.running.resolve.resolution import UNTRAINED
-from atrpp_jax.running.resolve.trials import Trial, trial_values
+from atrpp_jax.running.resolve.trials import Trial, stored_trial, trial_values
+from atrpp_jax.running.stored_work import StoredWork
 from atrpp_jax.storage import workdir
 
 _UNKNOWN_SIZES = dict.fromkeys(("parameters", "flops_per_token", "state_size"))
@@ -35,7 +36,7 @@ class OutsideTrial:
         model = ModelConfig(name=name, source=storage.fingerprint(self._origin))
         self.trial = dataclasses.replace(self._like, model=model, seed=0, label=label)
         plain_name = re.sub(r"[^A-Za-z0-9_]+", "_", name)[-40:]
-        self.folder = root / workdir.TRIALS_FOLDER / f"{plain_name}-{self.trial.identity[0]}-seed0"
+        self.folder = StoredWork(root).folder_for(self.trial, plain_name)
 
     def stored(self) -> dict[str, Any]:
         """Its analyses by kind, if it is stored whole and under the present settings."""
@@ -49,8 +50,7 @@ class OutsideTrial:
             }
         except storage.DamageError:
             return {}
-        is_present = storage.to_json(record["config"]) == storage.to_json(trial_values(self.trial))
-        return analyses if is_present else {}
+        return analyses if stored_trial(self.folder, record) == self.trial else {}
 
     def store(
         self,
@@ -63,25 +63,26 @@ class OutsideTrial:
         settings = dataclasses.asdict(self.trial.eval)
         files = {"evaluation": f"evaluation-{storage.fingerprint(settings)}.json"}
         scores = {"settings": settings, **evaluation, "file_contents": ""}
-        storage.write_record(self.folder / files["evaluation"], scores)
+        workdir.write_analysis(self.folder, files["evaluation"], scores)
         if signature:
             summary, arrays = signature
             name = f"signature-{storage.fingerprint(summary['settings'])}"
             checksum = storage.write_arrays(self.folder / f"{name}.npz", arrays)
             summary = {**summary, "arrays": f"{name}.npz", "arrays_checksum": checksum}
             files["signature"] = f"{name}.json"
-            storage.write_record(self.folder / files["signature"], summary)
+            workdir.write_analysis(self.folder, files["signature"], summary)
         record = {
             "status": "complete",
             "error": None,
             "files": files,
             "checksums": {
-                name: storage.checksum_of_values(storage.read_record(self.folder / name))
-                for name in files.values()
+                name: workdir.analysis_checksum(self.folder, name) for name in files.values()
             },
             "config": trial_values(self.trial),
             "task": describe_task(self._like),
             "model": {**_UNKNOWN_SIZES, **(sizes or {})},
+            "options": {},
+            "own_mixers": [],
             "versions": versions(),
             "cautions": list(cautions),
             "outside": self._origin,
@@ -91,7 +92,7 @@ class OutsideTrial:
 
 def check_workdir(root: epath.Path, trials: list[Trial]) -> None:
     """Refuses a place whose files a report would overwrite, and settings that cannot apply."""
-    stored_folders(root)
+    check_is_workdir(root)
     for trial in trials:
         if trial.eval.file:
             raise bad_value(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,50 +13,50 @@ from etils import epath
 from atrpp_jax import storage
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.running.code_versions import CodeVersions
-from atrpp_jax.running.origins import CONTINUES
-from atrpp_jax.running.resolve.trials import Trial, stored_trial
+from atrpp_jax.running.origins import CONTINUES, with_origins
+from atrpp_jax.running.resolve.trials import FILLED_IN, Trial
+from atrpp_jax.running.stored_work import StoredWork
 from atrpp_jax.storage import workdir as layout
+
+_MOST_FLAGS = 4
 
 
 def place(trials: Sequence[Trial], workdir: epath.Path) -> dict[Trial, epath.Path]:
     """Only reads. A workdir may gain seeds and settings, if it shares a recipe with the config.
 
-    Stored trials are matched by their configs, never by their names, so a release that adds a
-    field still finds them. One of a user's mixer or task may come back with another `source`.
+    The trials come back with what stored work says of them: `train.origin` if they start from
+    another trial, and the `source` under which a user's code is known here.
     """
-    folders = stored_folders(workdir)
-    records = zip(folders, storage.for_each(layout.read_trial, folders), strict=True)
-    stored = {folder: stored_trial(folder, record) for folder, record in records}
-    versions = CodeVersions(stored)
-    if any(trial.task.source or trial.model.source for trial in stored.values()):
+    trials = with_origins(trials)
+    check_is_workdir(workdir)
+    work = StoredWork(workdir)
+    stored, versions = list(work.trials.values()), CodeVersions(work.trials)
+    if any(trial.task.source or trial.model.source for trial in stored):
         trials = list(map(versions.named, trials))
-    known = {trial.identity: folder for folder, trial in stored.items()}
-    if stored and {recipe for recipe, _ in known}.isdisjoint(_recipes_in_use(trials)):
-        raise _another_experiment(trials[0], list(stored.values()), workdir, versions)
-    _warn_of_earlier_code(trials, list(stored.values()), versions)
-    return {
-        trial: known.get(trial.identity) or workdir / layout.TRIALS_FOLDER / _name(trial)
-        for trial in trials
-    }
+    if stored and not any(_builds_on(trial, work) for trial in trials):
+        raise _another_experiment(trials[0], stored, workdir, versions)
+    _warn_of_earlier_code(trials, stored, versions)
+    return {trial: work.folder_for(trial, _model_name(trial)) for trial in trials}
 
 
-def stored_folders(workdir: epath.Path) -> list[epath.Path]:
-    """The workdir's trials. It refuses a file, and a folder whose report would be overwritten."""
+def check_is_workdir(workdir: epath.Path) -> None:
+    """Refuses a file, and a folder that has no trials but a report, which would be overwritten."""
     if storage.exists(workdir) and not storage.is_folder(workdir):
         raise bad_value("workdir", str(workdir), "this is a file; name a folder")
-    folders = layout.trial_folders(workdir)
-    if not folders:
-        for name in (layout.REPORT_FILE, layout.RESULTS_FILE):
-            if storage.exists(workdir / name):
-                remedy = f"it holds another experiment's {name}; choose another --workdir"
-                raise bad_value("workdir", str(workdir), remedy)
-    return folders
+    for name in (layout.REPORT_FILE, layout.RESULTS_FILE):
+        if storage.exists(workdir / name) and not _has_trials(workdir):
+            remedy = f"it holds another experiment's {name}; choose another --workdir"
+            raise bad_value("workdir", str(workdir), remedy)
 
 
-def _recipes_in_use(trials: Sequence[Trial]) -> set[str]:
-    """Those of the trials, and of the trials that they continue."""
-    continued = {trial.train.origin.removeprefix(CONTINUES) for trial in trials}
-    return continued | {trial.identity[0] for trial in trials}
+def _has_trials(workdir: epath.Path) -> bool:
+    return any(map(layout.is_trial, storage.list_folder(workdir / layout.TRIALS_FOLDER)))
+
+
+def _builds_on(trial: Trial, work: StoredWork) -> bool:
+    """Whether a stored trial has its settings, or is the one that it continues."""
+    continued = trial.train.origin.removeprefix(CONTINUES)
+    return trial.identity[0] in work.hashes or continued in work.recipes
 
 
 def _warn_of_earlier_code(
@@ -79,9 +80,16 @@ def _code_versions(trial: Trial) -> list[tuple[str, Any, str]]:
     return [(trial.model.name, None, trial.model.source), (task.name, task.options, task.source)]
 
 
-def _name(trial: Trial) -> str:
-    model = re.sub(r"[^A-Za-z0-9_]+", "_", trial.model.name)[:40]
-    return f"{model}-{trial.identity[0]}-seed{trial.seed}"
+def _model_name(trial: Trial) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "_", trial.model.name)[:40]
+
+
+def _flags_for(stored: Trial, fields: Sequence[str]) -> str:
+    """Flags that give these fields the stored trial's values, if a few can."""
+    can_be_set = all(field in stored.recipe and field not in FILLED_IN for field in fields)
+    if not can_be_set or len(fields) > _MOST_FLAGS:
+        return ""
+    return shlex.join(f"--config.{field}={stored.recipe[field]}" for field in fields)
 
 
 def _another_experiment(
@@ -109,6 +117,8 @@ def _another_experiment(
     else:
         more = f", and {len(fields) - 1} more fields differ" if len(fields) > 1 else ""
         problem = f"it holds another experiment ({finding}{more})"
+        if flags := _flags_for(nearest, fields):
+            remedy += f", or go on with that one by adding {flags}"
     if fields == ["train.steps"] and nearest.train.steps < trial.train.steps:
         remedy += ", or set train.continue_from to this one to train its trials for longer"
     return bad_value("workdir", str(workdir), f"{problem}; {remedy}")

@@ -167,9 +167,7 @@ def describe(groups: Sequence[Group], machine: Machine) -> str:
 def list_trials(trials: Sequence[Trial], folders: Sequence[epath.Path]) -> list[str]:
     """Each trial's folder, with the fields that vary in the sweep."""
     defaults = [
-        options_in_force(trial.model)
-        | dotted.flattened(left_out_fields(trial.task), "task.")
-        | dotted.later_fields(trial.train, "train.")
+        options_in_force(trial.model) | dotted.flattened(left_out_fields(trial.task), "task.")
         for trial in trials
     ]
     settings = dotted.filled_in([trial.recipe for trial in trials], defaults)

@@ -15,7 +15,7 @@ from atrpp_jax.running import training_data
 from atrpp_jax.running.code_versions import CodeVersions
 from atrpp_jax.running.origins import continued_folder
 from atrpp_jax.running.resolve.cautions import cautions, warn_of
-from atrpp_jax.running.resolve.trials import Trial
+from atrpp_jax.running.resolve.trials import Trial, stored_trial
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage import workdir
 from atrpp_jax.tasks.examples import DRAW_SIZE
@@ -61,10 +61,10 @@ def warn_of_checkpoints_not_kept(runs: Sequence[TrialRun]) -> None:
     """Asking to keep checkpoints trains nothing again."""
     late = 0
     for run in runs:
-        train, stored = run.trial.train, run.record.get("config", {}).get("train")
-        wanted = train.keep_every, train.keep_log_spaced
-        if stored and any(wanted):
-            late += wanted != (stored.get("keep_every"), stored.get("keep_log_spaced", False))
+        wanted = run.trial.train.keep_every, run.trial.train.keep_log_spaced
+        if run.record and any(wanted):
+            stored = stored_trial(run.folder, run.record).train
+            late += wanted != (stored.keep_every, stored.keep_log_spaced)
     if late:
         warnings.warn(
             f"{late} trial(s) have trained without keeping these checkpoints, and past steps are "

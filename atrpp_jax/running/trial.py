@@ -9,21 +9,18 @@ from typing import Any
 
 from etils import epath
 
-from atrpp_jax import dotted, storage
+from atrpp_jax import storage
 from atrpp_jax.errors import bad_value
-from atrpp_jax.interventions import protocol, reversed_pairs
-from atrpp_jax.interventions.certificate.measuring import pairs_drawn
-from atrpp_jax.interventions.own_sites import own_site_hashes
-from atrpp_jax.interventions.sites import expand_sites, site_names
+from atrpp_jax.interventions.sites import expand_sites
 from atrpp_jax.interventions.verdict import stored_verdict
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Params
-from atrpp_jax.running import training_data
+from atrpp_jax.running import analysis_files, training_data
 from atrpp_jax.running.analyses import Analyses
 from atrpp_jax.running.description import describe_model, describe_task, versions
 from atrpp_jax.running.origins import continued_folder
 from atrpp_jax.running.resolve.trials import Trial, stored_trial, trial_values
-from atrpp_jax.running.unchecked_weights import give_stored_loss
+from atrpp_jax.running.stored_loss import give_stored_loss
 from atrpp_jax.storage import DamageError, workdir
 from atrpp_jax.tasks.registry import make_task
 from atrpp_jax.training.checkpoints import Checkpoints
@@ -37,7 +34,6 @@ class TrialRun:
         self.trial, self.folder, self._cautions = trial, folder, cautions
         self.task, self.model, self._params = trial.assembly
         self.record = workdir.read_trial(folder) if workdir.is_trial(folder) else {}
-        self._checksums: dict[str, str] = {}  # Of the analyses that it has read or made.
         self._announced: set[str] = set()  # Files that the user has been warned of.
 
     @classmethod
@@ -154,13 +150,15 @@ class TrialRun:
             measured = self._stored("signature", self._measure)
             if self.task.has_anchors:
                 mechanism = stored_verdict(evaluation, measured).mechanism
-        if "certificate" in self._files:
+        if self._files.get("certificate"):
             settings = self.trial.signature
             self._stored("certificate", lambda: self._analyses.certificate(settings, evaluation))
+        names = filter(None, self._files.values())
+        checksums = {name: workdir.analysis_checksum(self.folder, name) for name in names}
         self.update(
             status="complete",
             files=self._files,
-            checksums=self.record.get("checksums", {}) | self._checksums,
+            checksums=self.record.get("checksums", {}) | checksums,
             mechanism=mechanism,
             config=trial_values(self.trial),
             task=describe_task(self.trial),
@@ -205,73 +203,51 @@ class TrialRun:
             problem = f"{earlier.folder.name} failed, so there is nothing to continue"
             raise bad_value("train.continue_from", self.trial.train.continue_from, problem)
         step = earlier.record["training"]["steps"]
-        earlier.params_at(step)  # Checks a checkpoint of format 1, which has no checksums.
+        earlier.params_at(step)  # It refuses damaged weights.
         runs = training_data.earlier_training(self.trial, str(earlier.folder))
         self.update(continues=str(earlier.folder), earlier_training=runs)
         return earlier.folder, step
 
     @cached_property
     def _files(self) -> dict[str, str | None]:
-        code = {"task": self.trial.task.analysis_source} if self.trial.task.source else {}
-        evaluation = {**dotted.result_fields(self.trial.eval), "file": self._file_contents, **code}
-        patching = {
-            **dotted.result_fields(self.trial.signature),
-            "protocol": protocol.PROTOCOL_VERSION,
-            **code,
-        }
-        # A site that a mixer has gained, or that now stands elsewhere, is measured anew.
-        if self.trial.model.source and (own := own_site_hashes(self.model, self._sites)):
-            patching["own_sites"] = own
-        signature_name = f"signature-{storage.fingerprint(patching)}"
-        if self._kept_reversed_pairs(f"{signature_name}.json"):
-            signature_name += "-corrected"  # The old one stays, since it may have been published.
-        has_signature = self.trial.signature.pairs and self.task.corruptions
-        files = {
-            "evaluation": self._evaluation_file(evaluation),
-            "signature": f"{signature_name}.json" if has_signature else None,
-        }
-        if has_signature and (certificate := self._certificate_file(code)):
-            files["certificate"] = certificate
-        return files
+        """The name of each analysis that the present settings ask for."""
+        files = analysis_files.names(self.trial, self._file_contents)
+        if (name := files["signature"]) and self._is_outdated(name):
+            # The other one stays, since it may have been published.
+            files["signature"] = name.replace(".json", "-corrected.json")
+        return self._without_weights(files) if self.record.get("status") == "complete" else files
 
-    def _evaluation_file(self, settings: dict[str, Any]) -> str:
-        """A finished trial whose checkpoints are gone keeps one of the first version."""
-        first = f"evaluation-{storage.fingerprint(settings)}.json"
-        is_first = self.record.get("files", {}).get("evaluation") == first
-        if is_first and not self.trial.is_circuit and not Checkpoints(self.folder).steps:
-            return first
-        return f"evaluation-{storage.fingerprint([protocol.EVALUATION_VERSION, settings])}.json"
+    def _without_weights(self, wanted: dict[str, str | None]) -> dict[str, str | None]:
+        """A copy that has no checkpoints keeps what was made for it under the same settings."""
+        recorded = self.record["files"]
+        missing = [
+            kind
+            for kind, name in wanted.items()
+            if name and name != recorded.get(kind) and not storage.exists(self.folder / name)
+        ]
+        if not missing or self.trial.is_circuit or Checkpoints(self.folder).steps:
+            return wanted
+        earlier = stored_trial(self.folder, self.record)
+        kept = [kind for kind in missing if analysis_files.agree(kind, earlier, self.trial)]
+        if kept:
+            warnings.warn(
+                f"trials without checkpoints gain no new {' or '.join(kept)}; to get that, run "
+                "this on the workdir that has them",
+                stacklevel=1,
+            )
+        return {kind: name for kind, name in wanted.items() if kind not in kept} | {
+            kind: recorded[kind] for kind in kept if kind in recorded
+        }
 
-    def _certificate_file(self, code: dict[str, str]) -> str | None:
-        """None for a finished trial that lacks one, and whose checkpoints are gone."""
-        config = self.trial.signature
-        settings = [protocol.CERTIFICATE_VERSION, pairs_drawn(config), config.seed, code]
-        if self.trial.model.source and self.task.has_anchors:  # A new site may show a binding.
-            settings.append(own_site_hashes(self.model, site_names(self.model)))
-        if self.task.ladder:  # The evaluation says which rungs it covers.
-            settings.append(dotted.result_fields(self.trial.eval))
-        if config.screening:
-            settings.append("screened")
-        name = f"certificate-{storage.fingerprint(settings)}.json"
-        is_finished = self.record.get("status") == "complete" and not self.trial.is_circuit
-        if not is_finished or storage.exists(self.folder / name) or Checkpoints(self.folder).steps:
-            return name
-        remedy = "to get one, run this on the workdir that has them"
-        warnings.warn(f"trials without checkpoints gain no certificate; {remedy}", stacklevel=1)
-        return self.record["files"].get("certificate")
+    def _is_outdated(self, name: str) -> bool:
+        try:
+            return "outdated" in workdir.read_analysis(self.folder, "signature", name, self.record)
+        except DamageError:
+            return False
 
     @cached_property
     def _sites(self) -> list[str]:
         return expand_sites(self.model, self.trial.signature.sites)
-
-    def _kept_reversed_pairs(self, name: str) -> bool:
-        try:
-            stored = workdir.read_analysis(self.folder, "signature", name, self.record)
-            if not reversed_pairs.may_have_some(stored):
-                return False
-            return reversed_pairs.count(workdir.check_arrays(self.folder, stored)) > 0
-        except DamageError:
-            return False
 
     @cached_property
     def _file_contents(self) -> str:
@@ -323,9 +299,8 @@ class TrialRun:
         return stored
 
     def _stored(self, kind: str, compute: Callable[[], Any]) -> Any:
+        if stored := self._read(kind):
+            return stored
         name = str(self._files[kind])
-        if not (stored := self._read(kind)):
-            storage.write_record(self.folder / name, compute())
-            stored = storage.read_record(self.folder / name)  # With null for NaN, as it loads.
-        self._checksums[name] = storage.checksum_of_values(stored)
-        return stored
+        workdir.write_analysis(self.folder, name, compute())
+        return storage.read_record(self.folder / name)  # With null for NaN, as it loads.

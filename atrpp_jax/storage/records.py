@@ -1,4 +1,4 @@
-"""JSON records and NumPy arrays, with checksums. Those of format 1 have none, and still open."""
+"""JSON records and NumPy arrays, with checksums."""
 
 from __future__ import annotations
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ REFERENCES_FOLDER = "references"
 
 Row = dict[str, Any]
 
-# What readers rely on. A file of format 1 has no checksum, so this is all that can be checked.
+# What readers rely on, in every format.
 _FIGURES = dict.fromkeys(
     ("split", "count", "errors", "accuracy", "log_loss", "calibrated_log_loss", "floor")
 )
@@ -39,7 +40,8 @@ _MEASUREMENT = dict.fromkeys(
 )
 _SHAPES: dict[str, Any] = {
     "trial": {
-        **dict.fromkeys(("format_version", "status", "error", "config", "versions")),
+        **dict.fromkeys(("format_version", "status", "error", "versions")),
+        "config": {"task": {}, "model": {"name": None}, "train": {}},
         "files": {},
         "task": {
             **dict.fromkeys(("shifted_splits", "warnings")),
@@ -92,7 +94,10 @@ def read_trial(folder: epath.Path) -> Row:
             "upgrade atrpp-jax, or restore the file if it is damaged"
         )
     record = _checked(storage.parse_record(path, data, checked=version > 1), "trial", path)
-    return migrate.trial(record) if version < FORMAT_VERSION else record
+    if version == FORMAT_VERSION:
+        return record
+    with _as_damage(path):
+        return migrate.trial(record)
 
 
 def write_trial(folder: epath.Path, record: Row) -> None:
@@ -107,18 +112,31 @@ def read_analysis(folder: epath.Path, kind: str, name: str, trial: Row) -> Row:
         data = storage.read_bytes(path)
     except FileNotFoundError as error:
         raise DamageError(path, "it is missing", "restore it, or run again") from error
-    # A trial that began in format 1 has neither of these, and only its files may lack a checksum.
-    analysis = storage.parse_record(path, data, checked=bool({"options", "outside"} & trial.keys()))
+    analysis = storage.parse_record(path, data, checked=not trial.get("has_unchecked_files"))
     expected = trial.get("checksums", {}).get(name)
     if expected and storage.checksum_of_values(analysis) != expected:
         raise DamageError(path, f"it is not the one that {TRIAL_FILE} names, but another trial's")
-    return _checked(analysis, kind, path)
+    _checked(analysis, kind, path)
+    if analysis.get("format_version") == FORMAT_VERSION:
+        return analysis
+    with _as_damage(path):
+        return migrate.analysis(kind, analysis, path, trial)
+
+
+def write_analysis(folder: epath.Path, name: str, analysis: Row) -> None:
+    """Always in the present format."""
+    storage.write_record(folder / name, {**analysis, "format_version": FORMAT_VERSION})
+
+
+def analysis_checksum(folder: epath.Path, name: str) -> str:
+    """For the `checksums` of its trial's record, which tie it to that trial."""
+    return storage.checksum_of_values(storage.read_record(folder / name))
 
 
 def read_arrays(folder: epath.Path, signature: Row, prefix: str = "") -> dict[str, np.ndarray]:
     """Those of a signature's arrays whose names start with `prefix`."""
     path = folder / signature["arrays"]
-    arrays = storage.read_arrays(path, signature.get("arrays_checksum"), prefix)
+    arrays = storage.read_arrays(path, signature["arrays_checksum"], prefix)
     for row in signature["measurements"]:
         name = "{split}/{corruption}/{hops}/{site}/".format(**row)
         name += "patched_positions" if "by_role" in row else "patched"
@@ -127,9 +145,9 @@ def read_arrays(folder: epath.Path, signature: Row, prefix: str = "") -> dict[st
     return arrays
 
 
-def check_arrays(folder: epath.Path, signature: Row) -> dict[str, np.ndarray]:
-    """Raises a DamageError for damaged arrays. It must read and return those of format 1."""
-    return read_arrays(folder, signature, "no array" if "arrays_checksum" in signature else "")
+def check_arrays(folder: epath.Path, signature: Row) -> None:
+    """Raises a DamageError if a signature's arrays are damaged."""
+    read_arrays(folder, signature, prefix="no array")
 
 
 def read_metrics(folder: epath.Path, training: Mapping[str, Any] | None = None) -> list[Row]:
@@ -146,7 +164,7 @@ def read_metrics(folder: epath.Path, training: Mapping[str, Any] | None = None) 
     if training is None:
         return rows
     remedy = "restore it to see that learning curve"
-    if "metrics_checksum" not in training:  # Format 1.
+    if training["metrics_checksum"] is None:
         if (rows[-1]["step"] if rows else 0) != training["steps"]:
             raise DamageError(path, f"it does not end at step {training['steps']}", remedy)
     elif metrics_checksum(rows) != training["metrics_checksum"]:
@@ -159,6 +177,15 @@ def metrics_checksum(rows: Iterable[Row], so_far: int = 0) -> int:
     for row in rows:
         so_far = zlib.crc32(json.dumps(row).encode(), so_far)
     return so_far
+
+
+@contextlib.contextmanager
+def _as_damage(path: epath.Path) -> Iterator[None]:
+    """A migration fails only on contents that no release has written."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise DamageError(path, f"{type(error).__name__}: {error}"[:120]) from error
 
 
 def _checked(value: Any, kind: str, path: epath.Path) -> Any:

@@ -25,8 +25,7 @@ from atrpp_jax.storage.workdir import CHECKPOINTS_FOLDER
 from atrpp_jax.training.step import Totals, TrainState
 
 _NEWEST_KEPT = 2  # The older one stands in if the newest is damaged.
-# Written last, since an object store cannot rename a folder into place. It holds the checksums,
-# and in format 1 nothing.
+# Written last, since an object store cannot rename a folder into place. It holds the checksums.
 _WHOLE = "complete"
 _CURRICULUM_STEP = "level"  # Its name in the files.
 _REMEDY = "restore it, or remove the trial's folder to train again"
@@ -101,7 +100,7 @@ class Checkpoints:
         return self._read(step, {"params": like})[0]["params"]
 
     def has_checksums(self, step: int) -> bool:
-        """False for a checkpoint of format 1."""
+        """Whether damage to that checkpoint's files would show."""
         return bool(self._manifest(step))
 
     def _was_saved_to_keep(self, step: int) -> bool:

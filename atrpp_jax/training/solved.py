@@ -75,11 +75,6 @@ def _weak_parts(whole: Row, parts: Sequence[Row]) -> list[Score]:
         accuracy = 1 - row["errors"] / row["count"]
         name = f"accuracy at {place.format(**row)}"
         found.append(Score(name, accuracy, 0, row["count"], row["among"]))
-    # An evaluation without those figures may still have a breakdown by position.
-    by_position = [row for row in parts if row["group"] == "position"]
-    for row in by_position[-1:] if "weak_positions" not in whole else ():
-        name = f"accuracy at positions {row['value']}"
-        found.append(Score(name, row["accuracy"], 0, row["count"], 1))
     return found
 
 

@@ -72,7 +72,7 @@ def test_a_signature_of_format_1_is_corrected_beside_the_old_one(tmp_path):
         path: data for path, data in contents(old.folder).items() if path.name != "trial.json"
     }
     (new,) = atrpp_jax.run(old.record["config"], workdir).select(model="transformer")
-    assert before.items() <= contents(old.folder).items() and not new.kept_reversed_pairs
+    assert before.items() <= contents(old.folder).items() and not new.outdated_signature
     arrays = np.load(old.folder / old.signature["arrays"])
     for row in new.signature["measurements"]:
         prefix = "{split}/{corruption}/{hops}/{site}".format(**row)

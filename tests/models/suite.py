@@ -2,7 +2,7 @@
 
 import pytest
 
-from atrpp_jax.models.registry import RESERVED, SHIPPED
+from atrpp_jax.models.registry import SHIPPED
 from tests.builders import small_config
 
 PLAIN = {name: small_config(name, radius=3) for name in SHIPPED}
@@ -23,7 +23,7 @@ OPTIONS = {
 }
 ALL = PLAIN | OPTIONS
 GROWING = {"transformer", "query_attention", "forgetting_attention"}
-QUICK = (*RESERVED, "gated_deltanet")
+QUICK = tuple(SHIPPED)[:11]
 RECURRENT = [name for name in PLAIN if name not in (*GROWING, "window", "convolution")]
 
 

@@ -113,13 +113,15 @@ class Mine(atrpp_jax.Mixer):
         return x, None
 
 
-def test_a_users_mixer_keeps_a_name_that_was_shipped_later():
+def test_a_users_mixer_takes_the_place_of_any_shipped_name():
     atrpp_jax.register_mixer("gla", Mine)
     (trial,) = trials({"model.name": "gla+kda"})
     assert trial.model.source and list(trial.assembly.model.own_mixers) == ["gla"]
     assert isinstance(trial.assembly.model.mixers[0], Mine)
-    with pytest.raises(InputError, match="a shipped model has this name"):
-        atrpp_jax.register_mixer("deltanet", Mine)
+    for name in ("transformer", "pointer_jumping"):
+        atrpp_jax.register_mixer(name, Mine)
+        (trial,) = trials({"model.name": name})
+        assert trial.model.source and isinstance(trial.assembly.model.mixers[0], Mine)
 
 
 @pytest.mark.slow

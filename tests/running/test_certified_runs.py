@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pandas as pd
@@ -6,12 +5,14 @@ import pytest
 
 import atrpp_jax
 from atrpp_jax import InputError, plots
+from atrpp_jax.storage import absolute
+from atrpp_jax.storage.workdir import read_trial
 from tests.commands import ROOT
 
 pytestmark = pytest.mark.slow
 
 (RELEASED,) = (ROOT / "tests/stored/solved-format-1/trials").glob("mamba2_transformer-*")
-CONFIG = json.loads((RELEASED / "trial.json").read_text())["config"]
+CONFIG = read_trial(absolute(RELEASED))["config"]
 
 
 def contents(folder):
@@ -58,7 +59,9 @@ def test_a_released_trial_gains_a_certificate_and_keeps_all_that_it_had(tmp_path
 def test_a_copy_without_checkpoints_stays_complete(tmp_path):
     without = shutil.ignore_patterns("checkpoints")
     folder = shutil.copytree(RELEASED, tmp_path / "trials" / RELEASED.name, ignore=without)
-    with pytest.warns(UserWarning, match="without checkpoints gain no certificate"):
+    with pytest.warns(
+        UserWarning, match="without checkpoints gain no new evaluation or certificate"
+    ):
         results = atrpp_jax.run(CONFIG, tmp_path)
     assert set(results.table.status) == {"complete"}
     assert (folder / "trial.json").read_text() == (RELEASED / "trial.json").read_text()

@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import atrpp_jax
 from atrpp_jax import InputError, storage
+from atrpp_jax.analysis.loading import load_trial
 from atrpp_jax.analysis.report import write_report
 from atrpp_jax.storage import workdir
 from atrpp_jax.training.engine import Engine
@@ -103,12 +104,15 @@ def test_damaged_arrays_are_named_in_the_report_and_measured_again(trial):
 def test_arrays_of_format_1_never_give_a_traceback(tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "old")
     stored = next(iter(atrpp_jax.load(folder)))
-    expected = workdir.check_arrays(stored.folder, stored.signature)
+    expected, refused = workdir.read_arrays(stored.folder, stored.signature), 0
     for _ in flips(folder.glob("trials/mamba2*/*.npz"), 40):
+        signature = load_trial(stored.folder).signature
         try:
-            np.testing.assert_equal(workdir.check_arrays(stored.folder, stored.signature), expected)
+            np.testing.assert_equal(workdir.read_arrays(stored.folder, signature), expected)
         except InputError as error:
-            assert "npz is damaged" in str(error)
+            refused += 1
+            assert "npz is damaged" in str(error) and "damaged arrays" in signature["outdated"]
+    assert refused
 
 
 @pytest.mark.parametrize(

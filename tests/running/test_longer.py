@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 from atrpp_jax import InputError, load, load_model
+from atrpp_jax.running.origins import with_origins
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
 from atrpp_jax.storage import absolute
+from atrpp_jax.storage.workdir import read_trial
 from atrpp_jax.training.config import TrainConfig
 from tests import commands
 
@@ -37,7 +39,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:train.curriculum.gate")
 
 
 def trials(overrides):
-    return resolve(with_overrides(CONFIG, overrides))
+    return with_origins(resolve(with_overrides(CONFIG, overrides)))
 
 
 def train(workdir, overrides, **options):
@@ -157,9 +159,9 @@ def test_a_named_trial_may_go_on_at_another_rate_but_not_with_another_optimiser(
 def test_a_trial_of_format_1_can_be_trained_for_longer(tmp_path):
     workdir = shutil.copytree(commands.ROOT / "tests/stored/format-1", tmp_path / "old")
     (earlier,) = workdir.glob("trials/mamba2*")
-    config = json.loads((earlier / "trial.json").read_text())["config"]
+    config = read_trial(absolute(earlier))["config"]
     longer = {"train.steps": 30, "train.continue_from": workdir, "signature.pairs": 0}
-    (trial,) = resolve(with_overrides(config, longer))
+    (trial,) = with_origins(resolve(with_overrides(config, longer)))
     assert run_trials([trial], absolute(workdir)) == 0
     (folder,) = workdir.glob(f"trials/*-{trial.identity[0]}-*")
     assert curve(folder)[:-1] == curve(earlier) and curve(folder)[-1]["step"] == 30

@@ -25,12 +25,11 @@ from atrpp_jax.running.resolve.idle_fields import (
     is_the_same_without,
     switched_off,
 )
-from atrpp_jax.running.resolve.trials import Settings, Trial, trial_values
+from atrpp_jax.running.resolve.trials import FILLED_IN, Settings, Trial, trial_values
 from atrpp_jax.tasks.automata import catalogue
 from atrpp_jax.tasks.registry import task_defaults
 
 _DEFAULTS = dotted.flattened(dotted.as_dict(Settings()))
-_FILLED_IN = ("model.source", "train.data", "train.origin")
 # Whoever turns the signature off knows that it is off, and `train.climb` has a caution of its own.
 _NO_WARNING = ("signature.", "train.climb")
 # Every value of `chunk_size` gives the same numbers, and one `heads` may serve a list of models.
@@ -107,7 +106,7 @@ def _check_overrides_have_a_place(
     for path, value in overrides.items():
         if path.startswith("task.") and path not in task_fields and "source" not in path:
             raise bad_value(path, value, "no task of the sweep has this field; leave it out")
-        if path in _FILLED_IN and value and value != variants[0].settled_values[path]:
+        if path in FILLED_IN and value and value != variants[0].settled_values.get(path):
             raise bad_value(path, value, "a run fills this in itself; leave it out")
     match = overrides.get("match", "none")
     if match != "none" and not any(variant.entry for variant in variants):
@@ -145,7 +144,7 @@ def _why_ignored(variant: Variant, path: str) -> str:
     """Empty if the settings alone show no cause."""
     trial, group = variant.settled, path.partition(".")[0]
     was_reset = variant.asked_values[path] != variant.settled_values.get(path)
-    if path in _FILLED_IN:
+    if path in FILLED_IN:
         return ""
     if group in ("model", "train", "match") and trial.is_circuit:
         cause = f"in the circuit {trial.model.name}, which sets its own sizes and is not trained"

@@ -24,7 +24,7 @@ from atrpp_jax.models.checks import checked_model
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.matching import matched, with_width_for_its_heads
 from atrpp_jax.models.registry import forget_compiled_mixers, is_shipped
-from atrpp_jax.running import origins, task_code
+from atrpp_jax.running import task_code
 from atrpp_jax.running.resolve.assembly import assemble
 from atrpp_jax.running.resolve.ignored import Variant, check_own_mixers, check_settings_count
 from atrpp_jax.running.resolve.overrides import Overridden, with_overrides, with_values
@@ -46,11 +46,10 @@ def resolve(
     config: Mapping[str, Any] | ConfigDict,
     prepare: Callable[[list[Trial]], object] = lambda trials: None,
 ) -> list[Trial]:
-    """Each trial once, in the sweep's order.
+    """Each trial once, in the sweep's order. It reads no workdir: `placement.place` does.
 
     Sizing a model traces it, which can start JAX. `prepare` sees the unchecked trials before that.
     """
-    origins.forget_stored_trials()
     values = with_overrides(config, {})
     entries = values.pop("sweep") or [{}]
     variants = _parsed_variants(values, entries)
@@ -58,23 +57,24 @@ def resolve(
     forget_traced_code([variant[0] for variant in variants])
 
     versioned = cache(task_code.versioned)  # Traced once here, and afresh by the next call.
-    trials: dict[tuple[str, int], Trial] = {}
+    trials: dict[Any, Trial] = {}
     distinct, checked = {}, []
     for entry, variant in zip(entries, variants, strict=True):
         settled = _settled(dataclasses.replace(variant[0], task=versioned(variant[0].task)), values)
         checked.append(Variant(entry, variant[0], settled))
+        start = settled.train.init_from, settled.train.continue_from
         # A circuit has nothing random in it.
         seeds = [0] if settled.is_circuit else [trial.seed for trial in variant]
         for seed in seeds:
             trial = dataclasses.replace(settled, seed=seed)
-            origins.check_can_continue(trial)
-            first = trials.setdefault(trial.identity, trial)
+            first = trials.setdefault((trial.identity, start), trial)
             if (first.eval, first.signature) != (trial.eval, trial.signature):
                 remedy = (
                     "eval and signature fields alone make no new trial; run again with them set"
                 )
                 raise bad_value("sweep", entry, remedy)
-        distinct[json.dumps(entry, sort_keys=True, default=str)] = settled.identity[0], tuple(seeds)
+        entry_text = json.dumps(entry, sort_keys=True, default=str)
+        distinct[entry_text] = settled.identity[0], start, tuple(seeds)
     _check_sites(list(trials.values()))
     _check_own_model_trains(values, checked)
     _check_matched_sizes(values, checked)
@@ -140,8 +140,10 @@ def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
     if trial.wandb.project and not importlib.util.find_spec("wandb"):
         remedy = "Weights & Biases is not installed; install atrpp-jax with the extra [wandb]"
         raise bad_value("wandb.project", trial.wandb.project, remedy)
-    trial = dotted.replaced(trial, {"train.data": _data_set(trial)})
-    return dotted.replaced(trial, {"train.origin": origins.origin_of(trial)})
+    if trial.train.init_from and trial.train.continue_from:
+        remedy = "train.init_from is set too; a trial has one start, so leave one of them empty"
+        raise bad_value("train.continue_from", trial.train.continue_from, remedy)
+    return dotted.replaced(trial, {"train.data": _data_set(trial), "train.origin": ""})
 
 
 @lru_cache(maxsize=256)

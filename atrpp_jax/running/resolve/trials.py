@@ -15,11 +15,21 @@ from atrpp_jax.errors import InputError, bad_value, choose_from
 from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.running.resolve.assembly import Assembly, assemble
-from atrpp_jax.settings import LARGEST_SEED, check_distinct, field_types, parse, setting
+from atrpp_jax.settings import (
+    LARGEST_SEED,
+    UnknownFieldError,
+    check_distinct,
+    field_types,
+    parse,
+    setting,
+)
 from atrpp_jax.storage import fingerprint, workdir
 from atrpp_jax.tasks.config import EvalConfig, TaskConfig
 from atrpp_jax.tasks.registry import parse_task, stored_task
 from atrpp_jax.training.config import PlanConfig, TrainConfig, WandbConfig
+
+# A run works these out, from the user's code and from stored work.
+FILLED_IN = ("model.source", "task.source", "train.data", "train.origin")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,7 +101,16 @@ class Trial(Settings):
 
 def parse_trials(values: Mapping[str, Any]) -> list[Trial]:
     """One trial for each seed, with types and ranges checked."""
-    return _trials(values, parse_task(values.get("task", {})))
+    task = parse_task(values.get("task", {}))
+    try:
+        return _trials(values, task)
+    except UnknownFieldError as error:
+        # The field may be a right one in the wrong group.
+        known = dotted.flattened({"task": task.options, **dotted.as_dict(SeededSettings())})
+        if places := [path for path in known if path.endswith(f".{error.name}")]:
+            remedy = f"unknown field; set {' or '.join(places)}"
+            raise bad_value(error.path, error.value, remedy) from None
+        raise
 
 
 def stored_trial(folder: epath.Path, record: Mapping[str, Any]) -> Trial:
@@ -116,7 +135,7 @@ def _trials(values: Mapping[str, Any], task: TaskConfig) -> list[Trial]:
     known = [*field_types(SeededSettings), "task", "sweep"]
     for name, value in rest.items():
         if name not in known:
-            raise bad_value(name, value, f"unknown field; {choose_from(name, known)}")
+            raise UnknownFieldError(name, value, choose_from(name, known))
     settings = dict(vars(parse(SeededSettings, rest, "")))
     seeds = settings.pop("seeds")
     check_distinct("seeds", seeds)

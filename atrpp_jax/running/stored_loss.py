@@ -1,7 +1,7 @@
-"""A check on weights of format 1, which have neither a checksum nor a record of their code.
+"""Holds a checkpoint against the validation loss that the learning curve has for its step.
 
-A flipped bit or an edited mixer both show in the same way: the weights no longer give the
-validation loss that the learning curve has for their step.
+This decides where no hash can. Another version of JAX traces a user's mixer to another program, so
+an edit to the mixer shows only in what it computes. So does damage to weights with no checksum.
 """
 
 from __future__ import annotations
