@@ -4,10 +4,10 @@ from .analysis import stats as stats
 from .analysis.results import load as load
 from .errors import InputError as InputError
 from .experiment import run as run
-from .interventions.any_model import patch_module as patch_module
 from .interventions.attribution import attribution as attribution
-from .interventions.by_hand.at import At as At
-from .interventions.by_hand.inspector import Inspector as Inspector
+from .interventions.inspector.any_model import patch_module as patch_module
+from .interventions.inspector.at import At as At
+from .interventions.inspector.inspector import Inspector as Inspector
 from .interventions.pairs import Pairs as Pairs
 from .models.layers import Site as Site
 from .models.mixer import Mixer as Mixer

@@ -8,8 +8,8 @@ import json
 from atrpp_jax import storage
 from atrpp_jax.datasets.catalogue import TRAIN_EXAMPLES, Recipe
 from atrpp_jax.errors import bad_value
-from atrpp_jax.interventions.measurement import as_pairs
-from atrpp_jax.interventions.positions import CLASSES, position_classes
+from atrpp_jax.interventions.signature.measurement import as_pairs
+from atrpp_jax.interventions.signature.positions import CLASSES, position_classes
 from atrpp_jax.progress import progress_bar, say
 from atrpp_jax.running.predictions import named_rows, score_files
 from atrpp_jax.running.resolve.overrides import with_overrides

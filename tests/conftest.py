@@ -20,7 +20,7 @@ import pytest
 from absl import logging
 from hypothesis import settings
 
-from atrpp_jax.interventions import cone_sizes
+from atrpp_jax.interventions.cone import sizes as cone_sizes
 from atrpp_jax.models import registry
 from atrpp_jax.running import compiled_programs
 from atrpp_jax.storage import buckets

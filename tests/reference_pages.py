@@ -9,7 +9,7 @@ import atrpp_jax
 from atrpp_jax import dotted
 from atrpp_jax.analysis.choice import Choice
 from atrpp_jax.analysis.results import Results
-from atrpp_jax.interventions.by_hand.subspaces import Subspace
+from atrpp_jax.interventions.inspector.subspaces import Subspace
 from atrpp_jax.models.mixer import mixer_options
 from atrpp_jax.models.registry import SHIPPED
 from atrpp_jax.running.resolve.trials import SeededSettings

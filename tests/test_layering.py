@@ -57,7 +57,7 @@ def test_no_module_is_part_of_an_import_cycle():
     assert order.index("atrpp_jax.tasks.base") < order.index("atrpp_jax.tasks.registry")
 
 
-@pytest.mark.parametrize("module", ["training.evaluation", "interventions.measurement"])
+@pytest.mark.parametrize("module", ["training.evaluation", "interventions.signature.measurement"])
 def test_evaluation_and_measurement_know_no_model(module):
     reached, waiting = set(), [f"atrpp_jax.{module}"]
     while waiting:

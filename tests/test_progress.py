@@ -3,9 +3,9 @@ import re
 import pytest
 import tqdm.std
 
-from atrpp_jax.interventions import measurement
-from atrpp_jax.interventions.patchers import patcher
 from atrpp_jax.interventions.protocol import SignatureConfig
+from atrpp_jax.interventions.signature import measurement
+from atrpp_jax.interventions.signature.patching import patcher
 from atrpp_jax.progress import progress_bar
 from tests import builders
 

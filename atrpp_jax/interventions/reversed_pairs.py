@@ -13,7 +13,7 @@ import numpy as np
 
 from atrpp_jax.interventions.attribution import SMALLEST_GAP, attribution
 from atrpp_jax.interventions.pairs import Patched
-from atrpp_jax.interventions.signature import anchor_estimate
+from atrpp_jax.interventions.signature.components import anchor_estimate
 from atrpp_jax.interventions.verdict import main_measurements
 
 Arrays = Mapping[str, np.ndarray]

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from atrpp_jax import devices
-from atrpp_jax.interventions.cone_sizes import tokens_per_call
+from atrpp_jax.interventions.cone.sizes import tokens_per_call
 from atrpp_jax.interventions.model_outputs import logits_of
 from atrpp_jax.interventions.pairs import Pairs, padded_chunks
 from atrpp_jax.interventions.taps import Address, Tap, View, find_taps, intercept

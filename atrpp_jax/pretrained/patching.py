@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float
 from scipy.special import log_softmax
 
 from atrpp_jax.interventions.attribution import SMALLEST_GAP
-from atrpp_jax.interventions.measurement import Patcher
 from atrpp_jax.interventions.pairs import Masks, Pairs, Patched
+from atrpp_jax.interventions.signature.measurement import LayerPatcher
 from atrpp_jax.pretrained.blocks import Blocks, Change, Input, Place, cannot_patch
 from atrpp_jax.pretrained.prompts import Prompts, Question
 from atrpp_jax.pretrained.scoring import Run, runs_for, scores_from
@@ -21,7 +21,7 @@ _TOKENS_PER_CALL = 4096
 _TOLERANCE = 0.01  # Of the restoration from patching every token.
 
 
-def patcher(model: Any, prompts: Prompts, on_progress: Callable[[float], object]) -> Patcher:
+def patcher(model: Any, prompts: Prompts, on_progress: Callable[[float], object]) -> LayerPatcher:
     """A mask covers all the model's tokens that spell the task's tokens under it.
 
     The first tokens of an answer count as part of the query. A pair is dropped if its two versions
@@ -43,7 +43,7 @@ def patcher(model: Any, prompts: Prompts, on_progress: Callable[[float], object]
             on_progress(1)
         return Patched(plain[0], plain[1], patched)
 
-    return Patcher(patch)
+    return LayerPatcher(patch)
 
 
 def _line_up(clean: Question, corrupted: Question) -> bool:

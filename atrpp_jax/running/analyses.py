@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from atrpp_jax.interventions import measurement, signature
 from atrpp_jax.interventions.certificate.measuring import measure_certificate
-from atrpp_jax.interventions.measurement import Patcher
-from atrpp_jax.interventions.patchers import patcher
 from atrpp_jax.interventions.protocol import SignatureConfig
+from atrpp_jax.interventions.signature import components, measurement
+from atrpp_jax.interventions.signature.measurement import LayerPatcher
+from atrpp_jax.interventions.signature.patching import patcher
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.progress import progress_bar
 from atrpp_jax.tasks.base import Task
@@ -62,7 +62,7 @@ class Analyses:
         self,
         config: SignatureConfig,
         sites: Sequence[str],
-        over_hosts: Callable[[Patcher], Patcher] | None = None,
+        over_hosts: Callable[[LayerPatcher], LayerPatcher] | None = None,
     ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The patching grids' summaries and components, and their arrays.
 
@@ -76,7 +76,7 @@ class Analyses:
         with progress_bar(f"{self.title}, patch", total, "swap", self.check_stop) as advance:
             patch = patcher(self.model, self.params, config, advance)
             patch = over_hosts(patch) if over_hosts else patch
-            return signature.measure_signature(task, patch, config, conditions)
+            return components.measure_signature(task, patch, config, conditions)
 
     def certificate(
         self, config: SignatureConfig, evaluation: Mapping[str, Any] | None = None

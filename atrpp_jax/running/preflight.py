@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from atrpp_jax import storage
 from atrpp_jax.errors import bad_value
-from atrpp_jax.interventions.cone_sizes import choose_sizes
+from atrpp_jax.interventions.cone.sizes import choose_sizes
 from atrpp_jax.interventions.sites import expand_sites, find_swaps
 from atrpp_jax.models.contract import check_contracts
 from atrpp_jax.progress import say

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from atrpp_jax.interventions import measurement, signature
+from atrpp_jax.interventions.signature import components, measurement
 from atrpp_jax.pretrained.language_model import LanguageModel
 from atrpp_jax.pretrained.patching import patcher
 from atrpp_jax.pretrained.prompts import Prompts
@@ -86,4 +86,4 @@ def _patch(model: LanguageModel, prompts: Prompts, trial: Trial) -> tuple[Any, A
     ]
     with progress_bar("Patching", len(conditions) * config.pairs, "pair") as advance:
         patch = patcher(model.network, prompts, advance)
-        return signature.measure_signature(task, patch, config, conditions)
+        return components.measure_signature(task, patch, config, conditions)

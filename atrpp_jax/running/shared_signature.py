@@ -15,8 +15,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from atrpp_jax.errors import InterruptionError
-from atrpp_jax.interventions.measurement import Patcher
 from atrpp_jax.interventions.pairs import Masks, Pairs, Patched
+from atrpp_jax.interventions.signature.measurement import LayerPatcher
 from atrpp_jax.interventions.sites import expand_sites
 from atrpp_jax.models import costs
 from atrpp_jax.running import hosts
@@ -71,7 +71,7 @@ def _agree_to_go_on(has_failed: bool, should_stop: Callable[[], bool]) -> None:
         raise _FailedOnAHostError
 
 
-def _over_hosts(patcher: Patcher, should_stop: Callable[[], bool]) -> Patcher:
+def _over_hosts(patcher: LayerPatcher, should_stop: Callable[[], bool]) -> LayerPatcher:
     def patch(pairs: Pairs, site: str, masks: Masks) -> Patched:
         count = len(masks)
         share = -(-count // jax.process_count())

@@ -11,10 +11,10 @@ import numpy as np
 
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.interventions import cone
-from atrpp_jax.interventions.by_hand.at import At
-from atrpp_jax.interventions.by_hand.inspector import Inspector
-from atrpp_jax.interventions.measurement import as_pairs
+from atrpp_jax.interventions.inspector.at import At
+from atrpp_jax.interventions.inspector.inspector import Inspector
 from atrpp_jax.interventions.pairs import Masks, Pairs, Patched, checked
+from atrpp_jax.interventions.signature.measurement import as_pairs
 from atrpp_jax.interventions.sites import find_swaps, head_name, site_names
 from atrpp_jax.models import behaviour
 from atrpp_jax.models.attention_maps import maps_in

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from atrpp_jax import devices
-from atrpp_jax.interventions.measurement import Condition, measure
 from atrpp_jax.interventions.pairs import Pairs
-from atrpp_jax.interventions.patchers import patcher
 from atrpp_jax.interventions.protocol import SignatureConfig
+from atrpp_jax.interventions.signature.measurement import Condition, measure
+from atrpp_jax.interventions.signature.patching import patcher
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.config import ModelConfig

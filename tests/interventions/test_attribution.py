@@ -3,7 +3,7 @@ import pytest
 
 from atrpp_jax.interventions.attribution import attribution, summarise
 from atrpp_jax.interventions.pairs import Pairs, Patched
-from atrpp_jax.interventions.positions import CLASSES, position_classes
+from atrpp_jax.interventions.signature.positions import CLASSES, position_classes
 
 
 def test_restoration_is_normalised_and_small_gaps_are_dropped():

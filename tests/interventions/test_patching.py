@@ -9,7 +9,7 @@ import pytest
 
 from atrpp_jax import InputError, Pairs, patch_module
 from atrpp_jax.interventions import cone, general
-from atrpp_jax.interventions.cone_sizes import choose_sizes
+from atrpp_jax.interventions.cone.sizes import choose_sizes
 from tests.builders import ANSWERS, TOKENS, random_model, random_tokens
 from tests.models.suite import ALL, PLAIN, RECURRENT, every
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import atrpp_jax
-from atrpp_jax.interventions import measurement, signature
 from atrpp_jax.interventions.certificate.reading import Certificate
-from atrpp_jax.interventions.measurement import POOLS, Condition, Patcher
 from atrpp_jax.interventions.pairs import Patched
 from atrpp_jax.interventions.protocol import SignatureConfig
+from atrpp_jax.interventions.signature import components, measurement
+from atrpp_jax.interventions.signature.measurement import POOLS, Condition, LayerPatcher
 from tests import builders
 
 MAIN = Condition("test", "referent_document", 1)
@@ -25,7 +25,7 @@ def counting_patcher(weights_of, calls):
         zeros = np.zeros(len(masks))
         return Patched(zeros, zeros - 1, np.stack([0 * restored, restored], 1) - 1)
 
-    return Patcher(patch)
+    return LayerPatcher(patch)
 
 
 def test_screening_finds_a_planted_site_with_a_fraction_of_the_patches():
@@ -60,7 +60,7 @@ def test_pairs_are_added_only_while_the_verdict_is_in_doubt(score, pairs):
         return Patched(np.zeros(len(masks)), -np.ones(len(masks)), patched - 1)
 
     config = SignatureConfig(screening=True)
-    summary, _ = signature.measure_signature(task(), Patcher(patch), config, [MAIN])
+    summary, _ = components.measure_signature(task(), LayerPatcher(patch), config, [MAIN])
     assert [row["pairs"] for row in summary["measurements"]] == [pairs]
     assert summary["components"]["anchor_score"] == pytest.approx(score)
     assert np.isnan(summary["components"]["top_mass"])

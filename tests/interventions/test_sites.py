@@ -11,11 +11,11 @@ import pytest
 
 from atrpp_jax import InputError, Mixer, Site, default_config, register_mixer, sweep
 from atrpp_jax.interventions import cone, general
+from atrpp_jax.interventions.cone.streaming import can_stream
 from atrpp_jax.interventions.discovery import sites_in
 from atrpp_jax.interventions.interception import Replacement, record, swap
 from atrpp_jax.interventions.own_sites import own_site_hashes
 from atrpp_jax.interventions.sites import expand_sites, find_swaps, site_names
-from atrpp_jax.interventions.streaming import can_stream
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.running.resolve.cautions import cautions
 from atrpp_jax.running.resolve.overrides import with_overrides

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from atrpp_jax import InputError
-from atrpp_jax.interventions import measurement
-from atrpp_jax.interventions.patchers import patcher
 from atrpp_jax.interventions.protocol import SignatureConfig
-from atrpp_jax.interventions.signature import signature
+from atrpp_jax.interventions.signature import measurement
+from atrpp_jax.interventions.signature.components import signature
+from atrpp_jax.interventions.signature.patching import patcher
 from atrpp_jax.interventions.verdict import PairCount, verdict
 from atrpp_jax.training.prediction import predictor
 from atrpp_jax.training.solved import Score

@@ -8,7 +8,7 @@ import pytest
 
 from atrpp_jax.interventions.attribution import attribution
 from atrpp_jax.interventions.cone import patch_layers
-from atrpp_jax.interventions.measurement import as_pairs
+from atrpp_jax.interventions.signature.measurement import as_pairs
 from atrpp_jax.models.layers import MAPS
 from atrpp_jax.tasks.pairs import draw_pairs
 from atrpp_jax.training.prediction import predictor

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import atrpp_jax
-from atrpp_jax.interventions.measurement import as_pairs
+from atrpp_jax.interventions.signature.measurement import as_pairs
 from atrpp_jax.pretrained.language_model import LanguageModel
 from atrpp_jax.pretrained.patching import patcher
 from atrpp_jax.running.pretrained_trials import score_tasks

@@ -99,7 +99,7 @@ def test_two_hosts_each_patch_half_the_pairs_and_get_the_signature_of_one(tmp_pa
 FAILING = """
 import jax
 
-from atrpp_jax.interventions import measurement
+from atrpp_jax.interventions.signature import measurement
 from experiments.configs.flipflop import get_config
 
 if jax.process_index() == 1:

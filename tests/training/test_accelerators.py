@@ -8,15 +8,12 @@ import jax
 import numpy as np
 import pytest
 
-from atrpp_jax.interventions import cone_steps, general
-from atrpp_jax.interventions.discovery import FoundSite
-from atrpp_jax.interventions.pairs import Pairs
-from atrpp_jax.interventions.sites import Swap
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.program import Program, hyperparameters_of
 from atrpp_jax.training.step import initial_state, train_step
 from tests import builders
+from tests.interventions.lowering import compiled_parts
 from tests.models.suite import ALL, every
 
 
@@ -55,29 +52,7 @@ def test_the_training_step_and_both_patchers_lower_for_tpu_and_cuda(config, monk
     step = lowered(partial(train_step, program), hyperparameters_of(train, 0), state)
     assert "bf16" in product_types(step)
 
-    tokens, swaps = np.zeros((4, 12), np.int32), (Swap(FoundSite("block_input")),)
-    rows = cone_steps.Rows(
-        tokens[:, 0], tokens[:, 0], tokens[:, 6:] > 0, tokens[:, 0], tokens[:, 0]
-    )
-
-    def fast(params):
-        (x, in_query), block = cone_steps.embed(model, params, tokens), model.detached_blocks[0]
-        _, trace = cone_steps.trace_block(block, swaps, (0, 6), params["blocks_0"], x, in_query)
-        inputs = cone_steps.Inputs(trace.carries[1], trace.sources, in_query, None, 0)
-        return cone_steps.run_block(
-            block, swaps, True, params["blocks_0"], inputs, cone_steps.first_inputs(x, rows), rows
-        )
-
-    def slow(params):
-        shared = (
-            model,
-            (Swap(FoundSite("blocks_0/block_input")),),
-            {"params": params},
-            Pairs(tokens[0], tokens[0], 0, 0),
-        )
-        return general._patched(*shared, general._baselines(*shared)[2], tokens > 0, None)
-
-    for patcher in (fast, slow):
+    for patcher in compiled_parts(model):
         assert product_types(lowered(patcher, state.params)) == {"f32"}
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from atrpp_jax import devices
-from atrpp_jax.interventions import screening
 from atrpp_jax.interventions.certificate import cases
 from atrpp_jax.interventions.certificate.binding import measure_binding, unseen_blocks
 from atrpp_jax.interventions.certificate.program import measure_program
@@ -17,9 +16,10 @@ from atrpp_jax.interventions.certificate.reader import Reader
 from atrpp_jax.interventions.certificate.reading import Certificate
 from atrpp_jax.interventions.certificate.scores import COLUMNS, Score
 from atrpp_jax.interventions.certificate.store import cache_arrays, measure_store
-from atrpp_jax.interventions.measurement import as_pairs, control_positions
-from atrpp_jax.interventions.positions import CLASSES, position_classes
 from atrpp_jax.interventions.protocol import BINDING_FROM, CERTIFICATE_VERSION, SignatureConfig
+from atrpp_jax.interventions.signature import screening
+from atrpp_jax.interventions.signature.measurement import as_pairs, control_positions
+from atrpp_jax.interventions.signature.positions import CLASSES, position_classes
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.contract import check_contracts
 from atrpp_jax.models.translated import hides_its_state

@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from atrpp_jax.errors import bad_value
-from atrpp_jax.interventions.by_hand.places import Patch, Places
+from atrpp_jax.interventions.inspector.places import Patch, Places
 from atrpp_jax.interventions.pairs import Pairs
 from atrpp_jax.interventions.tapped import Chosen, Plan, Rows, Tapped, Values, answer_score
 from atrpp_jax.interventions.taps import Tap

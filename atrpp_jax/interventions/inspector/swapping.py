@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from atrpp_jax.interventions.by_hand.places import Patch, Places
+from atrpp_jax.interventions.inspector.places import Patch, Places
 from atrpp_jax.interventions.pairs import Pairs
 from atrpp_jax.interventions.tapped import (
     Chosen,

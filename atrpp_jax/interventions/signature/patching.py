@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from atrpp_jax.interventions import cone, general
-from atrpp_jax.interventions.measurement import Patcher
 from atrpp_jax.interventions.pairs import Masks, Pairs, Patched
 from atrpp_jax.interventions.protocol import SignatureConfig
+from atrpp_jax.interventions.signature.measurement import LayerPatcher
 from atrpp_jax.models.backbone import Backbone, Params
 
 
@@ -16,7 +16,7 @@ def patcher(
     params: Params,
     config: SignatureConfig,
     on_progress: Callable[[float], object] = lambda swaps: None,
-) -> Patcher:
+) -> LayerPatcher:
     """By the path that `signature.path` names. Progress is in swaps: a mask of a pair is one."""
 
     def patch(pairs: Pairs, site: str, masks: Masks) -> Patched:
@@ -27,4 +27,4 @@ def patcher(
             return general.patch_layers(model, params, pairs, site, masks, on_pairs)
         return cone.patch_layers(model, params, pairs, site, masks, config.memory_gb, on_pairs)
 
-    return Patcher(patch, starts_unmixed=not model.config.local.applies_to("embeddings"))
+    return LayerPatcher(patch, starts_unmixed=not model.config.local.applies_to("embeddings"))

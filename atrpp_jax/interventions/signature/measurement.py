@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from atrpp_jax.interventions import screening
 from atrpp_jax.interventions.attribution import attribution, defined, summarise
 from atrpp_jax.interventions.pairs import Masks, Pairs, Patched
-from atrpp_jax.interventions.positions import CLASSES, position_classes
 from atrpp_jax.interventions.protocol import SignatureConfig
+from atrpp_jax.interventions.signature import screening
+from atrpp_jax.interventions.signature.positions import CLASSES, position_classes
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.examples import PairBatch, concatenate, select
 from atrpp_jax.tasks.pairs import pair_pages
@@ -31,7 +31,7 @@ _GRIDS_KEPT = 16
 _MASK_CELLS = 2**24  # Masks for single sites are [pairs, time, time].
 
 
-class Patcher(NamedTuple):
+class LayerPatcher(NamedTuple):
     """All that measurement knows of a model."""
 
     # From pairs, a site's name and masks, to log-probabilities by pair, layer and mask.
@@ -146,7 +146,7 @@ def control_positions(
 
 def measure(
     task: Task,
-    patcher: Patcher,
+    patcher: LayerPatcher,
     config: SignatureConfig,
     condition: Condition,
     pools_only: bool = False,

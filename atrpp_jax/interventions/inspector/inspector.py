@@ -12,12 +12,12 @@ import numpy as np
 
 from atrpp_jax.errors import InputError, bad_value, choose_from
 from atrpp_jax.interventions.attribution import FEWEST_PAIRS, attribution
-from atrpp_jax.interventions.by_hand import swapping
-from atrpp_jax.interventions.by_hand.activations import LOGITS, read_activations
-from atrpp_jax.interventions.by_hand.at import At
-from atrpp_jax.interventions.by_hand.paths import scores_of_paths
-from atrpp_jax.interventions.by_hand.places import Places
-from atrpp_jax.interventions.by_hand.subspaces import Subspace, search_subspace
+from atrpp_jax.interventions.inspector import swapping
+from atrpp_jax.interventions.inspector.activations import LOGITS, read_activations
+from atrpp_jax.interventions.inspector.at import At
+from atrpp_jax.interventions.inspector.paths import scores_of_paths
+from atrpp_jax.interventions.inspector.places import Places
+from atrpp_jax.interventions.inspector.subspaces import Subspace, search_subspace
 from atrpp_jax.interventions.model_outputs import check_inputs, check_unpatched_scores
 from atrpp_jax.interventions.pairs import Pairs, Patched, checked_pairs
 from atrpp_jax.interventions.protocol import SignatureConfig

@@ -14,16 +14,22 @@ import numpy as np
 from jaxtyping import Float
 
 from atrpp_jax import dotted
-from atrpp_jax.interventions import screening
 from atrpp_jax.interventions.attribution import defined, interval, resampled_means
-from atrpp_jax.interventions.measurement import POOLS, Condition, Measurement, Patcher, measure
-from atrpp_jax.interventions.positions import CLASSES
 from atrpp_jax.interventions.protocol import (
     BIND_THEN_READ_FROM,
     DIRECT_RETRIEVAL_UP_TO,
     PROTOCOL_VERSION,
     SignatureConfig,
 )
+from atrpp_jax.interventions.signature import screening
+from atrpp_jax.interventions.signature.measurement import (
+    POOLS,
+    Condition,
+    LayerPatcher,
+    Measurement,
+    measure,
+)
+from atrpp_jax.interventions.signature.positions import CLASSES
 from atrpp_jax.tasks.base import Task
 
 _RESTORATIVE = 0.25  # A single site counts as restorative from here.
@@ -76,7 +82,7 @@ class Measurements:
 
 
 def measure_signature(
-    task: Task, patcher: Patcher, config: SignatureConfig, conditions: Sequence[Condition]
+    task: Task, patcher: LayerPatcher, config: SignatureConfig, conditions: Sequence[Condition]
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The patching grids' summaries and components, and their arrays, as their files hold them."""
     used = config
@@ -97,7 +103,7 @@ def measure_signature(
     return summary, {name: array for part in measured for name, array in part.arrays().items()}
 
 
-def _pairs_that_decide(task: Task, patcher: Patcher, config: SignatureConfig) -> int:
+def _pairs_that_decide(task: Task, patcher: LayerPatcher, config: SignatureConfig) -> int:
     """Enough for the anchor score's interval to cover neither threshold of the verdict."""
 
     def interval_on(pairs: int) -> tuple[float, float]:

@@ -18,14 +18,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from atrpp_jax import devices
-from atrpp_jax.interventions import cone_steps as steps
 from atrpp_jax.interventions import general
-from atrpp_jax.interventions.cone_sizes import Sizes, choose_sizes
-from atrpp_jax.interventions.cone_steps import Rows, Trace
+from atrpp_jax.interventions.cone import steps
+from atrpp_jax.interventions.cone.sizes import Sizes, choose_sizes
+from atrpp_jax.interventions.cone.steps import Rows, Trace
+from atrpp_jax.interventions.cone.streaming import can_stream
 from atrpp_jax.interventions.pairs import Masks, Pairs, Patched, check_range, checked, padded_chunks
 from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.interventions.sites import SiteSwaps, Swap, find_swaps
-from atrpp_jax.interventions.streaming import can_stream
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.contract import check_contracts
 from atrpp_jax.models.translated import TranslatedMixer

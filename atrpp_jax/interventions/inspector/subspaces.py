@@ -22,8 +22,8 @@ import optax
 from jaxtyping import Array, Float
 
 from atrpp_jax.errors import bad_value
-from atrpp_jax.interventions.by_hand.places import Masked, Places
 from atrpp_jax.interventions.certificate.scores import agreement_score
+from atrpp_jax.interventions.inspector.places import Masked, Places
 from atrpp_jax.interventions.model_outputs import logits_of
 from atrpp_jax.interventions.pairs import Pairs
 from atrpp_jax.interventions.tapped import Plan, Rows, Tapped, answer_score, with_taps

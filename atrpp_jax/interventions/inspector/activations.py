@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from atrpp_jax.errors import bad_value
-from atrpp_jax.interventions.by_hand.places import Places
+from atrpp_jax.interventions.inspector.places import Places
 from atrpp_jax.interventions.tapped import Plan, Tapped
 from atrpp_jax.interventions.taps import Tap
 from atrpp_jax.models.backbone import Backbone

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from atrpp_jax.errors import InputError, bad_value, choose_from
-from atrpp_jax.interventions.by_hand.at import At, chosen_among, position_mask
 from atrpp_jax.interventions.carries import carry_arrays
+from atrpp_jax.interventions.inspector.at import At, chosen_among, position_mask
 from atrpp_jax.interventions.pairs import Pairs
 from atrpp_jax.interventions.sites import find_swaps, has_site, no_such_site
 from atrpp_jax.interventions.tapped import Tapped
