@@ -87,7 +87,7 @@ def build(flags: argparse.Namespace) -> int:
     trials, data_dir = _trials(flags), storage.absolute(flags.data_dir)
     from atrpp_jax.datasets import files  # TFDS is slow to import.
 
-    for trial in {trial.task: trial for trial in trials}.values():
+    for trial in {make_task(trial.task): trial for trial in trials}.values():
         task = make_task(trial.task)
         counts = {split: task.evaluation_count(split, trial.eval) for split in task.splits}
         counts["train"] = flags.count
@@ -133,7 +133,7 @@ def _trials(flags: argparse.Namespace) -> list[Trial]:
 
 def _first_trial(flags: argparse.Namespace) -> Trial:
     first, *others = _trials(flags)
-    if any(trial.task != first.task for trial in others):
+    if any(make_task(trial.task) is not make_task(first.task) for trial in others):
         say("note: the sweep varies the task; this is its first")
     return first
 
@@ -143,7 +143,7 @@ def _seed(flags: argparse.Namespace, in_config: int) -> int:
 
 
 def _tasks(flags: argparse.Namespace) -> list[Task]:
-    return [make_task(config) for config in dict.fromkeys(trial.task for trial in _trials(flags))]
+    return list(dict.fromkeys(make_task(trial.task) for trial in _trials(flags)))
 
 
 def _describe(result: shortcuts.Audit) -> str:

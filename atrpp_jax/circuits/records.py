@@ -90,7 +90,7 @@ def _fields(token_name: str) -> dict[str, int]:
 def check_task(language: Language, name: str, *, unfused: bool = False) -> None:
     """Refuses a task without ancestor queries, and with `unfused`, one with fused records."""
     task = language.settings
-    if task.name not in ("atrpp", "pointer_chasing"):
+    if task.source or task.name not in ("atrpp", "pointer_chasing"):
         raise bad_value("model.name", name, "this circuit needs task.name=atrpp or pointer_chasing")
     if is_extended(task):
         remedy = "this circuit solves the plain form of atrpp alone; use pointer_jumping"

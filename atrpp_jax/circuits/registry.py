@@ -50,7 +50,7 @@ def is_circuit(config: ModelConfig) -> bool:
 
 def references_for(task: TaskConfig) -> tuple[str, ...]:
     """The names of the reference circuits that solve this task at a small cost."""
-    if not issubclass(SHIPPED_TASKS.get(task.name, object), AncestryTask):
+    if task.source or not issubclass(SHIPPED_TASKS[task.name], AncestryTask):
         return ()
     ancestry: Any = make_task(task)
     if ancestry.encoding.num_keys > _MOST_REFERENCE_KEYS:

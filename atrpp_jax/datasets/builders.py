@@ -14,7 +14,7 @@ import tensorflow_datasets as tfds
 from atrpp_jax.datasets.catalogue import TRAIN_EXAMPLES, VERSION, Recipe
 from atrpp_jax.datasets.features import example_shapes, to_features
 from atrpp_jax.tasks.automata.catalogue import PAPER
-from atrpp_jax.tasks.registry import make_task, parse_task
+from atrpp_jax.tasks.registry import make_task, stored_task
 
 OTHER_EXAMPLES = 8192
 
@@ -30,7 +30,7 @@ class Config(tfds.core.BuilderConfig):
 
 def _named(name: str, task: str, **fields: Any) -> Config:
     """Its parameters are fixed for this version, so its name can be a plain one."""
-    config = parse_task({"name": task, **fields})
+    config = stored_task({"name": task, **fields})
     counts = [
         (split, TRAIN_EXAMPLES if split == "train" else OTHER_EXAMPLES)
         for split in make_task(config).splits

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from etils import epath
@@ -11,7 +11,7 @@ from etils import epath
 from atrpp_jax import storage
 from atrpp_jax.errors import bad_value
 from atrpp_jax.tasks.config import TaskConfig
-from atrpp_jax.tasks.registry import stored_task, task_class
+from atrpp_jax.tasks.registry import aids_of, class_of, stored_task
 
 # Raise this with any change to a sampler's output or to the features.
 VERSION = "1.0.0"
@@ -33,7 +33,7 @@ class Recipe:
     def values(self) -> dict[str, Any]:
         """As its file stores it."""
         return {
-            "task": self.task.as_dict(),
+            "task": _without(self.task, aids_of(self.task)),
             "seed": self.seed,
             "counts": dict(self.counts),
         }
@@ -41,7 +41,7 @@ class Recipe:
     @property
     def family(self) -> str:
         """The name of its TFDS builder."""
-        return task_class(self.task.name).data_set_family or self.task.name
+        return class_of(self.task).data_set_family or self.task.name
 
     @property
     def name(self) -> str:
@@ -61,15 +61,11 @@ class Recipe:
 
 def find_data_set(data_dir: str, task: TaskConfig, seed: int, least: Mapping[str, int]) -> Recipe:
     """A data set with at least that many rows in each split."""
-    family = storage.absolute(data_dir) / Recipe(task, seed, ()).family
-    fitting = []
-    for folder in storage.list_folder(family):
-        if storage.exists(folder / VERSION / RECIPE_FILE):
-            stored = read_recipe(folder / VERSION)
-            same = stored["task"]["name"] == task.name and stored["seed"] == seed
-            enough = all(stored["counts"].get(split, 0) >= count for split, count in least.items())
-            if same and enough and stored_task(stored["task"]) == task:
-                fitting.append(Recipe(task, seed, tuple(stored["counts"].items()), folder.name))
+    fitting = [
+        recipe
+        for recipe in stored_recipes(storage.absolute(data_dir), task, seed)
+        if all(dict(recipe.counts).get(split, 0) >= count for split, count in least.items())
+    ]
     if len({recipe.training_name for recipe in fitting}) > 1:
         remedy = "its data sets for this task differ in their training rows; keep one there"
         raise bad_value("train.data_dir", data_dir, remedy)
@@ -80,6 +76,23 @@ def find_data_set(data_dir: str, task: TaskConfig, seed: int, least: Mapping[str
         )
         raise bad_value("train.data_dir", data_dir, remedy)
     return fitting[0]
+
+
+def stored_recipes(data_dir: epath.Path, task: TaskConfig, seed: int) -> Iterator[Recipe]:
+    """The whole data sets of that task and seed. They are known by their files, not their names."""
+    aids = aids_of(task)
+    for folder in storage.list_folder(data_dir / Recipe(task, seed, ()).family):
+        if not storage.exists(folder / VERSION / RECIPE_FILE):
+            continue
+        stored = read_recipe(folder / VERSION)
+        is_alike = stored["task"]["name"] == task.name and stored["seed"] == seed
+        if is_alike and _without(stored_task(stored["task"]), aids) == _without(task, aids):
+            yield Recipe(task, seed, tuple(stored["counts"].items()), folder.name)
+
+
+def _without(task: TaskConfig, aids: Collection[str]) -> dict[str, Any]:
+    """The fields that shape stored rows."""
+    return {name: value for name, value in task.as_dict().items() if name not in aids}
 
 
 def read_recipe(folder: epath.Path) -> dict[str, Any]:

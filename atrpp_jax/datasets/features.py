@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from atrpp_jax.tasks.base import Task
-from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import Example, select
 
 _LEFT_OUT = "valid"  # Every stored example is.
@@ -41,7 +40,7 @@ def from_features(task: Task, split: str, features: Mapping[str, np.ndarray]) ->
 def example_shapes(task: Task, split: str = "train") -> Example:
     """One stored example of the split, with a shape and a type in place of each array."""
     if split == "train":
-        return jax.eval_shape(lambda: task.training_example(jax.random.key(0), Aids()))
+        return jax.eval_shape(lambda: task.training_example(jax.random.key(0), 0.0, {}))
     example = select(task.examples(split, 0, 1), 0)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)
 

@@ -16,7 +16,7 @@ from etils import epath
 
 from atrpp_jax import storage
 from atrpp_jax.datasets.builders import Config, builder_for
-from atrpp_jax.datasets.catalogue import REBUILD, RECIPE_FILE, Recipe, read_recipe
+from atrpp_jax.datasets.catalogue import REBUILD, RECIPE_FILE, Recipe, read_recipe, stored_recipes
 from atrpp_jax.datasets.features import example_shapes, from_features
 from atrpp_jax.errors import bad_value
 from atrpp_jax.tasks.base import Task
@@ -34,9 +34,10 @@ def build(
     on_progress: Callable[[int], object] = lambda count: None,
 ) -> epath.Path:
     """Does nothing if the data set is there. It appears whole, or not at all."""
+    for stored in stored_recipes(data_dir, recipe.task, recipe.seed):
+        if dict(stored.counts) == dict(recipe.counts):
+            return data_dir / stored.path
     folder = data_dir / recipe.path
-    if storage.exists(folder / RECIPE_FILE):
-        return folder
     _check_size(recipe, task)
     with tempfile.TemporaryDirectory() as scratch:
         builder = builder_for(recipe.family)(

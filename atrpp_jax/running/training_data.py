@@ -25,7 +25,7 @@ from atrpp_jax.storage import workdir
 from atrpp_jax.storage.workdir import Row
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.examples import Example
-from atrpp_jax.tasks.registry import parse_task
+from atrpp_jax.tasks.registry import aids_of, parse_task
 from atrpp_jax.training import overlap
 from atrpp_jax.training.evaluation import Seen, evaluated_examples
 
@@ -102,11 +102,11 @@ def _example_count(runs: Sequence[Row]) -> int:
 def _training_batches(runs: Sequence[Row], last: Trial, folder: epath.Path) -> Iterator[Example]:
     """Every example that those runs trained on, at least once. They led to the trial `last`."""
     for run, trial in zip(runs, _trials_of(runs, last, folder), strict=True):
-        stretches = [overlap.Stretch(*stretch) for stretch in run["stretches"]]
+        stretches = [overlap.StepRange(*stretch) for stretch in run["stretches"]]
         train, task = trial.train, _task_of(trial)
         seed = trial.seed if train.data_seed is None else train.data_seed
         if not train.data_dir:
-            yield from overlap.sampled_batches(task, train, seed, stretches)
+            yield from overlap.sampled_batches(task, train, aids_of(trial.task), seed, stretches)
             continue
         data = stored_data(trial, task)
         steps = (step for stretch in stretches for step in range(*stretch[:2]))

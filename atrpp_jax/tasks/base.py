@@ -16,7 +16,7 @@ from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.settings import option
 from atrpp_jax.tasks import sampled, sampled_pairs
 from atrpp_jax.tasks.config import EvalConfig, TaskConfig
-from atrpp_jax.tasks.curriculum import NO_CURRICULUM, Aids, CurriculumConfig
+from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import (
     Diagram,
     Example,
@@ -248,19 +248,13 @@ class Task:
             self.measured_floors.check_declared(split, float(exact))
         return float(exact)
 
-    def curriculum(self, wanted: CurriculumConfig) -> CurriculumConfig:
-        """The curriculum without the aids that this task lacks."""
-        if not self.has_aids:
-            return NO_CURRICULUM
-        return dataclasses.replace(wanted, zero_hop_share=0.0, referent_first=0.0, cut_share=0.0)
-
     def idle_fields(self) -> dict[str, str]:
         """Each of the task's fields that another one turns off, with the cause."""
         return {}
 
-    def training_example(self, key: PRNGKeyArray, aids: Aids) -> Example:
-        """Pure and jittable. With the default `Aids()`, this is the task itself."""
-        return sampled.training_example(self, key, aids.hint_rate)
+    def training_example(self, key: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
+        """Pure and jittable. With no hints and no aids, this is the task itself."""
+        return sampled.training_example(self, key, hint_rate)
 
     def hardest(self, examples: Example) -> Bool[Array, "*batch answers"]:
         """The answers whose accuracy paces the curriculum."""
@@ -348,4 +342,4 @@ class Task:
 
 @partial(jax.jit, static_argnums=0)
 def _training_batch(task: Task, keys: PRNGKeyArray) -> Example:
-    return jax.vmap(lambda key: task.training_example(key, Aids()))(keys)
+    return jax.vmap(lambda key: task.training_example(key, 0.0, {}))(keys)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from atrpp_jax.settings import LARGEST_SEED, Values, setting
@@ -16,7 +16,7 @@ _LADDER_FIELDS = ("rung_records", "rung_hops")
 
 @dataclasses.dataclass(frozen=True)
 class TaskConfig:
-    """A task's name and the values of its fields, which read as attributes. It holds no code."""
+    """A task's name and the values of all its fields, which read as attributes. It holds no code."""
 
     name: str
     options: Values
@@ -40,17 +40,28 @@ class TaskConfig:
         code = {"analysis_source": self.analysis_source} if self.source else {}
         return {**self.training_fields, **code}
 
+    def updated(self, fields: Mapping[str, Any]) -> TaskConfig:
+        """With new values for those fields. It checks nothing."""
+        return dataclasses.replace(self, options=Values({**self.options, **fields}))
+
     def without_ladder(self) -> TaskConfig:
         """The task on which Sig is measured, however training climbed to it."""
         if self.source:
             return self
-        kept = {name: value for name, value in self.options.items() if name not in _LADDER_FIELDS}
-        return dataclasses.replace(self, options=Values(kept))
+        return self.updated({name: () for name in _LADDER_FIELDS if name in self.options})
 
     def evaluated_fields(self, training_only: Collection[str]) -> dict[str, Any]:
         """All that can shape the test examples, their floors and their corruptions."""
         left_out = (*training_only, "source")
         return {name: value for name, value in self.as_dict().items() if name not in left_out}
+
+
+class Aid(NamedTuple):
+    """A field of a task that makes training examples easier, as `aid` declares it."""
+
+    field: str
+    words: str  # For tables. `str.format` fills in the value.
+    needs_hints: bool
 
 
 class Traits(NamedTuple):
@@ -60,6 +71,7 @@ class Traits(NamedTuple):
     named_by: tuple[str, ...]  # Fields that always show in the task's name.
     independent_errors: bool  # Whether a binomial interval over its answers is valid.
     hint_name: str
+    aids: tuple[Aid, ...]
 
 
 @dataclasses.dataclass(frozen=True)

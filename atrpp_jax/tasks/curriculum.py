@@ -7,37 +7,55 @@ Any of the numbers may be traced.
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import cache
+from types import MappingProxyType
+from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import ArrayLike
 
 from atrpp_jax.settings import setting, share
+from atrpp_jax.tasks.config import Aid, TaskConfig, Traits
 
-HOW_TO_TURN_OFF = "set train.curriculum.hint_rate and zero_hop_share to 0"
+Aids = Mapping[str, Any]  # The value of each of a task's aids, by its field's name.
+NO_AIDS: Aids = MappingProxyType({})
 
-_HINT_FIELDS = ("referent_first", "early_exit_share", "final_rate_share", "gate", "fade_steps")
+_HINT_FIELDS = ("early_exit_share", "final_rate_share", "gate", "fade_steps")
 _FEWEST_LAYERS_WITH_EXITS = 3  # Neither the first block nor the last is one.
 
 
-class Aids(NamedTuple):
-    """How much easier than the task a training example is."""
+def aid(
+    default: float, meaning: str, *, words: str, maximum: float = 1, needs_hints: bool = False
+) -> Any:
+    """Declares a field of a task that makes training examples easier. At 0 it must do nothing.
 
-    hint_rate: ArrayLike = 0.0
-    zero_hop_share: ArrayLike = 0.0
-    referent_first: ArrayLike = 0.0
-    cut_share: ArrayLike = 0.0
+    `sample_with_hints` reads it as a traced number, so a sweep over it compiles once. In every
+    other method it is 0. It is in no data set's name, and trials that differ only in their aids are
+    ranked together.
+
+    Args:
+      default: The value when the config gives none.
+      meaning: What it does, in a few words.
+      words: How tables declare it, such as `"{:.0%} short words"`.
+      maximum: The greatest value.
+      needs_hints: Whether it ends with the hints. Otherwise it lasts to the end of training.
+    """
+    rules = {**share(default, meaning, maximum).metadata, "aid": (words, needs_hints)}
+    return dataclasses.field(default=default, metadata=rules)
+
+
+@cache
+def aids_in(kind: Any) -> tuple[Aid, ...]:
+    """Those that a task's class declares."""
+    fields = (field for field in dataclasses.fields(kind) if "aid" in field.metadata)
+    return tuple(Aid(field.name, *field.metadata["aid"]) for field in fields)
 
 
 @dataclasses.dataclass(frozen=True)
 class CurriculumConfig:
-    """Aids in training, for a task that has hints. They may change the mechanism."""
+    """How a task's hints fade, and what goes with them. That may change the mechanism."""
 
-    zero_hop_share: float = share(0.5, "Training queries that ask for a node's own type.", 0.95)
-    hint_rate: float = share(0.45, "The first share of records whose key hints at their type.")
-    referent_first: float = share(
-        0.9, "While hints last, how much rarer a query is if its ancestor comes first.", 0.99
-    )
+    hint_rate: float = share(0.45, "The first rate of hints. In ATR++, a key hints at its type.")
     early_exit_share: float = share(
         0.3, "While hints last, the share of the loss that is read from earlier blocks.", 0.95
     )
@@ -48,27 +66,11 @@ class CurriculumConfig:
     fade_steps: int = setting(
         250, "How many such steps remove the hints.", minimum=1, maximum=10**9, traced=True
     )
-    lasting_exit_share: float = setting(
+    lasting_exit_share: float = share(
         0.0,
         "Without hints, or after them, the share of the loss that is read from earlier blocks.",
-        minimum=0,
-        maximum=0.95,
-        traced=True,
-        counts_at_default=False,
+        0.95,
     )
-    cut_share: float = setting(
-        0.0,
-        "Pointer chasing: training documents whose cycle is cut open, so that it has a root.",
-        minimum=0,
-        maximum=1,
-        traced=True,
-        counts_at_default=False,
-    )
-
-    @property
-    def changes_examples(self) -> bool:
-        """Whether training sees any example that the task itself would not give."""
-        return bool(self.hint_rate or self.zero_hop_share)
 
     def hints_last(self, curriculum_step: Any) -> Any:
         """Whether any hints are left. This is exact, as their rate, which is a quotient, is not."""
@@ -77,16 +79,6 @@ class CurriculumConfig:
     def hint_rate_at(self, curriculum_step: Any) -> Any:
         """It falls in a line from `hint_rate` to 0."""
         return self.hint_rate * (1 - curriculum_step / self.fade_steps)
-
-    def aids_at(self, curriculum_step: Any) -> Aids:
-        """What the task's sampler is asked for."""
-        hinting = self.hints_last(curriculum_step)
-        return Aids(
-            hint_rate=hinting * self.hint_rate_at(curriculum_step),
-            zero_hop_share=self.zero_hop_share,
-            referent_first=hinting * self.referent_first,
-            cut_share=self.cut_share,
-        )
 
     def rate_share_at(self, curriculum_step: Any) -> Any:
         """Of the learning rate. A high rate finds the lookups, and a lower one makes them exact."""
@@ -112,18 +104,19 @@ class CurriculumConfig:
             idle |= dict.fromkeys(_HINT_FIELDS, "without hints")
         return idle
 
-    def in_words(self, hint_name: str, layers: int, hints_left: float | None = None) -> list[str]:
-        """The aids that act, for tables. `hints_left` is their rate at the end of training."""
-        aids = []
-        if self.zero_hop_share:
-            aids.append(f"{self.zero_hop_share:.0%} 0-hop queries")
-        if self.cut_share:
-            aids.append(f"{self.cut_share:.0%} cut cycles")
+    def in_words(
+        self, task: TaskConfig, traits: Traits, layers: int, hints_left: float | None = None
+    ) -> list[str]:
+        """All help that acts, for tables. `hints_left` is the hints' rate when training ended."""
+        lasting: list[str] = []
+        with_hints: list[str] = []
+        for field, words, needs_hints in traits.aids:
+            if value := task.options[field]:
+                (with_hints if needs_hints else lasting).append(words.format(value))
+        aids = lasting
         if self.hint_rate:
             end = "" if hints_left is None else f" to {hints_left:.2f}"
-            aids.append(f"{hint_name} from {self.hint_rate:.2f}{end}")
-        if self.hint_rate and self.referent_first:
-            aids.append("referent-first queries")
+            aids += [f"{traits.hint_name} from {self.hint_rate:.2f}{end}", *with_hints]
         if layers >= _FEWEST_LAYERS_WITH_EXITS:
             if self.lasting_exit_share:
                 aids.append("early exits to the end")
@@ -132,10 +125,4 @@ class CurriculumConfig:
         return aids
 
 
-NO_CURRICULUM = CurriculumConfig(
-    final_rate_share=1.0,
-    zero_hop_share=0.0,
-    hint_rate=0.0,
-    referent_first=0.0,
-    early_exit_share=0.0,
-)
+NO_CURRICULUM = CurriculumConfig(hint_rate=0.0, early_exit_share=0.0, final_rate_share=1.0)

@@ -18,7 +18,7 @@ from atrpp_jax.tasks.pointers import gather, namespace
 _SHARED = (
     "config", "splits", "shifted_splits", "missing_splits", "warnings", "corruptions",
     "query_corruptions", "scored_hops", "has_anchors", "has_aids", "feeds_back", "query_marker",
-    "facts", "num_answers", "feature_names", "floor", "exact_floor", "curriculum", "idle_fields",
+    "facts", "num_answers", "feature_names", "floor", "exact_floor", "idle_fields",
     "hardest", "evaluation_count", "subsets", "check_valid", "diagram", "lookups",
     "shares_documents",
 )  # fmt: skip
@@ -72,9 +72,9 @@ class WithMemory(Task):
         """The task's length, and the memory tokens."""
         return self.task.sequence_length(split) + self.count
 
-    def training_example(self, key: PRNGKeyArray, aids: Aids) -> Example:
+    def training_example(self, key: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
         """The task's example, with the memory tokens in it."""
-        return self.extended(self.task.training_example(key, aids))
+        return self.extended(self.task.training_example(key, hint_rate, aids))
 
     def evaluation_batch(self, keys: PRNGKeyArray, split: str) -> Example:
         """The task's examples, with the memory tokens in them."""

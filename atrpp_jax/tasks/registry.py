@@ -1,4 +1,8 @@
-"""Tasks by name."""
+"""Tasks by name. Registering any name replaces what had it.
+
+A config is that of a user's task exactly if it has a `source`. So a stored trial finds the right
+code, whatever is registered under its name today.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,7 @@ from atrpp_jax.tasks.ancestry.pointer_chasing import PointerChasing
 from atrpp_jax.tasks.automata.task import Automata
 from atrpp_jax.tasks.base import HOOKS, Task
 from atrpp_jax.tasks.config import SOURCE_FIELDS, TaskConfig, Traits
+from atrpp_jax.tasks.curriculum import aids_in
 from atrpp_jax.tasks.depo import Depo
 from atrpp_jax.tasks.flipflop.task import FlipFlop
 from atrpp_jax.tasks.mad.fuzzy_recall import FuzzyRecall
@@ -28,16 +33,13 @@ from atrpp_jax.tasks.recall.task import Recall
 from atrpp_jax.tasks.recall.treecall import Treecall
 
 DEFAULT_TASK = "atrpp"
-_RESERVED_TASKS: dict[str, type[Task]] = {
+SHIPPED_TASKS: dict[str, type[Task]] = {
     "atrpp": Atrpp,
     "pointer_chasing": PointerChasing,
     "flipflop": FlipFlop,
     "automata": Automata,
     "recall": Recall,
     "treecall": Treecall,
-}
-# A user may have had these names first, so a task that is registered under one takes its place.
-_REPLACEABLE_TASKS: dict[str, type[Task]] = {
     "mqar": Mqar,
     "in_context_recall": InContextRecall,
     "noisy_recall": NoisyRecall,
@@ -46,11 +48,9 @@ _REPLACEABLE_TASKS: dict[str, type[Task]] = {
     "depo": Depo,
     "parity": Parity,
 }
-SHIPPED_TASKS = _RESERVED_TASKS | _REPLACEABLE_TASKS
 TASKS = dict(SHIPPED_TASKS)
 
-# The `source` of a user's task that has a shipped one's name, until its code has been hashed.
-_NOT_YET_HASHED = "own"
+_NOT_YET_HASHED = "own"  # The `source` of a user's task, until its code has been hashed.
 
 _MEMBERS = {name for name in vars(Task) if not name.startswith("__")}
 _RESERVED = (_MEMBERS - set(HOOKS)) | {"config", "name", *SOURCE_FIELDS}
@@ -61,13 +61,11 @@ def register_task(name: str, task: type[Task]) -> None:
 
     Args:
       name: Letters, digits and underscores, with a letter first.
-      task: The class. Registering a name again replaces it from then on. That goes for a shipped
-        task too, but for `atrpp`, `pointer_chasing`, `flipflop`, `automata`, `recall`, `treecall`.
+      task: The class. It replaces any task that has this name, even a shipped one. Stored trials
+        of the two are never pooled.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise bad_value("name", name, "use letters, digits and underscores, with a letter first")
-    if name in _RESERVED_TASKS:
-        raise bad_value("name", name, "a shipped task has this name; choose another")
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise bad_value("task", task, "give a subclass of atrpp_jax.Task")
     _check_members(task)
@@ -84,7 +82,12 @@ def task_class(name: Any) -> type[Task]:
 
 def is_shipped_task(config: TaskConfig) -> bool:
     """False for a user's task, even one with a shipped name, registered or in a stored trial."""
-    return config.name in SHIPPED_TASKS and not config.source
+    return not config.source
+
+
+def class_of(config: TaskConfig) -> type[Task]:
+    """The class that a config stands for."""
+    return _own_class(config.name) if config.source else SHIPPED_TASKS[config.name]
 
 
 def task_options(kind: Any) -> dict[str, Option]:
@@ -102,43 +105,46 @@ def parse_task(values: Any) -> TaskConfig:
     """The `task` group of a config, with types and ranges checked and defaults filled in."""
     check_is_group("task", values)
     name = values.get("name", DEFAULT_TASK)
-    kind = task_class(name)
-    if values.get("source") and name in _REPLACEABLE_TASKS:
-        kind = _own_class(name)
-    if kind is SHIPPED_TASKS.get(name):
-        return _parsed(name, kind, values)
+    if task_class(name) is SHIPPED_TASKS.get(name) and not values.get("source"):
+        return _parsed(name, task_class(name), values)
     given = {field: value for field, value in values.items() if field not in SOURCE_FIELDS}
-    source = _NOT_YET_HASHED if name in SHIPPED_TASKS else ""
-    return dataclasses.replace(_parsed(name, kind, given), source=source)
+    return dataclasses.replace(_parsed(name, _own_class(name), given), source=_NOT_YET_HASHED)
 
 
 def stored_task(values: Mapping[str, Any]) -> TaskConfig:
     """The task of a stored trial. A user's is taken as it stands, with or without its code."""
     if "source" not in values:
         name = values.get("name", DEFAULT_TASK)
-        return _parsed(name, SHIPPED_TASKS.get(name) or task_class(name), values)
+        if name not in SHIPPED_TASKS:
+            raise bad_value("task.name", name, f"unknown; {choose_from(name, SHIPPED_TASKS)}")
+        return _parsed(name, SHIPPED_TASKS[name], values)
     options = dict(values)
     name, source, analysis_source = (options.pop(field) for field in ("name", *SOURCE_FIELDS))
     return TaskConfig(name, Values(options), source, analysis_source)
 
 
+def aids_of(config: TaskConfig) -> dict[str, float]:
+    """The value of each of the task's aids."""
+    names = [aid.field for aid in aids_in(class_of(config))]
+    return {name: config.options[name] for name in names if name in config.options}
+
+
+def without_aids(config: TaskConfig) -> TaskConfig:
+    """With every aid at 0."""
+    return config.updated(dict.fromkeys(aids_of(config), 0.0))
+
+
 def make_task(config: TaskConfig) -> Task:
-    """Equal configs give the same object, and so share their compilations."""
-    kind: Any = SHIPPED_TASKS[config.name] if is_shipped_task(config) else _own_class(config.name)
-    if kind is Treecall and "rules" in config.options:
+    """Configs that differ at most in their aids give one object, and so share compilations.
+
+    Its aids are 0. Training passes their values to the compiled step, as it does the learning rate.
+    """
+    kind: Any = class_of(config)
+    if kind is Treecall and config.rules != "levels":
         kind = AroraTreecall
     if kind is Atrpp and is_extended(config):
         kind = ExtendedAtrpp
-    return _shared_task(config, kind)
-
-
-def left_out_fields(config: TaskConfig) -> dict[str, Any]:
-    """The fields that the config leaves out because they are at their defaults, with those.
-
-    A shipped task gained them after its release, and so its trials and data sets keep their names.
-    """
-    options = task_options(SHIPPED_TASKS[config.name]) if is_shipped_task(config) else {}
-    return {field: options[field].default for field in options if field not in config.options}
+    return _shared_task(without_aids(config), kind)
 
 
 def fresh_task(config: TaskConfig, kind: type[Task]) -> Task:
@@ -151,20 +157,18 @@ def fresh_task(config: TaskConfig, kind: type[Task]) -> Task:
 _shared_task = lru_cache(maxsize=256)(fresh_task)
 
 
-def traits_of(task: Any) -> Traits:
-    """Those of a task, or of a shipped task's class."""
-    return Traits(*(getattr(task, name) for name in Traits._fields))
+def traits_of(task: Task) -> Traits:
+    """What a trial stores of its task, for tables."""
+    aids = aids_in(type(task))
+    training_only = (*task.training_only, *(aid.field for aid in aids))
+    return Traits(training_only, task.named_by, task.independent_errors, task.hint_name, aids)
 
 
 def _parsed(name: str, kind: type[Task], values: Mapping[str, Any]) -> TaskConfig:
     options = task_options(kind)
     given = {field: value for field, value in values.items() if field != "name"}
     defaults = {field: declared.default for field, declared in options.items()}
-    fields = defaults | checked_options(options, given, "task")
-    for field, declared in options.items():
-        if not declared.rules.get("counts_at_default", True) and fields[field] == declared.default:
-            del fields[field]
-    return TaskConfig(name, Values(fields))
+    return TaskConfig(name, Values(defaults | checked_options(options, given, "task")))
 
 
 def _own_class(name: str) -> type[Task]:

@@ -62,7 +62,6 @@ class TrainConfig:
         "Steps after which the batches repeat, as epochs do. None: every batch is fresh.",
         minimum=1,
         maximum=_MAX_STEPS,
-        counts_at_default=False,
     )
     data_dir: str = setting(
         "", "Read built data from here, and do not sample.", affects_results=False
@@ -101,19 +100,16 @@ class TrainConfig:
         None,
         "Stop before training has read more tokens than this, padding included.",
         minimum=1,
-        counts_at_default=False,
     )
     climb: bool = setting(
         False,
         "Reach the task on a ladder: first its hops on small documents, then its size.",
-        counts_at_default=False,
     )
     climb_accuracy: float = setting(
         0.95,
         "On a ladder, move up at this validation accuracy, once hints are gone.",
         minimum=0,
         maximum=1,
-        counts_at_default=False,
     )
 
     def next_kept_step(self, step: int) -> int | None:

@@ -19,6 +19,7 @@ from jax.experimental import multihost_utils
 from atrpp_jax import devices
 from atrpp_jax.errors import InterruptionError
 from atrpp_jax.tasks.examples import Example
+from atrpp_jax.tasks.registry import aids_of
 from atrpp_jax.training.program import Hyperparameters, Program, hyperparameters_of
 from atrpp_jax.training.step import TrainState, initial_state, train_step
 
@@ -104,7 +105,7 @@ class Engine:
 
     def _empty(self) -> Stretch:
         state = initial_state.eval_shape(self.program, 0)
-        settings = hyperparameters_of(self.program.config, 0)
+        settings = hyperparameters_of(self.program.config, 0, aids_of(self.program.task.config))
         stretch = Stretch(state, settings, until=np.int32(0), rung=np.int32(0))
         return jax.tree.map(lambda x: np.zeros((self.layout.slots, *x.shape), x.dtype), stretch)
 

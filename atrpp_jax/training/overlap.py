@@ -18,7 +18,7 @@ from jaxtyping import Array, Int, UInt64
 
 from atrpp_jax.devices import COMPILE_SAMPLER
 from atrpp_jax.tasks.base import Task
-from atrpp_jax.tasks.curriculum import CurriculumConfig
+from atrpp_jax.tasks.curriculum import Aids, CurriculumConfig
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.tasks.pointers import gather
 from atrpp_jax.training.config import TrainConfig
@@ -29,7 +29,7 @@ from atrpp_jax.training.step import training_batch
 _TOKENS_PER_DRAW = 2**16
 
 
-class Stretch(NamedTuple):
+class StepRange(NamedTuple):
     """Consecutive steps on one rung, and where the curriculum stood before and after them."""
 
     first_step: int
@@ -41,16 +41,16 @@ class Stretch(NamedTuple):
 
 def stretches_of(
     task: Task, config: TrainConfig, curve: Sequence[Row], first_step: int
-) -> list[Stretch]:
+) -> list[StepRange]:
     """From a learning curve, whose lines each say on what the steps since the last one trained."""
     levels: list[Any] = [rung.level for rung in task.ladder.rungs] if task.ladder else [None]
-    stretches: list[Stretch] = []
+    stretches: list[StepRange] = []
     curriculum, step, faded = config.curriculum, 0, 0
     for row in curve:
         share_left = row["hint_rate"] / curriculum.hint_rate if curriculum.hint_rate else 1
         end_faded = round(curriculum.fade_steps * (1 - share_left))
         if row["step"] > first_step:
-            stretch = Stretch(step, row["step"], levels.index(row.get("level")), faded, end_faded)
+            stretch = StepRange(step, row["step"], levels.index(row.get("level")), faded, end_faded)
             if stretches and stretches[-1][2:] == stretch[2:]:
                 stretch = stretch._replace(first_step=stretches.pop().first_step)
             stretches.append(stretch)
@@ -59,7 +59,7 @@ def stretches_of(
 
 
 def sampled_batches(
-    task: Task, config: TrainConfig, data_seed: int, stretches: Sequence[Stretch]
+    task: Task, config: TrainConfig, aids: Aids, data_seed: int, stretches: Sequence[StepRange]
 ) -> Iterator[Example]:
     """What those steps drew, several steps to a batch.
 
@@ -74,7 +74,7 @@ def sampled_batches(
         for start in range(0, len(steps), size):
             some = steps[np.minimum(np.arange(start, start + size), len(steps) - 1)]
             yield jax.device_get(
-                _drawn(drawn_from, config.batch_size, config.curriculum, data_seed, some)
+                _drawn(drawn_from, config.batch_size, config.curriculum, aids, data_seed, some)
             )
 
 
@@ -120,7 +120,7 @@ def _multipliers(length: int) -> UInt64[np.ndarray, " length"]:
     return np.random.RandomState(0).randint(2**64, size=length, dtype=np.uint64)
 
 
-def _steps_in(stretch: Stretch) -> Int[np.ndarray, "steps 2"]:
+def _steps_in(stretch: StepRange) -> Int[np.ndarray, "steps 2"]:
     """Each step, with its step of the curriculum."""
     steps = np.arange(stretch.first_step, stretch.end_step)
     faded = np.interp(steps, stretch[:2], stretch[3:])
@@ -132,10 +132,11 @@ def _drawn(
     task: Task,
     rows: int,
     curriculum: CurriculumConfig,
+    aids: Aids,
     data_seed: Any,
     steps: Int[Array, "steps 2"],
 ) -> Example:
     config = TrainConfig(curriculum=curriculum, data_seed=data_seed)
-    draw = partial(training_batch, task, config, indices=jnp.arange(rows))
+    draw = partial(training_batch, task, config, aids, indices=jnp.arange(rows))
     batches = jax.vmap(draw)(steps[:, 0], steps[:, 1])
     return jax.tree.map(jnp.concatenate, batches._replace(hidden=None))

@@ -10,9 +10,11 @@ import numpy as np
 from atrpp_jax import dotted
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.curriculum import NO_AIDS, Aids
 from atrpp_jax.training.config import TrainConfig
 
-Hyperparameters = dict[str, Any]  # The traced fields of `train`, by dotted name.
+# The traced fields of `train` by dotted name, and the task's own under `aids`.
+Hyperparameters = dict[str, Any]
 
 # The loop around the step reads these, and the step does not.
 _HOST_FIELDS = (
@@ -52,18 +54,20 @@ class Program:
 
     def configured(self, hyperparameters: Hyperparameters) -> TrainConfig:
         """The whole config of one trial."""
-        return dotted.replaced(self.config, hyperparameters)
+        fields = {name: value for name, value in hyperparameters.items() if name != "aids"}
+        return dotted.replaced(self.config, fields)
 
 
-def hyperparameters_of(config: TrainConfig, seed: int) -> Hyperparameters:
-    """The numbers that the compiled step takes as arguments."""
+def hyperparameters_of(config: TrainConfig, seed: int, aids: Aids = NO_AIDS) -> Hyperparameters:
+    """The numbers that the compiled step takes as arguments. An aid that is not given is 0."""
     values = {name: value for name, value, field in dotted.walk(config) if field.metadata["traced"]}
     values["data_seed"] = seed if config.data_seed is None else config.data_seed
     with np.errstate(over="ignore"):
-        return {
+        arrays = {
             name: np.asarray(value, np.int32 if name.endswith(("steps", "seed")) else np.float32)
             for name, value in values.items()
         }
+    return {**arrays, "aids": {name: np.asarray(value, np.float32) for name, value in aids.items()}}
 
 
 def _static(value: Any) -> Any:

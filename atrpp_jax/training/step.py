@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import Example, example_keys, stream_key
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.loss import Sums, batch_sums, sharpening_weight
@@ -63,15 +64,17 @@ def initial_state(program: Program, seed: ArrayLike) -> TrainState:
 def training_batch(
     task: Task,
     config: TrainConfig,
+    aids: Aids,
     step: ArrayLike,
     curriculum_step: Any,
     indices: Int[Array, " batch"],
 ) -> Example:
     """Depends on its arguments alone, so devices and restarts cannot change the data."""
-    aids = config.curriculum.aids_at(curriculum_step)
+    curriculum = config.curriculum
+    hint_rate = curriculum.hints_last(curriculum_step) * curriculum.hint_rate_at(curriculum_step)
     place = jnp.remainder(step, config.repeat_every) if config.repeat_every else step
     keys = _keys(config, "training", place, indices)
-    batch = jax.vmap(lambda key: task.training_example(key, aids))(keys)
+    batch = jax.vmap(lambda key: task.training_example(key, hint_rate, aids))(keys)
     return batch._replace(scored=task.hardest(batch))
 
 
@@ -105,7 +108,8 @@ def _train_step(
     # This device's rows, and what the whole batch holds.
     share = config.batch_size // (jax.lax.axis_size(axis) if axis else 1)
     indices = jnp.arange(share) + (jax.lax.axis_index(axis) * share if axis else 0)
-    batch = batch or training_batch(task, config, state.step, state.curriculum_step, indices)
+    aids = hyperparameters["aids"]
+    batch = batch or training_batch(task, config, aids, state.step, state.curriculum_step, indices)
     counted = (batch.supervised, batch.scored, batch.length, ~batch.valid)
     supervised, scored, tokens, invalid = over_devices(jnp.stack([x.sum() for x in counted]))
     supervised = jnp.maximum(supervised, 1)

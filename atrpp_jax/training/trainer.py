@@ -15,6 +15,7 @@ from atrpp_jax.errors import InterruptionError
 from atrpp_jax.models.backbone import Params
 from atrpp_jax.storage import DamageError
 from atrpp_jax.storage.workdir import METRICS_FILE, read_trial
+from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.training.checkpoints import Checkpoints
 from atrpp_jax.training.climb import Climb
 from atrpp_jax.training.config import TrainConfig
@@ -35,6 +36,7 @@ class Job:
     """One trial's training."""
 
     config: TrainConfig
+    aids: Aids
     seed: int
     folder: epath.Path
     on_start: Callable[[], object] = lambda: None
@@ -158,9 +160,8 @@ class _OpenJob:
         due = [step + period - step % period for period in periods]
         last_step = self.climb.last_step
         until = min(last_step, config.next_kept_step(step + 1) or last_step, *due)
-        return Stretch(
-            self.state, hyperparameters_of(config, self.job.seed), until, self.climb.rung
-        )
+        hyperparameters = hyperparameters_of(config, self.job.seed, self.job.aids)
+        return Stretch(self.state, hyperparameters, until, self.climb.rung)
 
     def save(self) -> None:
         """Writes a checkpoint of the present step."""

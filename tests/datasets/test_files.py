@@ -16,7 +16,7 @@ from tests import builders
 from tests.commands import TINY, contents, results, run
 from tests.running.test_damage import flips
 
-NO_AIDS = {"train.curriculum.hint_rate": 0, "train.curriculum.zero_hop_share": 0}
+NO_AIDS = {"train.curriculum.hint_rate": 0}
 READER = """
 import json, sys
 import tensorflow_datasets as tfds

@@ -5,7 +5,6 @@ import jax
 import numpy as np
 import pytest
 
-from atrpp_jax.tasks import base
 from atrpp_jax.tasks.ancestry.atrpp import SPLITS
 from atrpp_jax.tasks.ancestry.corruptions import DESCRIPTIONS as CORRUPTIONS
 from atrpp_jax.tasks.pairs import draw_pairs
@@ -34,7 +33,8 @@ def trees():
 
 @pytest.fixture(scope="module")
 def training():
-    draw = jax.jit(jax.vmap(lambda key, rate: trees().training_example(key, base.Aids(rate, 0.5))))
+    aids = {"zero_hop_share": 0.5}
+    draw = jax.jit(jax.vmap(lambda key, rate: trees().training_example(key, rate, aids)))
     keys = jax.random.split(jax.random.key(0), 512)
     return {rate: jax.device_get(draw(keys, np.full(512, rate))) for rate in (0.0, 1.0)}
 
@@ -168,7 +168,7 @@ def test_hints_change_the_keys_and_nothing_else(training):
 
 
 def test_an_aid_makes_queries_with_the_ancestor_first_rarer():
-    draw = jax.vmap(lambda key: trees().training_example(key, base.Aids(referent_first=0.9)))
+    draw = jax.vmap(lambda key: trees().training_example(key, 1e-9, {"referent_first": 0.9}))
     examples, ancestor_first = jax.jit(draw)(jax.random.split(jax.random.key(0), 128)), []
     for reading in solver.readings(trees(), jax.device_get(examples)):
         order = list(reading.parent)

@@ -6,7 +6,6 @@ import pytest
 
 from atrpp_jax import InputError
 from atrpp_jax.tasks.ancestry import audit
-from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import keys_from
 from atrpp_jax.tasks.pairs import draw_pairs
 from tests import builders
@@ -51,7 +50,9 @@ def test_a_solver_that_reads_only_tokens_gives_every_label(form):
 def test_the_parts_of_a_compound_question_are_taught_only_while_hints_last():
     task, keys = task_of("pair"), keys_from(0, "parts", 0)
     draw = jax.jit(
-        jax.vmap(lambda key, rate: task.training_example(key, Aids(rate, 0.5)), (0, None))
+        jax.vmap(
+            lambda key, rate: task.training_example(key, rate, {"zero_hop_share": 0.5}), (0, None)
+        )
     )
     hinted, plain = (jax.device_get(draw(keys, rate)) for rate in (0.4, 0.0))
     for tokens, targets in rows(task, hinted):

@@ -9,7 +9,7 @@ import pytest
 from atrpp_jax import InputError
 from atrpp_jax.running.resolve.cautions import cautions
 from atrpp_jax.running.resolve.resolution import resolve
-from atrpp_jax.tasks.curriculum import Aids
+from atrpp_jax.tasks.registry import traits_of
 from tests import builders, solver
 
 CYCLES = {"name": "pointer_chasing", "num_keys": 6, "num_types": 4, "queries": 4}
@@ -70,7 +70,7 @@ def test_some_training_cycles_are_cut_open_and_have_true_answers(share, types, e
     fields = {**CYCLES, "num_keys": 9, "num_types": types, "active_types": types}
     task = builders.task(**fields, rung_records=(9, 14)).rung_tasks[-1]
     keys = jax.random.split(jax.random.key(0), 1024)
-    batch = jax.jit(jax.vmap(lambda key: task.training_example(key, Aids(cut_share=share))))
+    batch = jax.jit(jax.vmap(lambda key: task.training_example(key, 0.0, {"cut_share": share})))
     answers = {0: [], 1: []}  # By the number of roots.
     for tokens, targets in solver.rows(task, jax.device_get(batch(keys))):
         reading = solver.read(tokens)
@@ -85,12 +85,12 @@ def test_some_training_cycles_are_cut_open_and_have_true_answers(share, types, e
 
 def test_the_cut_is_an_aid_for_cycles_alone():
     def aids(task):
-        (trial,) = resolve({"task": task, "train": {"curriculum": {"cut_share": 0.5}}})
-        return trial.train.curriculum.in_words("hints", 1)
+        (trial,) = resolve({"task": {**task, "cut_share": 0.5}})
+        return trial.train.curriculum.in_words(trial.task, traits_of(trial.assembly.task), 1)
 
     assert "50% cut cycles" in aids(CYCLES)
-    for task in ({}, {**CYCLES, "pointers": "function"}, {"name": "recall"}):
-        assert "50% cut cycles" not in aids(task)
+    with pytest.warns(UserWarning, match="cut_share=0.5 changes nothing with task.pointers"):
+        assert "50% cut cycles" not in aids({**CYCLES, "pointers": "function"})
 
 
 def test_a_lower_rung_of_trees_keeps_its_sizes_keys_and_floor_inside_a_higher_one():

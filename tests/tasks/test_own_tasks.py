@@ -9,9 +9,10 @@ from atrpp_jax import InputError, Task, default_config, register_task
 from atrpp_jax.running.preflight import check_trials
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
-from atrpp_jax.tasks.curriculum import NO_CURRICULUM, Aids
+from atrpp_jax.tasks.curriculum import NO_CURRICULUM
 from atrpp_jax.tasks.examples import keys_from
 from atrpp_jax.tasks.pairs import draw_pairs
+from atrpp_jax.tasks.registry import traits_of
 from tests.tasks.own_tasks import SEP, Copy, FullCopy
 
 SETTINGS = {"highest": 3}
@@ -119,11 +120,11 @@ def test_hints_act_while_they_last_and_then_training_is_the_task_itself():
     task = trial.assembly.task
 
     def tokens(rate):
-        return jax.vmap(lambda key: task.training_example(key, Aids(hint_rate=rate)).tokens)(keys)
+        return jax.vmap(lambda key: task.training_example(key, rate, {}).tokens)(keys)
 
     assert not tokens(1.0)[:, :4].any()
     np.testing.assert_array_equal(tokens(0.0), task.evaluation_batch(keys, "train").tokens)
-    assert trial.train.curriculum.in_words("hints", layers=2) == ["hints from 0.45"]
+    assert trial.train.curriculum.in_words(trial.task, traits_of(task), 2) == ["hints from 0.45"]
     assert trial_of(Copy).train.curriculum == NO_CURRICULUM
 
 

@@ -92,8 +92,8 @@ def trained_words(task, config, steps):
 
 
 def seen_in(task, config, steps):
-    stretches = [overlap.Stretch(0, steps, 0, 0, 0)]
-    trained = overlap.sampled_batches(task, config, config.data_seed, stretches)
+    stretches = [overlap.StepRange(0, steps, 0, 0, 0)]
+    trained = overlap.sampled_batches(task, config, {}, config.data_seed, stretches)
     return overlap.find_seen(task, evaluation.evaluated_examples(task, SCORED_ON), trained)
 
 
@@ -127,8 +127,8 @@ def test_a_document_is_seen_whichever_queries_training_asked_of_it():
 def test_the_start_of_a_longer_training_word_is_seen():
     short, long = (builders.task("automata", length=length) for length in (8, 12))
     starts = {tuple(row[:8]) for batch in trained_words(long, TRAIN, 20) for row in batch}
-    test, stretches = short.examples("test", 0, 1024), [overlap.Stretch(0, 20, 0, 0, 0)]
-    seen = overlap.find_seen(short, [test], overlap.sampled_batches(long, TRAIN, 3, stretches))
+    test, stretches = short.examples("test", 0, 1024), [overlap.StepRange(0, 20, 0, 0, 0)]
+    seen = overlap.find_seen(short, [test], overlap.sampled_batches(long, TRAIN, {}, 3, stretches))
     assert seen(test).tolist() == [tuple(row) in starts for row in test.tokens]
     assert 0.2 < seen(test).mean() < 0.8
 

@@ -7,6 +7,7 @@ import pytest
 
 from atrpp_jax.models.parameters import decay_mask
 from atrpp_jax.tasks.curriculum import CurriculumConfig
+from atrpp_jax.tasks.registry import aids_of
 from atrpp_jax.training import step
 from atrpp_jax.training.config import SharpeningConfig, TrainConfig
 from atrpp_jax.training.engine import Engine, Layout, Stretch
@@ -21,6 +22,7 @@ CONFIG = TrainConfig(
 )
 SMALL = {"layers": 2, "width": 12, "heads": 2, "state_size": 4, "mlp_ratio": 0}
 TASK, MODEL, _ = builders.assembled({"queries": 4}, name="mamba2+transformer", **SMALL)
+AIDS = {"zero_hop_share": 0.5, "referent_first": 0.9}
 PROGRAM = Program.of(TASK, MODEL, CONFIG)
 ALONE, SHARED, PACKED = Layout("none"), Layout("devices"), Layout("none", per_device=2)
 
@@ -29,7 +31,7 @@ def advance(layout, stops, trials=((CONFIG, 0),), program=PROGRAM):
     states = [jax.device_get(initial_state(program, seed)) for _, seed in trials]
     for stop in stops:
         works = [
-            Stretch(state, hyperparameters_of(*trial), stop)
+            Stretch(state, hyperparameters_of(*trial, aids_of(program.task.config) and AIDS), stop)
             for state, trial in zip(states, trials, strict=True)
         ]
         states, _ = Engine(program, layout).advance(works)
@@ -38,7 +40,7 @@ def advance(layout, stops, trials=((CONFIG, 0),), program=PROGRAM):
 
 def first_batch():
     config = dataclasses.replace(CONFIG, data_seed=0)
-    return jax.jit(training_batch, static_argnums=(0, 1))(TASK, config, 0, 0, np.arange(8))
+    return jax.jit(training_batch, static_argnums=(0, 1))(TASK, config, AIDS, 0, 0, np.arange(8))
 
 
 @pytest.mark.slow
@@ -114,7 +116,8 @@ def test_an_early_exit_is_the_model_cut_off_there_and_ends_with_the_hints():
             ).totals.gradient_norm
             for share in (0.6, 0.0)
             for settings in [
-                hyperparameters_of(CONFIG, 0) | {"curriculum.early_exit_share": np.float32(share)}
+                hyperparameters_of(CONFIG, 0, AIDS)
+                | {"curriculum.early_exit_share": np.float32(share)}
             ]
         )
         assert (with_exits != without) == differs
@@ -122,7 +125,7 @@ def test_an_early_exit_is_the_model_cut_off_there_and_ends_with_the_hints():
     def gradient_norm(curriculum_step, field):
         shares = {"curriculum.early_exit_share": np.float32(0), field: np.float32(0.6)}
         state = start._replace(curriculum_step=np.int32(curriculum_step))
-        return train(program, hyperparameters_of(CONFIG, 0) | shares, state, batch).totals[-1]
+        return train(program, hyperparameters_of(CONFIG, 0, AIDS) | shares, state, batch).totals[-1]
 
     hinted = gradient_norm(0, "curriculum.early_exit_share")
     assert gradient_norm(CONFIG.curriculum.fade_steps, "curriculum.lasting_exit_share") == hinted
@@ -138,7 +141,7 @@ def test_the_rate_falls_with_the_hints_and_not_without_them():
 
     def change(**curriculum):
         settings = {f"curriculum.{name}": np.float32(x) for name, x in curriculum.items()}
-        after = train(PROGRAM, hyperparameters_of(CONFIG, 0) | settings, start).params
+        after = train(PROGRAM, hyperparameters_of(CONFIG, 0, AIDS) | settings, start).params
         return after["readout"]["kernel"] - start.params["readout"]["kernel"]
 
     whole = change(final_rate_share=1)
@@ -150,7 +153,7 @@ def test_the_rate_falls_with_the_hints_and_not_without_them():
 def test_the_gate_watches_the_most_hops():
     task = builders.assembled({"hops": (1, 2), "max_nodes": 12})[0]
     config = dataclasses.replace(CONFIG, data_seed=0)
-    batch = jax.jit(training_batch, static_argnums=(0, 1))(task, config, 0, 0, np.arange(8))
+    batch = jax.jit(training_batch, static_argnums=(0, 1))(task, config, AIDS, 0, 0, np.arange(8))
     asked = np.take_along_axis(np.asarray(batch.tokens), batch.positions - 1, 1)
     np.testing.assert_array_equal(batch.scored, np.array(task.token_names())[asked] == "HOP:2")
     assert batch.scored.any()
@@ -208,7 +211,7 @@ def test_batches_repeat_after_an_epoch_whose_batches_are_the_usual_ones():
     def batches(**fields):
         config = dataclasses.replace(CONFIG, data_seed=0, **fields)
         tokens_at = jax.vmap(
-            lambda step: training_batch(TASK, config, step, 0, np.arange(2)).tokens
+            lambda step: training_batch(TASK, config, AIDS, step, 0, np.arange(2)).tokens
         )
         return np.asarray(jax.jit(tokens_at)(np.arange(7)))
 

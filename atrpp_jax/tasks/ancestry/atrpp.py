@@ -7,7 +7,7 @@ from typing import Any
 from jaxtyping import Float
 
 from atrpp_jax.errors import InputError, bad_value
-from atrpp_jax.settings import option, setting
+from atrpp_jax.settings import option
 from atrpp_jax.tasks.ancestry.derivation import derive
 from atrpp_jax.tasks.ancestry.documents import Graph
 from atrpp_jax.tasks.ancestry.grammar import grammar_tables, load_grammar
@@ -36,22 +36,18 @@ class Atrpp(AncestryTask):
     )
     grammar: str = option("branching", "branching, deep, random:SEED, or rules as text.")
     null_rate: float = option(0.1, "How often the answer is NULL.", minimum=0, maximum=0.9)
-    question: str = setting(
+    question: str = option(
         "type",
         "An ancestor's type, the types of two at once, or whether those are equal.",
         choices=("type", "pair", "equal"),
-        counts_at_default=False,
     )
-    edges: int = setting(
+    edges: int = option(
         1,
         "Edges from each record. Above 1, a query names the edge of each hop.",
         minimum=1,
         maximum=4,
-        counts_at_default=False,
     )
-    tool_calls: bool = setting(
-        False, "Write each record as a call and, later, its return.", counts_at_default=False
-    )
+    tool_calls: bool = option(False, "Write each record as a call and, later, its return.")
 
     is_tree = True
 

@@ -14,7 +14,7 @@ from atrpp_jax.settings import option
 from atrpp_jax.tasks.ancestry.documents import Graph
 from atrpp_jax.tasks.ancestry.sampler import Conditions
 from atrpp_jax.tasks.ancestry.task import AncestryTask
-from atrpp_jax.tasks.curriculum import Aids, CurriculumConfig
+from atrpp_jax.tasks.curriculum import Aids, aid
 from atrpp_jax.tasks.pointers import gather, inverse, namespace, ranks
 
 SPLITS = ("train", "validation", "test", "heldout_bindings")
@@ -27,6 +27,11 @@ class PointerChasing(AncestryTask):
 
     pointers: str = option(
         "cycle", "One random cycle, or a random function.", choices=("cycle", "function")
+    )
+    cut_share: float = aid(
+        0.0,
+        "Training documents whose cycle is cut open, so that it has a root.",
+        words="{:.0%} cut cycles",
     )
 
     def setup(self) -> None:
@@ -62,9 +67,9 @@ class PointerChasing(AncestryTask):
         """Only the types set a split apart."""
         return Conditions(min_nodes=self.num_keys, one_row=split == "heldout_bindings")
 
-    def curriculum(self, wanted: CurriculumConfig) -> CurriculumConfig:
-        """Every aid applies to cycles."""
-        return wanted if self.pointers == "cycle" else super().curriculum(wanted)
+    def idle_fields(self) -> dict[str, str]:
+        """Only a cycle can be cut."""
+        return {} if self.pointers == "cycle" else {"cut_share": "with task.pointers='function'"}
 
     @cached_property
     def can_be_cut(self) -> bool:
@@ -79,7 +84,7 @@ class PointerChasing(AncestryTask):
         So it is a half step from k - 1 hops to k, which a whole cycle lacks.
         """
         own_key = jax.random.fold_in(key, 2)  # The rest of the example splits it into 0 and 1.
-        is_cut = jax.random.uniform(own_key) < aids.cut_share
+        is_cut = jax.random.uniform(own_key) < aids.get("cut_share", 0.0)
         forms: Sequence[PointerChasing] = self.rungs_so_far or [self]
         for form in forms:
             if not form.can_be_cut:

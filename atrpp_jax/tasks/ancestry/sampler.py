@@ -17,7 +17,6 @@ from atrpp_jax.tasks.ancestry import documents
 from atrpp_jax.tasks.ancestry.documents import Document, Graph, Instance
 from atrpp_jax.tasks.ancestry.rejection import first_accepted
 from atrpp_jax.tasks.base import Task
-from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.tasks.pointers import ancestors, anywhere_on_path, namespace
 
@@ -40,6 +39,13 @@ class Conditions(NamedTuple):
     max_nodes: Any = None
     num_keys: Any = None
     hops: Any = None  # The hop counts at which every active type must be a possible answer.
+
+
+class Hints(NamedTuple):
+    """What makes a document easier while hints last."""
+
+    hint_rate: Any = 0.0
+    referent_first: Any = 0.0
 
 
 class DocumentSampler(Task):
@@ -138,7 +144,7 @@ class DocumentSampler(Task):
         conditions: Conditions,
         hop_chances: Any,
         null_rate: Any,
-        aids: Aids,
+        aids: Hints,
         capacity: int,
         queries: int,
     ) -> Example:
@@ -179,6 +185,6 @@ class DocumentSampler(Task):
     ) -> Example:
         return jax.vmap(
             lambda key: self._example(
-                key, conditions, hop_chances, null_rate, Aids(), capacity, queries
+                key, conditions, hop_chances, null_rate, Hints(), capacity, queries
             )
         )(keys)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -14,13 +13,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from atrpp_jax.errors import InputError, bad_value
-from atrpp_jax.settings import check_distinct, setting
+from atrpp_jax.settings import check_distinct, option
 from atrpp_jax.tasks.ancestry import corruptions, documents, roles, rung_tasks, rungs
 from atrpp_jax.tasks.ancestry.breakdown import ancestry_subsets
 from atrpp_jax.tasks.ancestry.encoding import Encoding
 from atrpp_jax.tasks.ancestry.reading import diagram_of
-from atrpp_jax.tasks.ancestry.sampler import MAX_NODES, Conditions, DocumentSampler
-from atrpp_jax.tasks.curriculum import Aids, CurriculumConfig
+from atrpp_jax.tasks.ancestry.sampler import MAX_NODES, Conditions, DocumentSampler, Hints
+from atrpp_jax.tasks.curriculum import Aids, aid
 from atrpp_jax.tasks.examples import (
     Diagram,
     Example,
@@ -41,15 +40,24 @@ _SHORTCUT_SHOWN_FROM = 0.01  # Above the floor.
 class AncestryTask(DocumentSampler):
     """Documents of records that each name a parent, and queries for an ancestor's type."""
 
-    rung_records: tuple[int, ...] = setting(
-        (),
-        "Climb a ladder: the most records on each rung.",
-        minimum=3,
-        maximum=MAX_NODES,
-        counts_at_default=False,
+    rung_records: tuple[int, ...] = option(
+        (), "Climb a ladder: the most records on each rung.", minimum=3, maximum=MAX_NODES
     )
-    rung_hops: tuple[int, ...] = setting(
-        (), "Climb a ladder: the hops on each rung.", minimum=1, maximum=64, counts_at_default=False
+    rung_hops: tuple[int, ...] = option(
+        (), "Climb a ladder: the hops on each rung.", minimum=1, maximum=64
+    )
+    zero_hop_share: float = aid(
+        0.5,
+        "Training queries that ask for a node's own type.",
+        words="{:.0%} 0-hop queries",
+        maximum=0.95,
+    )
+    referent_first: float = aid(
+        0.9,
+        "While hints last, how much rarer a query is if its ancestor comes first.",
+        words="referent-first queries",
+        maximum=0.99,
+        needs_hints=True,
     )
 
     shifted_splits = ("heldout_bindings", "heldout_structures", "length")
@@ -175,7 +183,7 @@ class AncestryTask(DocumentSampler):
         queries = self.queries if split == "train" else 1
         return self.encoding.length(self.capacity(split), queries)
 
-    def training_example(self, key: PRNGKeyArray, aids: Aids) -> Example:
+    def training_example(self, key: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
         """A document with `queries` queries, of which the aids turn some into 0-hop ones."""
         conditions = self.conditions("train")
         asked: Any = self.hop_chances(self.hops)
@@ -184,13 +192,13 @@ class AncestryTask(DocumentSampler):
             conditions, asked = rung_tasks.draw_rung(self.rungs_so_far, rung_key)
         conditions, null_share = self.eased(conditions, key, aids)
         zero_hops = self.hop_chances((0,))
-        hop_chances = (1 - aids.zero_hop_share) * asked + aids.zero_hop_share * zero_hops
+        share = aids.get("zero_hop_share", 0.0)
+        hop_chances = (1 - share) * asked + share * zero_hops
+        hints = Hints(hint_rate, (hint_rate > 0) * aids.get("referent_first", 0.0))
         capacity = self.capacity("train")
-        return self._example(key, conditions, hop_chances, null_share, aids, capacity, self.queries)
-
-    def curriculum(self, wanted: CurriculumConfig) -> CurriculumConfig:
-        """Every aid applies but the one for cycles."""
-        return dataclasses.replace(wanted, cut_share=0.0)
+        return self._example(
+            key, conditions, hop_chances, null_share, hints, capacity, self.queries
+        )
 
     def eased(
         self, conditions: Conditions, key: PRNGKeyArray, aids: Aids

@@ -143,7 +143,7 @@ class Automata(Task):
         chances = weights[:, None] * self.machine.legal
         return chances / chances.sum(-1, keepdims=True)
 
-    def training_example(self, key: PRNGKeyArray, aids: Aids) -> Example:
+    def training_example(self, key: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
         """A word in which each label is shown with the chance `reveal`."""
         example = self._example(key, self.chances("train"), self.length)
         shown = jax.random.uniform(jax.random.fold_in(key, 9), example.scored.shape) < self.reveal

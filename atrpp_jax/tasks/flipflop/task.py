@@ -95,7 +95,7 @@ class FlipFlop(Task):
         """Every split has rows of one length."""
         return self.length
 
-    def training_example(self, key: PRNGKeyArray, aids: Aids) -> Example:
+    def training_example(self, key: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
         """A row with the training split's chance of an ignore, or one from `mixture`."""
         return self._example(key, self._ignore_chances("train"))
 

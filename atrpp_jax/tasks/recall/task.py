@@ -97,7 +97,7 @@ class Recall(Task):
         """The pairs, EOS, and the queries: several in training, and otherwise one."""
         return 2 * self._pairs(split) + 1 + (self.queries if split == "train" else 1)
 
-    def training_example(self, key: PRNGKeyArray, aids: Aids) -> Example:
+    def training_example(self, key: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
         """A document with `queries` queries."""
         return self._example(key, self.pairs, self.queries)
 

@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Bool, Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value
-from atrpp_jax.settings import LARGEST_SEED, option, setting
+from atrpp_jax.settings import LARGEST_SEED, option
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import Example, PairBatch, Subset, host_random
@@ -47,11 +47,10 @@ class Treecall(Task):
         0, "Draws the rules' probabilities.", minimum=0, maximum=LARGEST_SEED
     )
     queries: int = option(8, "Queries after each training document.", minimum=1, maximum=256)
-    rules: str = setting(
+    rules: str = option(
         "levels",
         "levels: each yield has one parse. The others are Arora et al.'s random grammars.",
         choices=("levels", "arora", "arora_long", "arora_wide"),
-        counts_at_default=False,
     )
 
     corruptions = CORRUPTIONS
@@ -100,7 +99,7 @@ class Treecall(Task):
         """The largest tree, EOS, and the queries: several in training, and otherwise one."""
         return self._size + 1 + (self.queries if split == "train" else 1)
 
-    def training_example(self, key: PRNGKeyArray, aids: Aids) -> Example:
+    def training_example(self, key: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
         """A document with `queries` queries."""
         return self._example(key, self.queries)
 

@@ -22,7 +22,7 @@ from atrpp_jax.tasks.ancestry.documents import Graph
 from atrpp_jax.tasks.ancestry.extended import corruptions, instances, roles, routes
 from atrpp_jax.tasks.ancestry.extended.encoding import Encoding
 from atrpp_jax.tasks.ancestry.extended.instances import Document, Instance
-from atrpp_jax.tasks.ancestry.sampler import TREE_DRAWS, Conditions
+from atrpp_jax.tasks.ancestry.sampler import TREE_DRAWS, Conditions, Hints
 from atrpp_jax.tasks.ancestry.task import SHORTCUT_EXAMPLES
 from atrpp_jax.tasks.config import TaskConfig
 from atrpp_jax.tasks.curriculum import Aids
@@ -45,8 +45,8 @@ _PLAIN_ONLY = {
 
 
 def is_extended(config: TaskConfig) -> bool:
-    """Whether it is ATR++ in one of these forms. A config lacks the fields at their defaults."""
-    return config.name == "atrpp" and any(field in config.options for field in _PLAIN_VALUES)
+    """Whether it is ATR++ in one of these forms."""
+    return any(config.options.get(field, plain) != plain for field, plain in _PLAIN_VALUES.items())
 
 
 class ExtendedAtrpp(Atrpp):
@@ -142,10 +142,10 @@ class ExtendedAtrpp(Atrpp):
         answers_each = examples.scored.shape[-1] // is_hardest.shape[-1]
         return examples.scored & jnp.repeat(is_hardest, answers_each, -1)
 
-    def training_example(self, key: PRNGKeyArray, aids: Aids) -> Example:
+    def training_example(self, key: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
         """While hints last, each part of a compound question is taught its own answer too."""
-        example = super().training_example(key, aids)
-        return self.encoding.encode(example.hidden, example.valid, jnp.asarray(aids.hint_rate) > 0)
+        example = super().training_example(key, hint_rate, aids)
+        return self.encoding.encode(example.hidden, example.valid, jnp.asarray(hint_rate) > 0)
 
     def subsets(self, examples: Example, split: str) -> Iterator[Subset]:
         """By hop count (a compound question's higher one), size, route and kind of answer."""
@@ -211,7 +211,7 @@ class ExtendedAtrpp(Atrpp):
         conditions: Conditions,
         hop_chances: Any,
         null_rate: Any,
-        aids: Aids,
+        aids: Hints,
         capacity: int,
         queries: int,
     ) -> Example:
