@@ -15,7 +15,7 @@ import atrpp_jax
 from atrpp_jax import default_config
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.tasks.pairs import draw_pairs
-from atrpp_jax.tasks.registry import make_task
+from atrpp_jax.tasks.registry import aids_of, make_task
 from atrpp_jax.training.step import training_batch
 
 # For each task's default config: the hash in a trial's name, and a CRC of its first test rows.
@@ -75,7 +75,9 @@ def crc(*arrays):
 def test_training_batches_and_pairs_stay_as_released(name):
     (trial,) = resolve(default_config(name))
     task, config = make_task(trial.task), dataclasses.replace(trial.train, data_seed=0)
-    batch = jax.jit(lambda: training_batch(task, config, 3, 100, np.arange(4)))()
+    batch = jax.jit(
+        lambda: training_batch(task, config, aids_of(trial.task), 3, 100, np.arange(4))
+    )()
     parts = []
     for corruption in task.corruptions:
         pairs = draw_pairs(task, "test", corruption, task.scored_hops[-1], 0, 8)

@@ -118,9 +118,9 @@ def test_a_mixer_of_ones_own_that_no_entry_trains_is_refused():
 
 
 def test_a_label_says_what_a_flag_has_changed():
-    flag = {"train.curriculum.zero_hop_share": 0.25}
+    flag = {"task.zero_hop_share": 0.25}
     labels = [trial.label for trial in variants(curriculum.get_config(), flag)]
-    assert labels[0] == "every aid (train.curriculum.zero_hop_share=0.25)"
+    assert labels[0] == "every aid (task.zero_hop_share=0.25)"
     assert variants(curriculum.get_config(), {"train.steps": 7})[0].label == "every aid"
     named = {"label": "GLA", "model": {"name": "gla"}}
     assert variants(named, {"model.name": "lstm"})[0].label == "GLA (model.name=lstm)"
@@ -143,7 +143,7 @@ def test_a_label_says_what_a_flag_has_changed():
         ({"model.source": "abc"}, "fills this in itself"),
         ({"task.name": "flipflop", "train.curriculum.hint_rate": 0.2}, "nothing on flipflop"),
         ({"task.name": "flipflop", "train.climb": True}, "this task has no rungs"),
-        ({"train.curriculum.cut_share": 0.5}, "nothing on atrpp"),
+        ({"model.name": "pointer_jumping", "task.zero_hop_share": 0.2}, "in a circuit"),
         ({"train.climb_accuracy": 0.5}, "without a ladder"),
         ({"train.token_budget": 10**5, "train.decay_share": 0.5}, "ends training before"),
         ({"signature.pairs": 0, "signature.seed": 1}, "with signature.pairs=0"),

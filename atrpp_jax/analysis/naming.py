@@ -10,7 +10,6 @@ from atrpp_jax import dotted, storage
 from atrpp_jax.analysis.mixer_versions import name_versions, vouched_for
 from atrpp_jax.analysis.stored_trial import Look, StoredTrial
 from atrpp_jax.tasks.config import SOURCE_FIELDS
-from atrpp_jax.tasks.registry import left_out_fields
 
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
@@ -78,7 +77,6 @@ def unused_name(wanted: str, taken: Collection[str]) -> str:
 def make_fields_comparable(trials: Sequence[StoredTrial]) -> None:
     """Changes the trials' `fields`, so that they differ exactly where the trials are unlike."""
     _show_options(trials)
-    _show_left_out_task_fields(trials)
     _tell_mixer_code_apart(trials)
     _hide_task_code_that_agrees(trials)
     _hide_needless_origins(trials)
@@ -96,16 +94,6 @@ def _show_options(trials: Sequence[StoredTrial]) -> None:
                 and name.split(".")[2] in stored.trial.model.pattern
             ):
                 stored.fields.setdefault(name, "default")  # It gained the option after this trial.
-
-
-def _show_left_out_task_fields(trials: Sequence[StoredTrial]) -> None:
-    """A field that one trial of a task sets becomes a field of those that leave it out too."""
-    for group in grouped(trials, lambda stored: stored.trial.task.name).values():
-        set_by_any = {name for stored in group for name in stored.trial.task.options}
-        for stored in group:
-            for name, default in left_out_fields(stored.trial.task).items():
-                if name in set_by_any:
-                    stored.fields[f"task.{name}"] = stored.task_fields[name] = default
 
 
 def _tell_mixer_code_apart(trials: Sequence[StoredTrial]) -> None:

@@ -22,7 +22,6 @@ from atrpp_jax.settings import Values
 from atrpp_jax.storage import DamageError, workdir
 from atrpp_jax.storage.workdir import Row
 from atrpp_jax.tasks.config import Traits
-from atrpp_jax.tasks.registry import SHIPPED_TASKS, traits_of
 from atrpp_jax.training.solved import rungs_passed, scores_of, why_unsolved
 
 
@@ -109,9 +108,7 @@ class StoredTrial:
     @cached_property
     def traits(self) -> Traits:
         """What its task says of how its results are to be shown."""
-        if "traits" in self.record["task"]:
-            return Traits(**Values(self.record["task"]["traits"]))
-        return traits_of(SHIPPED_TASKS[self.trial.task.name])  # Format 1.
+        return Traits(**Values(self.record["task"]["traits"]))
 
     @property
     def is_outside(self) -> bool:

@@ -127,7 +127,7 @@ def curriculum(stored: StoredTrial, with_end: bool = True) -> str:
     """In words, all the help that the trial had in training."""
     train, layers = stored.trial.train, stored.trial.model.layers
     hints_left = stored.record.get("training", {}).get("hint_rate") if with_end else None
-    aids = train.curriculum.in_words(stored.traits.hint_name, layers, hints_left)
+    aids = train.curriculum.in_words(stored.trial.task, stored.traits, layers, hints_left)
     if train.origin and not stored.continues:
         aids.append(f"the weights of trial {train.origin}")
     return ", ".join(aids) or "none"

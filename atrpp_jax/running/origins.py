@@ -16,6 +16,7 @@ from atrpp_jax.models import costs
 from atrpp_jax.models.checks import present_source
 from atrpp_jax.running.resolve.trials import Trial, stored_trial
 from atrpp_jax.storage import workdir
+from atrpp_jax.tasks.registry import aids_of
 
 CONTINUES = "continues "  # `train.origin` is this, and the hash in the earlier trial's name.
 
@@ -100,6 +101,7 @@ def _earlier_recipe(trial: Trial) -> str:
     if workdir.is_trial(named):
         earlier = stored_trial(named, workdir.read_trial(named))
         fixed = [name for name in _differences(trial, earlier) if name.startswith(_SHAPE_THE_STATE)]
+        fixed = [name for name in fixed if name.removeprefix("task.") not in aids_of(trial.task)]
         if fixed:
             remedy = "keep it as it was, or take the weights alone with train.init_from"
             raise _refusal(trial, f"{_difference(trial, earlier, fixed[0])}; {remedy}")

@@ -17,6 +17,7 @@ from atrpp_jax.running.placement import stored_folders
 from atrpp_jax.running.resolve.resolution import UNTRAINED
 from atrpp_jax.running.resolve.trials import Trial, trial_values
 from atrpp_jax.storage import workdir
+from atrpp_jax.tasks.registry import without_aids
 
 _UNKNOWN_SIZES = dict.fromkeys(("parameters", "flops_per_token", "state_size"))
 
@@ -30,7 +31,9 @@ class OutsideTrial:
     def __init__(
         self, root: epath.Path, like: Trial, name: str, label: str, origin: Mapping[str, Any]
     ) -> None:
-        self._like = dataclasses.replace(like, model=ModelConfig(), train=UNTRAINED, match="none")
+        self._like = dataclasses.replace(
+            like, task=without_aids(like.task), model=ModelConfig(), train=UNTRAINED, match="none"
+        )
         self._origin = dict(origin)
         model = ModelConfig(name=name, source=storage.fingerprint(self._origin))
         self.trial = dataclasses.replace(self._like, model=model, seed=0, label=label)

@@ -16,7 +16,6 @@ from atrpp_jax.errors import bad_value
 from atrpp_jax.models import costs
 from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.running.resolve.trials import Trial
-from atrpp_jax.tasks.registry import left_out_fields
 from atrpp_jax.training.config import PlanConfig
 from atrpp_jax.training.engine import Layout
 from atrpp_jax.training.program import Program
@@ -167,9 +166,7 @@ def describe(groups: Sequence[Group], machine: Machine) -> str:
 def list_trials(trials: Sequence[Trial], folders: Sequence[epath.Path]) -> list[str]:
     """Each trial's folder, with the fields that vary in the sweep."""
     defaults = [
-        options_in_force(trial.model)
-        | dotted.flattened(left_out_fields(trial.task), "task.")
-        | dotted.later_fields(trial.train, "train.")
+        options_in_force(trial.model) | dotted.later_fields(trial.train, "train.")
         for trial in trials
     ]
     settings = dotted.filled_in([trial.recipe for trial in trials], defaults)

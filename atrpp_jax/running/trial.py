@@ -25,7 +25,7 @@ from atrpp_jax.running.origins import continued_folder
 from atrpp_jax.running.resolve.trials import Trial, stored_trial, trial_values
 from atrpp_jax.running.unchecked_weights import give_stored_loss
 from atrpp_jax.storage import DamageError, workdir
-from atrpp_jax.tasks.registry import make_task
+from atrpp_jax.tasks.registry import aids_of, make_task
 from atrpp_jax.training.checkpoints import Checkpoints
 from atrpp_jax.training.trainer import Job, Trained
 
@@ -110,6 +110,7 @@ class TrialRun:
         train = self.trial.train
         return Job(
             train,
+            aids_of(self.trial.task),
             self.trial.seed,
             self.folder,
             on_start=self.start,

@@ -16,7 +16,7 @@ _LADDER_FIELDS = ("rung_records", "rung_hops")
 
 @dataclasses.dataclass(frozen=True)
 class TaskConfig:
-    """A task's name and the values of all its fields, which read as attributes. It holds no code."""
+    """A task's name and the values of all its fields, which read as attributes. It has no code."""
 
     name: str
     options: Values

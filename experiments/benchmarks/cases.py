@@ -174,7 +174,7 @@ def _train(setting: Setting, config: ModelConfig, steps: int) -> Figures:
     program, train, run = workloads.training(config, steps)
     task, length = program.task, program.task.sequence_length("train")
     sample = jax.jit(
-        partial(training_batch, task, train, curriculum_step=0, indices=jax.numpy.arange(BATCH))
+        partial(training_batch, task, train, {}, curriculum_step=0, indices=jax.numpy.arange(BATCH))
     )
     flops = costs.flops_per_token(program.model, length) * length * BATCH * steps
     # Ours does less: its last block gives an output at the answer alone.

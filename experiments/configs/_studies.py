@@ -34,6 +34,7 @@ def _large_transformer() -> ConfigDict:
     """A plain one with hints, since the studies vary its mixer, its depth and those aids."""
     config, flagship = default_config(), atrpp.get_config()
     config.update(task=flagship.task, eval=flagship.eval, signature=flagship.signature)
+    config.task.zero_hop_share = 0.5
     config.model.update(layers=8, width=128)
     config.train.update(steps=50_000, batch_size=64, learning_rate=0.005, validate_every=500)
     config.train.curriculum.update(atrpp.SEVERAL_HOPS)

@@ -27,8 +27,9 @@ def get_config() -> ConfigDict:
     config.train.update(steps=7_000, decay_share=0.5, learning_rate=0.007, validate_every=250)
     config.train.update(climb=True, climb_accuracy=0.9, stop_accuracy=0.99)
     # With 0-hop queries, most seeds learn 3 and 4 hops soon after 2.
+    config.task.zero_hop_share = 0.3
     # Early exits keep each hop in an early loop, which leaves the later loops for more hops.
-    config.train.curriculum.update(hint_rate=0, zero_hop_share=0.3, lasting_exit_share=0.6)
+    config.train.curriculum.update(hint_rate=0, lasting_exit_share=0.6)
 
     config.eval.examples = 8192
     config.signature.pairs = 64

@@ -10,12 +10,12 @@ from ml_collections import ConfigDict
 
 from experiments.configs import _studies
 
-_HINTS_ALONE = {"train.curriculum.early_exit_share": 0, "train.curriculum.referent_first": 0}
+_HINTS_ALONE = {"train.curriculum.early_exit_share": 0, "task.referent_first": 0}
 _VARIANTS: _studies.Variants = {
     "every aid": {},
     "hints and 0-hop queries": _HINTS_ALONE,
     "0-hop queries alone": {"train.curriculum.hint_rate": 0},
-    "no aid": {"train.curriculum.hint_rate": 0, "train.curriculum.zero_hop_share": 0},
+    "no aid": {"train.curriculum.hint_rate": 0, "task.zero_hop_share": 0},
 }
 
 

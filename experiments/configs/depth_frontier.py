@@ -19,5 +19,5 @@ def get_config() -> ConfigDict:
     config = _ladders.study("hop", sweep.product([transformer], depths))
     # Under the leaderboard's training, the budget ends before the layers do.
     config.train.token_budget = 10_000_000
-    config.train.curriculum.cut_share = 0.5
+    config.task.cut_share = 0.5
     return config

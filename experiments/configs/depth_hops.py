@@ -25,7 +25,8 @@ def get_config(size: str = "small") -> ConfigDict:
         return config
     config.task.update(hops=(1, 2), min_nodes=12, max_nodes=12, num_keys=16, queries=24)
     config.train.update(steps=5000, batch_size=16, learning_rate=0.01)
-    config.train.curriculum.update(atrpp.SEVERAL_HOPS, zero_hop_share=0.34)
+    config.train.curriculum.update(atrpp.SEVERAL_HOPS)
+    config.task.zero_hop_share = 0.34
     config.signature.pairs = 32
     config.sweep = sweep.values("model.layers", (2, 3, 4, 6))
     return config

@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
     """The config of `atrpp`, with pointer chasing for its task."""
     config = atrpp.get_config()
     config.task = default_config("pointer_chasing").task
-    config.task.update(hops=(1, 2, 3, 4), queries=16)
+    config.task.update(hops=(1, 2, 3, 4), queries=16, zero_hop_share=0.3)
     # On whole cycles alone, k - 1 hops earn no credit for k, and a model seldom finds its fourth.
-    config.train.curriculum.cut_share = 0.5
+    config.task.cut_share = 0.5
     return config

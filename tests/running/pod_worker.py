@@ -11,6 +11,7 @@ from atrpp_jax.running import hosts
 from atrpp_jax.running.plan import Machine, make_plan
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
+from atrpp_jax.tasks.registry import aids_of
 from atrpp_jax.training.engine import Engine, Layout, Stretch, dispatcher
 from atrpp_jax.training.program import Program, hyperparameters_of
 from atrpp_jax.training.step import initial_state
@@ -39,7 +40,11 @@ def train_own_share(address):
     (group,) = [group for group in groups if group.worker == jax.process_index()]
     program = group.program
     stretches = [
-        Stretch(initial_state(program, trial.seed), hyperparameters_of(trial.train, trial.seed), 3)
+        Stretch(
+            initial_state(program, trial.seed),
+            hyperparameters_of(trial.train, trial.seed, aids_of(trial.task)),
+            3,
+        )
         for trial in group.trials
     ]
     states, _ = Engine(program, group.layout).advance(stretches)

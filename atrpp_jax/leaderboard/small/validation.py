@@ -25,7 +25,7 @@ from atrpp_jax.leaderboard.small import scoring
 from atrpp_jax.leaderboard.small.page import page_row
 from atrpp_jax.leaderboard.small.scoring import Entry, Seed
 from atrpp_jax.running.resolve.trials import Trial, parse_trials
-from atrpp_jax.tasks.registry import SHIPPED_TASKS, make_task
+from atrpp_jax.tasks.registry import make_task, traits_of
 from atrpp_jax.training.solved import Score
 
 _PROTOCOL = f"the leaderboard's protocol is {LEADERBOARD['name']}"
@@ -91,7 +91,7 @@ def _check_config(trial: Trial) -> None:
 
 def _fixed_fields(trial: Trial) -> dict[str, Any]:
     """The settings that the protocol fixes. An entry may train as it likes, and add sites."""
-    training_only = SHIPPED_TASKS[LEADERBOARD["task"]["name"]].training_only
+    training_only = traits_of(make_task(trial.task)).training_only
     fields = dotted.flattened(trial.task.evaluated_fields(training_only), "task.")
     fields |= dotted.result_fields(trial.eval, "eval.")
     fields |= dotted.result_fields(trial.signature, "signature.")
@@ -112,7 +112,8 @@ def _check_training(entry: Entry, trial: Trial) -> None:
     if trial.train.origin:
         remedy = "that trial's recipe is not in the entry; train from scratch"
         raise bad_value("train.origin", trial.train.origin, remedy)
-    has_aids = bool(trial.train.curriculum.in_words("hints", trial.model.layers))
+    traits = traits_of(make_task(trial.task))
+    has_aids = bool(trial.train.curriculum.in_words(trial.task, traits, trial.model.layers))
     declares_aids = entry["curriculum"] != "none"
     if has_aids != declares_aids:
         remedy = "it disagrees with the config; declare it as it was"

@@ -18,7 +18,8 @@ from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.layers import training_streams
 from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.settings import Values
-from atrpp_jax.tasks.registry import make_task
+from atrpp_jax.tasks.curriculum import aids_in
+from atrpp_jax.tasks.registry import class_of, make_task
 
 # Tracing a model takes some tenths of a second, so a very large sweep is checked only in part.
 MOST_MODELS_TRACED = 64
@@ -31,6 +32,9 @@ def switched_off(trial: Trial) -> dict[str, str]:
     """Each field that cannot act, with the cause."""
     of_curriculum = trial.train.curriculum.idle_fields(trial.model.layers)
     idle = dotted.flattened(of_curriculum, "train.curriculum.")
+    if not trial.train.curriculum.hint_rate:
+        aids = aids_in(class_of(trial.task))
+        idle |= {f"task.{aid.field}": "without hints" for aid in aids if aid.needs_hints}
     if trial.train.sharpening.kind == "none":
         for name in ("coefficient", "start_share", "ramp_share"):
             idle[f"train.sharpening.{name}"] = "with train.sharpening.kind='none'"

@@ -154,6 +154,8 @@ def _why_ignored(variant: Variant, path: str) -> str:
         return _why_model_ignores(trial, path, was_reset)
     if path.startswith("train.curriculum.") and was_reset:
         return "with stored data" if trial.train.data_dir else f"on {trial.task.name}"
+    if group == "task" and was_reset and (trial.is_circuit or trial.train.data_dir):  # An aid.
+        return "in a circuit, which is not trained" if trial.is_circuit else "with stored data"
     if path == "train.decay_share" and _ends_before_decay(trial):
         return "since train.token_budget ends training before that share of train.steps"
     if group == "signature" and not trial.signature.pairs:

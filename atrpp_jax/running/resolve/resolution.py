@@ -32,9 +32,9 @@ from atrpp_jax.running.resolve.trials import Trial, parse_trials
 from atrpp_jax.settings import parse
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.config import TaskConfig
-from atrpp_jax.tasks.curriculum import HOW_TO_TURN_OFF, NO_CURRICULUM
+from atrpp_jax.tasks.curriculum import NO_CURRICULUM
 from atrpp_jax.tasks.examples import MAX_SEQUENCE_LENGTH
-from atrpp_jax.tasks.registry import is_shipped_task, make_task, parse_task
+from atrpp_jax.tasks.registry import aids_of, is_shipped_task, make_task, without_aids
 from atrpp_jax.training.config import TrainConfig
 
 MAX_TRIALS = 100_000
@@ -119,15 +119,15 @@ def _parsed_variants(values: Mapping[str, Any], entries: Sequence[Any]) -> list[
 def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
     """Checks a trial, fills in what is derived, and resets what cannot affect it."""
     trial = _with_rungs(trial)
-    if trial.train.data_dir:  # Its documents are the stored ones.
-        trial = dotted.replaced(trial, {"train.curriculum.cut_share": 0.0})
+    trial = dataclasses.replace(trial, task=_with_acting_aids(trial))
     task = make_task(trial.task)
     _check_length(task)
     if trial.is_circuit:
         circuit = settled_circuit(trial.model)
         trial = dataclasses.replace(trial, model=circuit, train=UNTRAINED, match="none")
     else:
-        train = dataclasses.replace(trial.train, curriculum=task.curriculum(trial.train.curriculum))
+        curriculum = trial.train.curriculum if task.has_aids else NO_CURRICULUM
+        train = dataclasses.replace(trial.train, curriculum=curriculum)
         trial = dataclasses.replace(trial, model=_sized(trial, base), train=train)
 
     model = trial.assembly.model
@@ -195,6 +195,14 @@ def _with_placed_canon(task: TaskConfig, model: ModelConfig) -> ModelConfig:
     return dataclasses.replace(model, canon="".join(placed))
 
 
+def _with_acting_aids(trial: Trial) -> TaskConfig:
+    """The task, with 0 for each aid that cannot act, so that no table declares it."""
+    if trial.is_circuit or trial.train.data_dir:
+        return without_aids(trial.task)
+    idle = aids_of(trial.task).keys() & make_task(trial.task).idle_fields()
+    return trial.task.updated(dict.fromkeys(idle, 0.0))
+
+
 def _with_rungs(trial: Trial) -> Trial:
     """Writes `train.climb` out as the task's rungs. It stays set where there can be none."""
     if not trial.train.climb or trial.train.data_dir:
@@ -203,7 +211,7 @@ def _with_rungs(trial: Trial) -> Trial:
     if not task.ladder:
         if not (rungs := task.rungs_up_to_itself()):
             return trial
-        trial = dataclasses.replace(trial, task=parse_task({**trial.task.as_dict(), **rungs}))
+        trial = dataclasses.replace(trial, task=task_code.versioned(trial.task.updated(rungs)))
     return dotted.replaced(trial, {"train.climb": False})
 
 
@@ -213,8 +221,8 @@ def _data_set(trial: Trial) -> str:
     if trial.assembly.task.ladder:
         remedy = "stored data has no rungs, and this task climbs a ladder; leave this empty"
         raise bad_value("train.data_dir", trial.train.data_dir, remedy)
-    if trial.train.curriculum.changes_examples:
-        remedy = f"stored data has no curriculum; {HOW_TO_TURN_OFF}"
+    if trial.train.curriculum.hint_rate:
+        remedy = "stored data has no curriculum; set train.curriculum.hint_rate to 0"
         raise bad_value("train.data_dir", trial.train.data_dir, remedy)
     if trial.train.repeat_every:
         remedy = "stored data repeats when its rows run out; leave this or train.data_dir unset"
