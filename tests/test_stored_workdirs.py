@@ -81,9 +81,8 @@ def test_the_same_config_is_another_experiment_and_the_refusal_says_how_to_go_on
     trials = resolve(registered(CHAINED))
     with pytest.raises(InputError, match="another experiment") as refusal:
         place(trials, storage.absolute(STORED / CHAINED))
-    assert all(
-        f"--config.{name}={value}" in str(refusal.value) for name, value in AS_IT_WAS.items()
-    )
+    for name, value in AS_IT_WAS.items():
+        assert f"--config.{name}={value}" in str(refusal.value)
 
 
 def test_trials_are_found_by_their_settings_with_those_that_they_start_from():

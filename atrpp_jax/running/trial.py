@@ -22,7 +22,7 @@ from atrpp_jax.running.origins import continued_folder
 from atrpp_jax.running.resolve.trials import Trial, stored_trial, trial_values
 from atrpp_jax.running.stored_loss import give_stored_loss
 from atrpp_jax.storage import DamageError, workdir
-from atrpp_jax.tasks.registry import make_task
+from atrpp_jax.tasks.registry import aids_of, make_task
 from atrpp_jax.training.checkpoints import Checkpoints
 from atrpp_jax.training.trainer import Job, Trained
 
@@ -106,6 +106,7 @@ class TrialRun:
         train = self.trial.train
         return Job(
             train,
+            aids_of(self.trial.task),
             self.trial.seed,
             self.folder,
             on_start=self.start,
