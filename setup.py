@@ -30,6 +30,7 @@ setup(
     # The lower bounds admit the versions in tests/colab, so that Colab needs no upgrade.
     install_requires=[
         "absl-py>=1.4",
+        "beautifulsoup4>=4.13.5",  # It decodes users' text files.
         "einops>=0.8",
         "etils[epath]>=1.13",
         "flax>=0.11.2",

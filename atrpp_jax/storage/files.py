@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import stat
 import uuid
@@ -19,6 +18,7 @@ Answer = TypeVar("Answer")
 
 MAX_USERS_FILE_BYTES = 2**28
 _REQUESTS_AT_ONCE = 32
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]  # The last fits any bytes, so none is guessed.
 
 
 class _Status(NamedTuple):
@@ -106,7 +106,12 @@ def write_text(path: epath.Path, text: str) -> None:
 
 
 def read_users_text(field: str, path: str) -> str:
-    """The text of a file that the setting `field` names: UTF-8, or UTF-16 with byte order mark."""
+    """The text of a file that the setting `field` names, as Excel, an editor or a shell saved it.
+
+    It is in the encoding that its byte order mark names, or the first of `_ENCODINGS` that fits.
+    """
+    from bs4 import UnicodeDammit  # Slow to import.
+
     file = absolute(path)
     status = _status(file)
     if status is None or status.is_directory:
@@ -114,9 +119,11 @@ def read_users_text(field: str, path: str) -> str:
     if status.length > MAX_USERS_FILE_BYTES:
         remedy = f"it is past the limit of {MAX_USERS_FILE_BYTES >> 20} MB; give a part of it"
         raise bad_value(field, path, remedy)
-    data = read_bytes(file)
-    is_utf16 = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    text = UnicodeDammit(read_bytes(file), user_encodings=_ENCODINGS).unicode_markup
+    if text is None or "\0" in text:
+        problem = "it is a workbook, an archive or damaged UTF-16; save it as UTF-8 text or CSV"
+        raise bad_value(field, path, problem)
+    return text
 
 
 def remove_file(path: epath.Path) -> None:
