@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.util
 import platform
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,11 @@ def _peers() -> Any:
     if not all(map(importlib.util.find_spec, _PEERS)):
         say("note: the peers are not installed, so their ratios are null; install '.[peers]'")
         return None
-    from experiments.benchmarks import peers
+    if not (workloads.CLONE / "benchmarks/peers.py").is_file():
+        say("note: only a clone has the peers, so their ratios are null; install one with pip -e")
+        return None
+    sys.path.insert(0, str(workloads.CLONE))
+    from benchmarks import peers
 
     peers.torch.set_num_threads(devices.cpu_cores())
     return peers

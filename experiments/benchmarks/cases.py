@@ -213,10 +213,11 @@ def _training_memory(setting: Setting, workload: str) -> Figures:
             f"from {peers.trainer.__module__} import *; sizes = {sizes!r}; "
             f"trainer(recurrent_blocks(sizes, {peers.CHUNK_SIZES[0]}), sizes, 4)()"
         )
-    works = {
-        name: Work(partial(subprocess.check_call, [sys.executable, "-c", script]), warm_up=False)
-        for name, script in scripts.items()
-    }
+
+    def run(script: str) -> None:
+        subprocess.check_call([sys.executable, "-c", script], cwd=workloads.CLONE)
+
+    works = {name: Work(partial(run, script), warm_up=False) for name, script in scripts.items()}
     return {"process_mb": {name: row["peak_memory_mb"] for name, row in race(works, 1).items()}}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +28,7 @@ from atrpp_jax.training.engine import Engine, Layout, Stretch
 from atrpp_jax.training.program import Program, hyperparameters_of
 from atrpp_jax.training.step import initial_state
 
+CLONE = Path(__file__).parents[2]  # It holds `benchmarks/`, which is never installed.
 BATCH = 32
 # 32 records and one query are 99 tokens.
 TASK = parse_task({"max_nodes": 32, "min_nodes": 32, "num_keys": 64, "queries": 1})

@@ -1,9 +1,12 @@
+import dataclasses
 import json
 
+import jax
 import pytest
 
+from experiments import benchmark
+from experiments.benchmarks import cases, timing, workloads
 from experiments.benchmarks.timing import Work, race, speed_up
-from tests.commands import run
 
 
 def test_rivals_take_turns_after_their_warm_up():
@@ -18,14 +21,17 @@ def test_rivals_take_turns_after_their_warm_up():
 
 
 @pytest.mark.slow
-def test_the_benchmark_writes_its_figures_with_or_without_the_peers(tmp_path):
-    run(
-        "experiments.benchmark",
-        f"--output={tmp_path}/out.json",
-        "--only=patch_warm",
-        "--repeats=1",
-        env={"XLA_FLAGS": ""},
-    )
+def test_without_the_peers_it_writes_our_times_and_null_ratios(tmp_path, monkeypatch, capsys):
+    tiny = dataclasses.replace(workloads.TRANSFORMER, layers=1, width=8, heads=1)
+    monkeypatch.setattr(cases, "TRANSFORMER", tiny)
+    monkeypatch.setattr(cases, "BATCH", 1)
+    monkeypatch.setattr(timing, "matmul_peak", lambda: 1e9)
+    monkeypatch.setattr(benchmark, "_PEERS", ())  # As if their libraries were installed,
+    monkeypatch.setattr(workloads, "CLONE", tmp_path)  # and the package came from a wheel.
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    arguments = [f"--output={tmp_path}/out.json", "--only=patch_warm", "--repeats=1"]
+    assert benchmark.main(benchmark.parser().parse_args(arguments)) == 0
+    assert "only a clone has the peers" in capsys.readouterr().err
     figures = json.loads((tmp_path / "out.json").read_text())
-    assert figures["ratios"].keys() == {"patch_warm", "patch_tuned_peer"}
+    assert figures["ratios"] == {"patch_warm": None, "patch_tuned_peer": None}
     assert figures["cases"]["patch_warm"]["times"]["ours"]["median_seconds"] > 0

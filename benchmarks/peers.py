@@ -18,7 +18,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from atrpp_jax.interventions.pairs import Pairs
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.config import ModelConfig
-from experiments.benchmarks.torch_training import EPSILON, Sizes, recurrent_blocks, trainer
+from benchmarks.torch_training import EPSILON, Sizes, recurrent_blocks, trainer
 
 CHUNK_SIZES = (33, 20, 50, 99)  # Each covers 99 tokens with little or no padding.
 _ROWS_PER_CALL = 33  # For the tuned patcher. Neither 11 nor 99 is quicker.
