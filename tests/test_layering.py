@@ -1,9 +1,8 @@
+"""What belongs where. `lint-imports` checks the direction of imports."""
+
 import ast
-import graphlib
 import re
 from pathlib import Path
-
-import pytest
 
 from atrpp_jax.circuits.registry import CIRCUITS
 from atrpp_jax.models.registry import CIRCUIT_NAMES
@@ -18,53 +17,6 @@ MODULES = {
     for package in ("atrpp_jax", "experiments", "launch")
     for path in (ROOT / package).rglob("*.py")
 }
-FOR_ALL = ("errors", "progress", "devices", "storage", "settings", "dotted")
-MAY_IMPORT = {
-    "storage": (),
-    "tasks": (),
-    "models": (),
-    "circuits": ("tasks", "models"),
-    "datasets": ("tasks",),
-    "training": ("tasks", "models"),
-    "interventions": ("tasks", "models", "training.solved"),
-    "pretrained": ("tasks", "interventions"),
-}
-
-
-def imports(module):
-    """Those of the project's modules that it names anywhere, even in a function or for types."""
-    found = set()
-    for node in ast.walk(MODULES[module]):
-        if isinstance(node, ast.ImportFrom):
-            for name in node.names:
-                inner = f"{node.module}.{name.name}"
-                found.add(inner if inner in MODULES else node.module)
-    return found & MODULES.keys() - {"atrpp_jax"}  # That one imports nothing until it is used.
-
-
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_point_one_way(package):
-    allowed = tuple(f"atrpp_jax.{name}" for name in (package, *FOR_ALL, *MAY_IMPORT[package]))
-    members = [module for module in MODULES if module.startswith(f"atrpp_jax.{package}")]
-    wrong = [(a, b) for a in members for b in imports(a) if not b.startswith(allowed)]
-    assert members and not wrong
-
-
-def test_no_module_is_part_of_an_import_cycle():
-    order = list(
-        graphlib.TopologicalSorter({name: imports(name) for name in MODULES}).static_order()
-    )
-    assert order.index("atrpp_jax.tasks.base") < order.index("atrpp_jax.tasks.registry")
-
-
-@pytest.mark.parametrize("module", ["training.evaluation", "interventions.signature.measurement"])
-def test_evaluation_and_measurement_know_no_model(module):
-    reached, waiting = set(), [f"atrpp_jax.{module}"]
-    while waiting:
-        reached.add(current := waiting.pop())
-        waiting += imports(current) - reached
-    assert "atrpp_jax.tasks.base" in reached
-    assert not [name for name in reached if name.startswith("atrpp_jax.models")]
 
 
 def test_only_the_tasks_and_what_is_built_for_them_name_a_task_a_split_or_a_corruption():
