@@ -81,5 +81,4 @@ def bucket(monkeypatch):
         monkeypatch.setattr(ObjectStore, name, value, raising=False)
     monkeypatch.setattr(buckets, "client", ObjectStore)
     monkeypatch.setattr(fsspec, "filesystem", None)  # Nothing may reach a real store.
-    monkeypatch.setattr(buckets, "RETRY_SECONDS", (0, 0))
     return ObjectStore

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -18,7 +17,6 @@ from atrpp_jax.errors import InputError, bad_value
 
 Answer = TypeVar("Answer")
 
-RETRY_SECONDS = (0.2, 1.0, 2.0, 5.0)  # The pauses between tries. gcsfs adds some of its own.
 _UPLOAD_TRIES = 5
 
 _LOG_IN = (
@@ -80,10 +78,16 @@ def write(path: epath.Path, data: bytes) -> None:
             file.write(data)
 
     # An upload whose answer was cut off has ended, and is then "not found", as a bucket can be.
+    # gcsfs repeats requests within an upload, but never starts a new one.
     for _ in range(_UPLOAD_TRIES):
         with contextlib.suppress(FileNotFoundError):
             return _request(path, upload)
-    raise bad_value("path", str(path), "there is no such bucket; check its name")
+    bucket = os.fspath(path).removeprefix("gs://").partition("/")[0]
+    try:
+        status(epath.Path(f"gs://{bucket}"))
+    except FileNotFoundError:
+        raise bad_value("path", str(path), "there is no such bucket; check its name") from None
+    raise OutageError(f"the storage failed at {path} (it lost {_UPLOAD_TRIES} uploads in a row)")
 
 
 def remove(path: epath.Path) -> None:
@@ -99,23 +103,20 @@ def remove_folder(folder: epath.Path) -> None:
 
 
 def _request(path: epath.Path, call: Callable[[str], Answer]) -> Answer:
-    """Asks again after a passing error, and raises an OutageError if it persists.
+    """Raises a FileNotFoundError only if the bucket says so, and any other failure as one line.
 
-    gcsfs has error classes of its own, for 429 and 503 among others.
+    gcsfs has by then tried six times, over half a minute, after a lost connection or the statuses
+    408, 429 and 500 to 504. Most of its errors are no OSError.
     """
-    pauses = list(RETRY_SECONDS)
-    while True:
-        try:
-            return call(os.fspath(path))
-        except FileNotFoundError:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-            if getattr(error, "code", None) == 401 or str(error).startswith("Forbidden"):
-                raise _refusal(path, cause) from error
-            if not pauses:
-                raise OutageError(f"the storage failed at {path} ({cause})") from error
-        time.sleep(pauses.pop(0))
+    try:
+        return call(os.fspath(path))
+    except FileNotFoundError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        if getattr(error, "code", None) == 401 or str(error).startswith("Forbidden"):
+            raise _refusal(path, cause) from error
+        raise OutageError(f"the storage failed at {path} ({cause})") from error
 
 
 def _refusal(path: epath.Path, cause: str) -> AccessError:

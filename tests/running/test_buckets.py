@@ -1,8 +1,10 @@
 """The real client, against an emulator of Google Cloud Storage."""
 
+import asyncio
 import itertools
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +17,16 @@ from tests.running import emulated_bucket
 
 WORKDIR = f"gs://{emulated_bucket.NAME}/a run"
 FAULTS = (429, 503, "cut before", "cut after", "cut midway")
+IMPATIENT_CONFIG = """
+import asyncio
+from types import SimpleNamespace
+
+from gcsfs import retry
+
+from experiments.configs.flipflop import get_config
+
+retry.asyncio = SimpleNamespace(sleep=lambda _: asyncio.sleep(0))
+"""
 
 
 @pytest.fixture
@@ -30,11 +42,8 @@ def proxy(tmp_path, monkeypatch):
 
 @pytest.fixture
 def impatient(proxy, monkeypatch):
-    """The client asks once, so that our own retries are what is tested, and none of them waits."""
-    from gcsfs import retry
-
-    monkeypatch.setattr(retry, "is_retriable", lambda error: False)
-    monkeypatch.setattr(buckets, "RETRY_SECONDS", (0,) * len(buckets.RETRY_SECONDS))
+    """The client does not wait between its tries."""
+    monkeypatch.setattr("gcsfs.retry.asyncio", SimpleNamespace(sleep=lambda _: asyncio.sleep(0)))
     return proxy
 
 
@@ -101,7 +110,9 @@ def test_results_and_their_archive_load_from_a_bucket(proxy, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_is_killed_and_resumes_through_faults_with_nothing_lost(proxy, tmp_path):
-    flags = [*FLIPFLOP, "--config.train.steps=100", "--config.train.validate_every=10"]
+    (tmp_path / "impatient.py").write_text(IMPATIENT_CONFIG)
+    flags = [f"--config={tmp_path}/impatient.py", *FLIPFLOP[1:]]
+    flags += ["--config.train.steps=100", "--config.train.validate_every=10"]
     command = ["experiments.run", *flags, f"--workdir={WORKDIR}"]
     run("experiments.run", *flags, f"--workdir={tmp_path}/disk", devices=1)
 

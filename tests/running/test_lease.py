@@ -58,7 +58,7 @@ def test_a_holder_learns_that_its_lease_was_taken(workdir):
 
 @pytest.mark.parametrize("request_kind", ["info", "wb"])
 def test_the_renewer_outlasts_an_outage(workdir, bucket, monkeypatch, request_kind):
-    refusals = iter(range(12))  # More than one request's retries.
+    refusals = iter(range(4))
     with lease(storage.absolute("gs://bucket/run"), "a", 0) as lost:
         monkeypatch.setattr(
             bucket,
