@@ -5,12 +5,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-# Tests run small arrays a few times each, so compiling fast matters more than running fast.
+from tests import xla_flags
+
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it lacks.
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = xla_flags.for_jaxlib(importlib.metadata.version("jaxlib"))
 os.environ["NO_GCE_CHECK"] = "true"  # TFDS must not look for a cloud around it.
 # Commands under test share a cache of compiled programs, and leave the user's own alone.
 _CACHE = tempfile.TemporaryDirectory()

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -16,24 +14,22 @@ def examples(page):
 
 
 def run_python(code, folder):
-    done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    (folder / "example.py").write_text(code)
+    return run("example", cwd=folder).stdout
 
 
 @pytest.mark.slow
 def test_the_mixer_in_the_docs_gets_a_signature_and_an_edit_never_reuses_it(tmp_path):
     code = examples("extending.md")[0]
     (tmp_path / "my_config.py").write_text(code)
-    run("experiments.run", "--config=my_config.py", cwd=tmp_path)
+    command = ["experiments.run", "--config=my_config.py", "--config.signature.pairs=8"]
+    command += ["--config.eval.examples=256", "--config.eval.sparse_examples=256"]
+    run(*command, cwd=tmp_path)
     (row,) = results(tmp_path / "runs/my_config", "signatures.csv")
     assert row["model"] == "gated_average" and float(row["edited_score"]) > 0.9
     assert results(tmp_path / "runs/my_config")[2]["solved"] == "True"
     (tmp_path / "my_config.py").write_text(code.replace("(1 - keep) *", "(2 - keep) *"))
-    assert (
-        "model.source"
-        in run("experiments.run", "--config=my_config.py", cwd=tmp_path, code=2).stderr
-    )
+    assert "model.source" in run(*command, cwd=tmp_path, code=2).stderr
 
 
 @pytest.mark.slow
@@ -61,13 +57,11 @@ def test_the_docs_take_a_trained_model_apart(tmp_path):
 def test_the_task_in_the_docs_is_learned_and_its_optional_parts_give_a_signature(tmp_path):
     first, fuller = examples("own_task.md")
     (tmp_path / "copying.py").write_text(first)
-    assert (
-        "The floor is measured"
-        in run("atrpp_jax", "run", "--config=copying.py", cwd=tmp_path).stdout
-    )
+    command = ["atrpp_jax", "run", "--config.eval.examples=256"]
+    assert "The floor is measured" in run(*command, "--config=copying.py", cwd=tmp_path).stdout
     assert results(tmp_path / "runs/copying")[2]["solved"] == "True"
     (tmp_path / "fuller.py").write_text(f"{first}\n{fuller}")
-    run("atrpp_jax", "run", "--config=fuller.py", "--config.signature.pairs=16", cwd=tmp_path)
+    run(*command, "--config=fuller.py", "--config.signature.pairs=16", cwd=tmp_path)
     (row,) = results(tmp_path / "runs/fuller", "signatures.csv")
     assert "shift_long" in row and row["query_score"]
 

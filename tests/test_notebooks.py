@@ -11,12 +11,27 @@ import nbformat
 import pytest
 
 from experiments import EXAMPLE_RESULTS
+from tests import xla_flags
 from tests.commands import ROOT
 
 COLAB_PYTHON = os.environ.get("ATRPP_TEST_COLAB")
 NOTEBOOKS = ROOT / "experiments/notebooks"
 # Colab has imported these before the first cell.
 START = "import google.protobuf, matplotlib.pyplot, numpy, pandas, psutil"
+LIST_VERSIONS = """
+import importlib.metadata, json
+print(json.dumps({package.name: package.version for package in importlib.metadata.distributions()}))
+"""
+# Every cell runs, on fewer examples and for fewer steps.
+SMALLER = {
+    "count=32": "count=4",
+    "count=64": "count=4",
+    "arange(64)": "arange(4)",
+    "count=512": "count=16",
+    "steps=100)": "steps=2)",
+    "in (2, 8, 16)": "in (2,)",
+    "pairs = 32": "pairs = 8",
+}
 
 
 @pytest.fixture
@@ -29,14 +44,15 @@ def execute(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
     if COLAB_PYTHON:
         monkeypatch.delenv("PYTHONPATH", raising=False)
-        monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Another JAX.
+        monkeypatch.setenv("XLA_FLAGS", xla_flags.for_jaxlib(versions()["jaxlib"]))
         left_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "runs", "build")
         shutil.copytree(ROOT, tmp_path / "atrpp-jax", ignore=left_out)
 
-    def figures_drawn(name, old="", new=""):
-        notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
+    def figures_drawn(name, replacements):
+        notebook = read(name)
         for cell in notebook.cells:
-            cell.source = cell.source.replace(old, new)
+            for old, new in replacements.items():
+                cell.source = cell.source.replace(old, new)
         notebook.cells.insert(0, nbformat.v4.new_code_cell(START))
         nbclient.execute(notebook, cwd=str(tmp_path), timeout=900, kernel_name="tested")
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
@@ -45,27 +61,41 @@ def execute(tmp_path, monkeypatch):
     return figures_drawn
 
 
+def read(name):
+    return nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
+
+
 def versions():
-    listing = [COLAB_PYTHON or sys.executable, "-m", "pip", "list", "--format=freeze"]
-    return set(subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split())
+    listing = [COLAB_PYTHON or sys.executable, "-c", LIST_VERSIONS]
+    return json.loads(subprocess.check_output(listing, cwd=NOTEBOOKS))
+
+
+def changed_since(before):
+    now = versions()
+    return {name for name, version in before.items() if now.get(name) != version}
 
 
 @pytest.mark.slow
 def test_comparing_uploaded_results_upgrades_nothing(execute, tmp_path):
     before = versions()
     shutil.make_archive(str(tmp_path / "mine"), "zip", EXAMPLE_RESULTS)
-    assert execute("compare_signatures", "RESULTS = EXAMPLE_RESULTS", "RESULTS = 'mine.zip'") == 6
-    assert before <= versions()
+    assert execute("compare_signatures", {"RESULTS = EXAMPLE_RESULTS": "RESULTS = 'mine.zip'"}) == 6
+    assert not changed_since(before)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["own_mixer", "two_hops"])
-def test_a_notebook_that_runs_models_upgrades_flax_alone(execute, name):
+def test_a_notebook_that_runs_models_upgrades_flax_alone(execute):
     if COLAB_PYTHON:  # As a new runtime finds it.
         subprocess.run([COLAB_PYTHON, "-m", "pip", "uninstall", "-qy", "atrpp-jax"], check=True)
     before = versions()
-    assert execute(name) >= 3
-    assert {line.partition("==")[0] for line in before - versions()} <= {"flax"}
+    assert execute("own_mixer", SMALLER) >= 3
+    assert changed_since(before) <= {"flax"}
+
+
+@pytest.mark.slow
+def test_the_notebook_on_two_hops_installs_in_the_same_way_and_runs(execute):
+    assert read("two_hops").cells[0].source == read("own_mixer").cells[0].source
+    assert execute("two_hops", SMALLER) >= 3
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)

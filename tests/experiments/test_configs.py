@@ -37,7 +37,6 @@ def test_the_certificates_come_out_as_documented(tmp_path):
         "--config.task.max_nodes=8",
         "--config.eval.examples=128",
         f"--workdir={tmp_path}",
-        env={"XLA_FLAGS": ""},
     )
     columns = ("model", "errors", "mechanism", "binding", "store")
     assert {tuple(map(row.get, columns)) for row in results(tmp_path)} == {

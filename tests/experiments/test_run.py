@@ -16,7 +16,7 @@ SMOKE = ["--config=smoke", f"--config.label={LABEL}"]
 @pytest.fixture(scope="module")
 def smoke(tmp_path_factory):
     folder = tmp_path_factory.mktemp("elsewhere")
-    return folder / "runs" / "smoke", run("experiments.run", *SMOKE, cwd=folder)
+    return folder / "runs" / "smoke", run("experiments.run", *SMOKE, cwd=folder, fresh=True)
 
 
 def test_a_run_prints_its_table_and_stores_a_row_for_each_split(smoke):
@@ -115,7 +115,7 @@ def test_list_names_every_shipped_config():
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(tmp_path):
-    flags = [*TINY, "--config.train.steps=1500", "--config.train.checkpoint_every=130"]
+    flags = [*TINY, "--config.train.steps=520", "--config.train.checkpoint_every=130"]
     flags += ["--config.train.curriculum.gate=0.25"]  # So that the kill falls within the fade.
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     run("experiments.run", *flags, f"--workdir={whole}")

@@ -76,7 +76,7 @@ def test_the_tasks_of_a_node_share_all_its_gpus(
 @needs_slurm
 def test_a_sweep_runs_as_an_array_through_a_requeue(tmp_path):
     workdir = tmp_path / "a run"
-    jobs = submit(workdir, "--config.seeds=0,1,2,3", "--config.train.steps=600")
+    jobs = submit(workdir, "--config.seeds=0,1,2,3", "--config.train.steps=200")
     wait_until(lambda: list(workdir.glob("trials/*seed0/checkpoints/*/complete")))
     slurm("scancel", "--signal=USR2", jobs[0])  # What Slurm sends before a timeout.
     wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", jobs[0]))

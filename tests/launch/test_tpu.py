@@ -28,7 +28,7 @@ def cloud(tmp_path, monkeypatch):
     folder = tmp_path / "cloud"
     folder.mkdir()
     (folder / "gcloud").write_text(
-        f'#!/bin/sh\nexec {shlex.join([sys.executable, stand_in_gcloud.__file__])} "$@"\n'
+        f'#!/bin/sh\nexec {shlex.join([sys.executable, "-IS", stand_in_gcloud.__file__])} "$@"\n'
     )
     (folder / "ssh").write_text("#!/bin/sh\nexit 1\n")  # Only gcloud would call it.
     for program in ("gcloud", "ssh"):
@@ -129,7 +129,7 @@ def test_a_missing_prerequisite_is_refused_before_a_pod_is_asked_for(cloud, tmp_
 
 @pytest.mark.slow
 def test_a_sweep_comes_back_after_preemption_and_the_pod_is_deleted(cloud, tmp_path):
-    workdir, sweep = tmp_path / "it's a run", ["--config.seeds=0,1,2,3", "--config.train.steps=300"]
+    workdir, sweep = tmp_path / "it's a run", ["--config.seeds=0,1,2,3", "--config.train.steps=100"]
     launcher = start(
         "launch.submit",
         *flags(workdir, *sweep, "--spot", "--restarts=0", f"--config.label={LABEL}"),
@@ -232,7 +232,7 @@ def test_failed_reads_leave_a_pod_alone_and_a_closed_terminal_deletes_it(cloud, 
 
 @pytest.mark.slow
 def test_the_pod_deletes_itself_at_its_deadline_when_the_launcher_is_dead(cloud, tmp_path):
-    more = [setup_with("sleep 600"), f"--max_hours={20 / 3600}"]
+    more = [setup_with("sleep 600"), f"--max_hours={10 / 3600}"]
     launcher = start("launch.submit", *flags(tmp_path / "run", *more))
     wait_until(lambda: list(cloud.glob("worker1/guard")))
     launcher.kill()

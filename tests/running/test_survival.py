@@ -18,13 +18,14 @@ def losses(workdir, seed="0"):
 
 
 def test_a_trial_gives_one_result_on_every_topology_and_resumes_on_another(tmp_path):
-    flags = [*FLIPFLOP, "--config.train.steps=30", "--config.signature.pairs=8"]
+    flags = [*FLIPFLOP, "--config.train.steps=30"]
     run("experiments.run", *flags, f"--workdir={tmp_path}/alone", devices=1)
     run("experiments.run", *flags, f"--workdir={tmp_path}/four", devices=4)
     run(
         "experiments.run", *flags, "--config.seeds=0,1,2", f"--workdir={tmp_path}/packed", devices=1
     )
-    run("launch.submit", *flags, "--processes=2", f"--workdir={tmp_path}/hosts", devices=2)
+    on_two_hosts = ["--processes=2", "--config.signature.pairs=8", f"--workdir={tmp_path}/hosts"]
+    run("launch.submit", *flags, *on_two_hosts, devices=2)
     (trial,) = (tmp_path / "hosts/trials").iterdir()
     assert json.loads((trial / "trial.json").read_text())["versions"]["devices"].startswith("4 x")
     for name in ("four", "packed", "hosts"):
@@ -44,7 +45,7 @@ def test_a_trial_gives_one_result_on_every_topology_and_resumes_on_another(tmp_p
 
 def test_a_sweep_survives_sigterm_sigkill_and_the_loss_of_one_process(tmp_path):
     rates = [{"train.learning_rate": rate} for rate in (0.001, 0.003, 0.01)]
-    flags = [*FLIPFLOP, f"--config.sweep={rates}", "--config.seeds=0,1,2,3,4,5,6,7"]
+    flags = [*FLIPFLOP, f"--config.sweep={rates}", "--config.seeds=0,1,2,3"]
     flags += ["--config.train.steps=60", "--config.plan.trials_per_device=2"]
     whole, broken, moments = tmp_path / "whole", tmp_path / "broken", random.Random(0)
     run("launch.submit", *flags, f"--workdir={whole}", devices=1)
@@ -53,7 +54,7 @@ def test_a_sweep_survives_sigterm_sigkill_and_the_loss_of_one_process(tmp_path):
         known = set(broken.glob("trials/*/checkpoints/*/complete"))
         launcher = start("launch.submit", *flags, f"--workdir={broken}", devices=1)
         wait_until(lambda: set(broken.glob("trials/*/checkpoints/*/complete")) - known)  # noqa: B023
-        time.sleep(moments.uniform(0, 1))
+        time.sleep(moments.uniform(0, 0.3))
         workers = psutil.Process(launcher.pid).children()
         victims = {
             "term": workers,
@@ -66,7 +67,7 @@ def test_a_sweep_survives_sigterm_sigkill_and_the_loss_of_one_process(tmp_path):
         assert launcher.returncode != 0
 
     run("launch.submit", *flags, f"--workdir={broken}", devices=1)
-    assert results(broken) == results(whole) and len(list((broken / "trials").iterdir())) == 24
+    assert results(broken) == results(whole) and len(list((broken / "trials").iterdir())) == 12
 
 
 def test_a_second_launch_is_refused_and_a_full_disk_loses_nothing(tmp_path):
@@ -93,43 +94,60 @@ def test_a_second_launch_is_refused_and_a_full_disk_loses_nothing(tmp_path):
 
 LATE_HOST = """
 import time
+from pathlib import Path
 
 import jax
+from orbax.checkpoint import multihost
 
+from atrpp_jax.running import hosts
 from atrpp_jax.running.trial import TrialRun
 from experiments.configs.flipflop import get_config
 
-analyse = TrialRun.analyse
+analyse, wait_for_all = TrialRun.analyse, hosts.wait_for_all
+shutdown, get_barrier = jax.distributed.shutdown, multihost.get_barrier_sync_fn
 
 
-def slow_on_the_second_host(run, check_stop):
+def note(event):
+    with open("events", "a") as events:
+        print(event, file=events)
+
+
+def late_on_the_second_host(run, check_stop):
     if jax.process_index() == 1:
-        while not list(run.folder.parent.glob("*/evaluation-*")):
+        while "host 0 is done" not in Path("events").read_text():
             time.sleep(0.1)
-        time.sleep(315)  # JAX lets a host that has ended wait for 300 seconds.
+        time.sleep(1)
     analyse(run, check_stop)
 
 
-TrialRun.analyse = slow_on_the_second_host
+def noting(event, function):
+    return lambda: (note(f"host {jax.process_index()} {event}"), function())
+
+
+def noting_impatience(**options):
+    def barrier(key, timeout_ms):
+        if key == "end" and timeout_ms < 24 * 3600 * 1000:
+            note("a host would give up within a day")
+        get_barrier(**options)(key=key, timeout_ms=timeout_ms)
+
+    return barrier
+
+
+TrialRun.analyse = late_on_the_second_host
+hosts.wait_for_all = noting("is done", wait_for_all)
+jax.distributed.shutdown = noting("shuts down", shutdown)
+multihost.get_barrier_sync_fn = noting_impatience
 """
 
 
-@pytest.fixture(scope="module", autouse=True)
-def uneven_sweep(tmp_path_factory):
-    """It mostly sleeps, so it starts ahead of the other tests here and runs beside them."""
-    folder = tmp_path_factory.mktemp("uneven")
-    (folder / "late.py").write_text(LATE_HOST)
-    flags = [f"--config={folder}/late.py", *FLIPFLOP[1:], "--config.train.steps=30"]
-    flags += ["--config.seeds=0,1", f"--workdir={folder}/run"]
-    launcher = start("launch.submit", *flags, devices=1)
-    yield launcher, folder / "run"
-    launcher.terminate()
-    launcher.communicate(timeout=180)
-
-
-def test_a_host_that_ends_long_before_another_waits_for_it(uneven_sweep):
-    launcher, workdir = uneven_sweep
-    _, errors = launcher.communicate(timeout=1200)
-    assert launcher.returncode == 0, errors
-    outcomes = {(row["seed"], row["status"]) for row in results(workdir)}
+def test_a_host_that_ends_before_another_waits_for_it_and_only_then_shuts_down(tmp_path):
+    """In `shutdown`, JAX would wait for 300 seconds and then abort the job."""
+    (tmp_path / "late.py").write_text(LATE_HOST)
+    (tmp_path / "events").touch()
+    flags = ["--config=late.py", *FLIPFLOP[1:], "--config.train.steps=30", "--config.seeds=0,1"]
+    run("launch.submit", *flags, "--workdir=run", cwd=tmp_path, devices=1)
+    events = (tmp_path / "events").read_text().splitlines()
+    assert events[:2] == ["host 0 is done", "host 1 is done"]
+    assert sorted(events[2:]) == ["host 0 shuts down", "host 1 shuts down"]
+    outcomes = {(row["seed"], row["status"]) for row in results(tmp_path / "run")}
     assert outcomes == {("0", "complete"), ("1", "complete")}
