@@ -87,6 +87,7 @@ setup(
             "tensorboard",
             "types-psutil",
             "types-tqdm",
+            "uv",
             "wandb>=0.19.10",
         ],
     },
