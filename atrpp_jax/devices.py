@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-from collections.abc import Callable, Iterable
-from functools import cache
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import jax
@@ -19,11 +20,23 @@ AXIS = "devices"
 PLATFORMS = ("cpu", "gpu", "tpu")
 Tree = TypeVar("Tree")
 
-_LEVEL = "xla_backend_optimization_level"
+
+def _unless_flagged(**options: Any) -> dict[str, Any]:
+    """Those of XLA's options that the user has not set in XLA_FLAGS, which they would override."""
+    flagged = re.findall(r"--(\w+)", os.environ.get("XLA_FLAGS", ""))
+    return {name: value for name, value in options.items() if name not in flagged}
+
+
+# The `compiler_options` of a `jax.jit` that runs a model. Unlike XLA_FLAGS, they hold once JAX has
+# started, and leave the user's other programs alone. JAX takes them on an outermost `jit` only.
+COMPILE_MODEL = _unless_flagged(
+    xla_gpu_autotune_level=0,
+    xla_gpu_enable_triton_gemm=False,
+)
 # For a program that takes far longer to compile than all its runs do.
-COMPILE_QUICKLY = {_LEVEL: 0}
-# For a sampler, which runs no slower at this level and compiles in half the time. A flag stays.
-COMPILE_SAMPLER = {} if _LEVEL in os.environ.get("XLA_FLAGS", "") else {_LEVEL: 1}
+COMPILE_QUICKLY = COMPILE_MODEL | _unless_flagged(xla_backend_optimization_level=0)
+# For a sampler, which runs no slower at this level and compiles in half the time.
+COMPILE_SAMPLER = COMPILE_MODEL | _unless_flagged(xla_backend_optimization_level=1)
 
 # Below this, a CPU device spends longer waiting for the others than computing.
 _SMALLEST_CPU_SHARE = 8
@@ -111,6 +124,25 @@ def over_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> An
     split = _sharding(tuple(jax.local_devices()), AXIS)
     specs: Any = {"in_specs": (PartitionSpec(), split.spec), "out_specs": split.spec}
     return jax.shard_map(function, mesh=split.mesh, check_vma=False, **specs)(shared, rows)
+
+
+def pmap(function: Callable[..., Any], group: Sequence[Any]) -> Callable[..., Any]:
+    """As `jax.pmap` over `AXIS`, which takes no compiler options. `one_each` places its inputs."""
+
+    def on_one_device(*arguments: Any) -> Any:
+        results = function(*jax.tree.map(lambda x: x[0], arguments))
+        return jax.tree.map(lambda x: x[None], results)
+
+    split = _sharding(tuple(group), AXIS)
+    specs: Any = {"in_specs": split.spec, "out_specs": split.spec}
+    mapped = jax.shard_map(on_one_device, mesh=split.mesh, check_vma=False, **specs)
+    return jax.jit(mapped, out_shardings=split, compiler_options=COMPILE_MODEL)
+
+
+def one_each(tree: Tree, group: Sequence[Any]) -> Tree:
+    """Gives each device of this process one row. The `group` may hold those of other hosts too."""
+    place = partial(jax.make_array_from_process_local_data, _sharding(tuple(group), AXIS))
+    return jax.tree.map(place, tree)
 
 
 def shareable(rows: int) -> int:

@@ -1,0 +1,42 @@
+import runpy
+
+import jax
+import numpy as np
+import pytest
+
+from atrpp_jax import devices
+
+OPTIONS = ("COMPILE_MODEL", "COMPILE_QUICKLY", "COMPILE_SAMPLER")
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_this_version_of_xla_knows_each_option_and_a_cpu_computes_the_same(name):
+    x = np.random.RandomState(0).randn(64, 64).astype(np.float32)
+    with_options = jax.jit(jax.numpy.matmul, compiler_options=getattr(devices, name))
+    np.testing.assert_array_equal(with_options(x, x), jax.numpy.matmul(x, x))
+
+
+@pytest.mark.parametrize(
+    "flags", ["--xla_gpu_autotune_level=4", "--a=1  --xla_gpu_autotune_level=2"]
+)
+def test_a_flag_of_the_users_wins_and_the_other_options_stay(flags, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    imported = runpy.run_path(devices.__file__)
+    for name in OPTIONS:
+        assert "xla_gpu_autotune_level" in getattr(devices, name)
+        assert "xla_gpu_autotune_level" not in imported[name]
+        assert "xla_gpu_enable_triton_gemm" in imported[name]
+
+
+def test_pmap_maps_as_jaxs_does_and_compiles_with_the_options(monkeypatch):
+    def share(row):
+        return row / jax.lax.psum(row, devices.AXIS) + jax.lax.axis_index(devices.AXIS)
+
+    group = jax.local_devices()
+    rows = np.random.RandomState(0).rand(len(group), 3).astype(np.float32)
+    found = devices.pmap(share, group)(devices.one_each(rows, group))
+    np.testing.assert_allclose(found, jax.pmap(share, devices.AXIS)(rows), rtol=1e-6)
+
+    monkeypatch.setitem(devices.COMPILE_MODEL, "xla_unheard_of", True)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_unheard_of"):
+        devices.pmap(share, group)(devices.one_each(rows, group))
