@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from atrpp_jax.devices import COMPILE_MODEL
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.interventions import cone
 from atrpp_jax.interventions.inspector.at import At
@@ -130,7 +131,9 @@ class TrainedModel(Inspector):
         tokens = self._checked_row(tokens)
         self._check_code()
         with jax.default_matmul_precision("highest"):
-            apply = jax.jit(self.module.apply, static_argnames="mutable")
+            apply = jax.jit(
+                self.module.apply, static_argnames="mutable", compiler_options=COMPILE_MODEL
+            )
             _, sown = apply(self.variables, tokens[None], mutable=MAPS)
         by_layer = {}
         for layer in range(self.module.config.layers):

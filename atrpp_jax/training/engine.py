@@ -147,7 +147,7 @@ class Engine:
             shares = dict(zip(sharers, np.split(x, len(sharers), 2), strict=True))
             return np.stack([shares[device] for device in jax.local_devices()])
 
-        return devices.split_rows(jax.tree.map(arrange, *batches))
+        return devices.one_each(jax.tree.map(arrange, *batches), self.layout.devices)
 
     def _to_devices(self, tree: Any) -> Any:
         count = jax.local_device_count()
@@ -157,7 +157,7 @@ class Engine:
                 return np.broadcast_to(x, (count, *x.shape))
             return x.reshape(count, -1, *x.shape[1:])
 
-        return devices.split_rows(jax.tree.map(arrange, tree))
+        return devices.one_each(jax.tree.map(arrange, tree), self.layout.devices)
 
     def _to_host(self, tree: Any) -> Any:
         if self.layout.shared:
@@ -188,4 +188,4 @@ def dispatcher(program: Program, layout: Layout) -> Callable[..., TrainState]:
         alone = jax.tree.map(lambda x: x[0], arguments)
         return jax.tree.map(lambda x: jnp.expand_dims(x, 0), advance(*alone))
 
-    return jax.pmap(advance_all, devices.AXIS, devices=layout.devices)
+    return devices.pmap(advance_all, layout.devices)

@@ -39,7 +39,7 @@ def predictor(model: Backbone, params: Params, feeds_back: bool = False) -> Pred
     return predict
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1), compiler_options=devices.COMPILE_MODEL)
 def _logits(model: Backbone, feeds_back: bool, params: Params, rows: tuple[Array, Array]) -> Any:
     def run(params: Params, rows: tuple[Array, Array]) -> Any:
         tokens, positions = rows

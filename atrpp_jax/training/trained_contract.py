@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from atrpp_jax.devices import COMPILE_MODEL
 from atrpp_jax.errors import InputError
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.tasks.base import Task
@@ -89,7 +90,7 @@ def _fault_of_carry(model: Backbone, params: Params, examples: Example) -> str:
     )
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=COMPILE_MODEL)
 def _whole_and_in_pieces(
     model: Backbone, params: Params, tokens: Int[Array, "rows time"]
 ) -> tuple[Any, Any]:

@@ -60,7 +60,7 @@ def lower_for_a_tpu():
     one = initial_state.eval_shape(program, 0), hyperparameters_of(trial.train, 0), np.int32(1)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((256, 4, *x.shape), x.dtype), one)
     for shared_by in ("none", "hosts"):
-        step = jax.jit(dispatcher(program, Layout(shared_by, 4)))
+        step = dispatcher(program, Layout(shared_by, 4))
         lowered = jax.export.export(step, platforms=["tpu"])(*shapes, None)
         found[shared_by] = lowered.nr_devices, "all_reduce" in lowered.mlir_module()
     return found
