@@ -94,7 +94,9 @@ def count_flops(program: core.Jaxpr) -> int:
         elif name in _REDUCTIONS:
             total += _size(inputs[0])
         repeats = settings["length"] if name == "scan" else 1
-        total += repeats * sum(map(count_flops, inner_programs(equation)))
+        inner = [count_flops(program) for program in inner_programs(equation)]
+        # Of the branches for different platforms one runs, and a model's cost is that of the least.
+        total += repeats * (min(inner) if settings.get("branches_platforms") else sum(inner))
     return total
 
 

@@ -15,6 +15,7 @@ from atrpp_jax.errors import bad_value
 from atrpp_jax.models.block import LocalMixing
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.layers import TRAINING, dropout
+from atrpp_jax.models.lookup import look_up
 from atrpp_jax.models.mixer import Carry
 from atrpp_jax.models.positions import sinusoids
 
@@ -85,7 +86,7 @@ class Embedding(nn.Module):
         parts = self._parts
         table = self._table("table", parts.max() + 1)
         if len(parts) < tokens.size:
-            return _add_up(table, jnp.asarray(parts))[tokens]
+            return look_up(_add_up(table, jnp.asarray(parts)), tokens)
         return _add_up(table, jnp.asarray(parts)[tokens])
 
     def _positions(self, at: Int[Array, "batch time"]) -> Float[Array, "batch time width"]:
@@ -100,7 +101,7 @@ class Embedding(nn.Module):
             raise bad_value("tokens.length", at.shape[1], remedy)
         # A stream that runs past the table gets NaN, where indexing would repeat the last row.
         table = self._table("positions", length + config.shifted_positions)
-        return jnp.take(table, at, 0, mode="fill")
+        return jnp.where(at[..., None] < len(table), look_up(table, at), jnp.nan)
 
     def _table(self, name: str, rows: Any) -> Array:
         initial = nn.initializers.normal(self.config.embedding_scale)
@@ -108,4 +109,4 @@ class Embedding(nn.Module):
 
 
 def _add_up(table: Array, rows: Int[Any, "*batch parts"]) -> Float[Array, "*batch width"]:
-    return (table[rows] * (rows >= 0)[..., None]).sum(-2)
+    return (look_up(table, jnp.maximum(rows, 0)) * (rows >= 0)[..., None]).sum(-2)

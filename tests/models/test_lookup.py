@@ -1,0 +1,30 @@
+import jax
+import numpy as np
+import pytest
+
+from atrpp_jax.models import costs, lookup
+
+INDICES = np.random.RandomState(0).randint(0, 7, (2, 3, 10))
+GRADIENTS = np.random.RandomState(1).randn(2, 3, 10, 4).astype(np.float32)
+
+
+def table_gradient(table):
+    return jax.grad(lambda table: (lookup.look_up(table, INDICES) * GRADIENTS).sum())(table)
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_rows_gradient_is_the_sum_over_the_places_that_read_it(as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr(lookup, "_scatter", lookup._products)
+        monkeypatch.setattr(lookup, "_ROWS_AT_ONCE", 5)  # The last block is partial.
+    expected = np.zeros((8, 4))
+    np.add.at(expected, INDICES, GRADIENTS)
+    np.testing.assert_allclose(table_gradient(np.ones((8, 4), np.float32)), expected, atol=1e-5)
+
+
+def test_the_products_of_a_gpu_do_not_count_as_a_models_flops():
+    small, large = (
+        costs.count_flops(jax.make_jaxpr(table_gradient)(np.ones((rows, 4), np.float32)).jaxpr)
+        for rows in (8, 800)
+    )
+    assert small == large
