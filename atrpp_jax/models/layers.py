@@ -187,7 +187,7 @@ class CausalConvolution(nn.Module):
             y += history[:, tap : tap + time] * taps[tap]
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (channels,))
-        return y, history[:, time:]
+        return y.astype(x.dtype), history[:, time:]
 
 
 def short_convolution(

@@ -8,9 +8,7 @@ t. G only falls, so that is at most 1. But exp(-G[s]) alone can overflow, and is
 from __future__ import annotations
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
-
-from atrpp_jax.models.fusion import computed_once
+from jaxtyping import Array, DTypeLike, Float
 
 Vectors = Float[Array, "*batch time keys"]
 Scores = Float[Array, "*batch time time"]
@@ -20,11 +18,16 @@ Rows = Float[Array, "rows time keys"]
 _SMALLEST_BLOCK = 8
 
 
+def product(left: Array, right: Array, dtype: DTypeLike) -> Array:
+    """`left @ right` in that type. A matrix unit adds up its terms in float32 all the same."""
+    return left.astype(dtype) @ right.astype(dtype)
+
+
 class Decay:
     """The decays of one chunk. A `log_decay` of None stands for a state that never fades."""
 
     def __init__(self, log_decay: Sums | None) -> None:
-        self._sums = None if log_decay is None else computed_once(jnp.cumsum(log_decay, -2))
+        self._sums = None if log_decay is None else _running_sums(log_decay)
 
     def since_start(self, readers: Vectors) -> Vectors:
         """Scaled to read the state from before the chunk, as it has faded by each token."""
@@ -34,20 +37,26 @@ class Decay:
         """Scaled to write what is left of each token's write at the chunk's end."""
         return keys if self._sums is None else keys * jnp.exp(self._sums[..., -1:, :] - self._sums)
 
-    def across(self, state: Float[Array, "*batch keys values"]) -> Array:
-        """What is left, at the chunk's end, of the state from before it."""
-        return state if self._sums is None else jnp.exp(self._sums[..., -1:, :].mT) * state
+    def across(self) -> Float[Array, "*batch #keys 1"] | None:
+        """The share of the state from before the chunk that is left at its end. None: all."""
+        return None if self._sums is None else jnp.exp(self._sums[..., -1:, :].mT)
 
-    def scores(self, readers: Vectors, keys: Vectors) -> Scores:
+    def scores(self, readers: Vectors, keys: Vectors, dtype: DTypeLike = jnp.float32) -> Scores:
         """At [t, s], the sum of readers[t] * keys[s] * exp(G[t] - G[s]), or 0 if s is after t."""
         if self._sums is None:
-            return jnp.tril(readers @ keys.mT)
+            return jnp.tril(product(readers, keys.mT, dtype))
         if self._sums.shape[-1] == 1:
-            return readers @ keys.mT * _fading(self._sums)[..., 0]
+            return product(readers, keys.mT, dtype) * _fading(self._sums)[..., 0]
         readers, keys, sums = jnp.broadcast_arrays(readers, keys, self._sums)
         *batch, time, channels = sums.shape
         in_rows = (x.reshape(-1, time, channels) for x in (readers, keys, sums))
-        return _scores_by_halves(*in_rows).reshape(*batch, time, time)
+        return _scores_by_halves(dtype, *in_rows).reshape(*batch, time, time)
+
+
+def _running_sums(log_decay: Sums) -> Sums:
+    """As a matrix product. XLA would compute a `cumsum` again in each loop that reads it."""
+    so_far = jnp.tri(log_decay.shape[-2])
+    return jnp.einsum("ts,...sk->...tk", so_far, log_decay, precision="highest")
 
 
 def _fading(sums: Sums) -> Float[Array, "*batch time time #keys"]:
@@ -58,7 +67,7 @@ def _fading(sums: Sums) -> Float[Array, "*batch time time #keys"]:
     return jnp.exp(jnp.where(causal, between, -jnp.inf))
 
 
-def _scores_by_halves(readers: Rows, keys: Rows, sums: Rows) -> Float[Array, "rows time time"]:
+def _scores_by_halves(dtype: DTypeLike, readers: Rows, keys: Rows, sums: Rows) -> Scores:
     """For a decay in each channel, where `_fading` of a whole chunk would be too large.
 
     From a write in the first half to a read in the second, the decay is that up to the middle
@@ -73,12 +82,12 @@ def _scores_by_halves(readers: Rows, keys: Rows, sums: Rows) -> Float[Array, "ro
     readers, keys, sums = _halves(readers), _halves(keys), _halves(sums)
     rows, _, half, channels = sums.shape
     in_rows = (x.reshape(2 * rows, half, channels) for x in (readers, keys, sums))
-    within = _scores_by_halves(*in_rows).reshape(rows, 2, half, half)
+    within = _scores_by_halves(dtype, *in_rows).reshape(rows, 2, half, half)
     first, second = within[:, 0], within[:, 1]
     middle = sums[:, 0, -1:]
     late_readers = readers[:, 1] * jnp.exp(sums[:, 1] - middle)
     early_keys = keys[:, 0] * jnp.exp(middle - sums[:, 0])
-    corner = late_readers @ early_keys.mT
+    corner = product(late_readers, early_keys.mT, dtype)
     return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])[..., :time, :time]
 
 

@@ -21,10 +21,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, DTypeLike, Float
 
-from atrpp_jax.models.mixers.decay import Decay
-from atrpp_jax.models.mixers.recurrence import Outputs, State, outer, read, scan_chunks, write_chunk
+from atrpp_jax.models.mixers.decay import Decay, product
+from atrpp_jax.models.mixers.recurrence import Effect, Outputs, State, outer, read, scan_chunks
 from atrpp_jax.models.mixers.triangular import solve_unit_lower
 
 
@@ -52,13 +52,26 @@ def _step(state: State, write: Writes) -> tuple[State, Array]:
     return state, read(write.query, state)
 
 
-def _chunk(state: State | None, writes: Writes) -> tuple[State, Outputs]:
+def _chunk(writes: Writes, dtype: DTypeLike) -> Effect:
     """Each change depends linearly on the earlier ones, so one solve finds them all.
 
-    With the changes as its values, the rest is the plain linear recurrence.
+        changes = own_changes - probes @ state
+
+    where `state` is that before the chunk. The paper calls these U and W. With the changes as its
+    values, the rest is the plain linear recurrence. The solve is in float32 whatever `dtype` is,
+    since each change passes its rounding error on to all the later ones.
     """
-    decay, key = Decay(writes.log_decay), writes.key
-    error = writes.value if state is None else writes.value - decay.since_start(key) @ state
-    overlaps = writes.strength * jnp.tril(decay.scores(key, key), -1)
-    changes = solve_unit_lower(overlaps, writes.strength * error)
-    return write_chunk(state, writes.query, key, changes, decay)
+    query, key, value, strength, log_decay = writes
+    decay = Decay(log_decay)
+    overlaps = strength * jnp.tril(decay.scores(key, key), -1)
+    own_changes, probes = solve_unit_lower(
+        overlaps, (strength * value, strength * decay.since_start(key))
+    )
+    scores, writers = decay.scores(query, key, dtype), decay.until_end(key).mT
+    return Effect(
+        own_outputs=product(scores, own_changes, dtype),
+        readers=decay.since_start(query) - product(scores, probes, dtype),
+        written=product(writers, own_changes, dtype),
+        kept=decay.across(),
+        erased=product(writers, probes, dtype),
+    )

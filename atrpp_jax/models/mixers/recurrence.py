@@ -5,6 +5,10 @@
 
 The decay is one number for each head, or one for each key channel. Queries and keys may have a
 single head, which all heads then share.
+
+`scan_chunks` runs this recurrence and the delta rules. What a chunk of tokens does is linear in the
+state before it, so the `Effect` of every chunk is found at once, by large matrix products. Only
+the state then passes from chunk to chunk.
 """
 
 from __future__ import annotations
@@ -14,9 +18,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from einops import rearrange
+from jaxtyping import Array, DTypeLike, Float
 
-from atrpp_jax.models.mixers.decay import Decay
+from atrpp_jax.models.mixers.decay import Decay, product
 
 State = Float[Array, "batch heads keys values"]
 Outputs = Float[Array, "batch heads time values"]
@@ -36,6 +41,20 @@ class Steps(NamedTuple):
     key: Float[Array, "batch #heads time keys"]
     value: Float[Array, "batch heads time values"]
     log_decay: Float[Array, "batch heads time"] | Float[Array, "batch heads time keys"]
+
+
+class Effect(NamedTuple):
+    """What a chunk of tokens does, whatever the state before it.
+
+    outputs = own_outputs + readers @ state
+    state = kept * state - erased @ state + written
+    """
+
+    own_outputs: Outputs
+    readers: Float[Array, "batch #heads time keys"]
+    written: State
+    kept: Float[Array, "batch heads #keys 1"] | None  # None: nothing fades.
+    erased: Float[Array, "batch heads keys keys"] | None = None  # None: nothing is erased.
 
 
 def linear_recurrence(steps: Steps, state: State | None, chunk_size: int) -> tuple[Outputs, State]:
@@ -61,37 +80,61 @@ def read(
 
 def scan_chunks(
     step: Callable[[State, Any], tuple[State, Array]],
-    chunk: Callable[[State | None, Any], tuple[State, Outputs]],
+    chunk: Callable[[Any, DTypeLike], Effect],
     inputs: Any,
     state: State | None,
     chunk_size: int,
 ) -> tuple[Outputs, State]:
-    """A `lax.scan` of `step` over tokens if `chunk_size` is 1, and otherwise of `chunk`.
+    """A `lax.scan` of `step` over tokens if `chunk_size` is 1, and otherwise over chunks.
 
-    `inputs` has a `key` and a `value`, and time as its third axis. Inputs of zero must leave the
-    state as it is, because they pad the last chunk.
+    `inputs` has a `query`, a `key` and a `value`, and time as its third axis. Inputs of zero must
+    leave the state as it is, because they pad the last chunk.
+
+    The matrix products take the narrowest type of those three, which `chunk` is told. Decays, the
+    state and the outputs are in float32.
     """
+    is_narrow = jnp.bfloat16 in (inputs.query.dtype, inputs.key.dtype, inputs.value.dtype)
+    dtype = jnp.bfloat16 if is_narrow else jnp.float32
     inputs = jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
     batch, heads, time, values = inputs.value.shape
-    if chunk_size > 1 and time <= chunk_size:
-        state, outputs = chunk(state, inputs)
-        return outputs, state
+    if state is None and 1 < time <= chunk_size:
+        effect = chunk(inputs, dtype)
+        return effect.own_outputs.astype(jnp.float32), effect.written.astype(jnp.float32)
     if state is None:
         state = jnp.zeros((batch, heads, inputs.key.shape[-1], values))
-    if chunk_size == 1:
+    if chunk_size == 1 or time == 1:
         by_time = jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), inputs)
         state, outputs = jax.lax.scan(step, state, by_time)
         return jnp.moveaxis(outputs, 0, 2), state
 
     chunks = -(-time // chunk_size)
-    size = -(-time // chunks)
+    effects = chunk(jax.tree.map(lambda x: _chunks_as_rows(x, chunks), inputs), dtype)
+    state, starts = _pass_state(state, effects, dtype)
+    outputs = effects.own_outputs.astype(jnp.float32) + product(effects.readers, starts, dtype)
+    outputs = rearrange(outputs, "(chunks b) h time v -> b h (chunks time) v", chunks=chunks)
+    return outputs[:, :, :time], state
 
-    def in_chunks(x: Array) -> Array:
-        x = jnp.pad(x, [(0, chunks * size - time if axis == 2 else 0) for axis in range(x.ndim)])
-        return jnp.moveaxis(x.reshape(*x.shape[:2], chunks, size, *x.shape[3:]), 2, 0)
 
-    state, outputs = jax.lax.scan(chunk, state, jax.tree.map(in_chunks, inputs))
-    return jnp.moveaxis(outputs, 0, 2).reshape(batch, heads, -1, values)[:, :, :time], state
+def _chunks_as_rows(x: Float[Array, "batch heads time size"], chunks: int) -> Array:
+    """They get no axis of their own, since jaxlib 0.10.2 can crash on a CPU on arrays of 7 axes."""
+    x = jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % chunks), (0, 0)])
+    return rearrange(x, "b h (chunks time) size -> (chunks b) h time size", chunks=chunks)
+
+
+def _pass_state(state: State, effects: Effect, dtype: DTypeLike) -> tuple[State, Array]:
+    """The last state, and in rows like those of `effects` the state at each chunk's start."""
+
+    def cross_chunk(before: State, chunk: Any) -> tuple[State, Array]:
+        written, kept, erased = chunk
+        after = (before if kept is None else kept * before) + written
+        if erased is not None:
+            after -= product(erased, before, dtype)
+        return after, before.astype(dtype)
+
+    rows = effects.written, effects.kept, effects.erased
+    by_chunk = jax.tree.map(lambda x: x.reshape(-1, len(state), *x.shape[1:]), rows)
+    last, starts = jax.lax.scan(cross_chunk, state, by_chunk)
+    return last, starts.reshape(-1, *state.shape[1:])
 
 
 def _step(state: State, step: Steps) -> tuple[State, Array]:
@@ -100,16 +143,12 @@ def _step(state: State, step: Steps) -> tuple[State, Array]:
     return state, read(step.query, state)
 
 
-def _chunk(state: State | None, steps: Steps) -> tuple[State, Outputs]:
-    return write_chunk(state, steps.query, steps.key, steps.value, Decay(steps.log_decay))
-
-
-def write_chunk(
-    state: State | None, query: Array, key: Array, value: Array, decay: Decay
-) -> tuple[State, Outputs]:
+def _chunk(steps: Steps, dtype: DTypeLike) -> Effect:
     """Within a chunk, the recurrence is attention whose scores fade with distance."""
-    outputs = decay.scores(query, key) @ value
-    written = decay.until_end(key).mT @ value
-    if state is None:
-        return written, outputs
-    return decay.across(state) + written, outputs + decay.since_start(query) @ state
+    decay = Decay(steps.log_decay)
+    return Effect(
+        own_outputs=product(decay.scores(steps.query, steps.key, dtype), steps.value, dtype),
+        readers=decay.since_start(steps.query),
+        written=product(decay.until_end(steps.key).mT, steps.value, dtype),
+        kept=decay.across(),
+    )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, DTypeLike, Float
 
 from atrpp_jax.models.layers import (
     Linear,
@@ -21,7 +22,8 @@ from atrpp_jax.models.layers import (
     unit_length,
 )
 from atrpp_jax.models.mixer import Carry, Mixer
-from atrpp_jax.models.mixers.recurrence import Outputs, Remembered, State, outer, read, scan_chunks
+from atrpp_jax.models.mixers.decay import product
+from atrpp_jax.models.mixers.recurrence import Effect, Remembered, State, outer, read, scan_chunks
 from atrpp_jax.models.mixers.triangular import solve_unit_lower
 from atrpp_jax.settings import SHARED, option
 
@@ -123,10 +125,11 @@ def _step(state: State, update: Updates) -> tuple[State, Array]:
     return state, read(query, state)
 
 
-def _chunk(state: State | None, updates: Updates) -> tuple[State, Outputs]:
+def _chunk(updates: Updates, dtype: DTypeLike) -> Effect:
     """The state over its decay since the chunk's start does not fade, so work with that.
 
     What each token finds under its removal key depends linearly on what the earlier ones found.
+    It is `own_found + reach @ state`, where `state` is that before the chunk.
     """
     query, key, value, removal_key, strength, log_decay = updates
     sums = jnp.cumsum(log_decay, -2)
@@ -134,12 +137,15 @@ def _chunk(state: State | None, updates: Updates) -> tuple[State, Outputs]:
     key, eraser = key * jnp.exp(-sums), strength * removal_key * jnp.exp(-sums)
 
     held = jnp.tril(probe @ key.mT, -1) @ value
-    if state is not None:
-        held += probe @ state
-    found = solve_unit_lower(jnp.tril(probe @ eraser.mT, -1), held)
+    own_found, reach = solve_unit_lower(jnp.tril(probe @ eraser.mT, -1), (held, probe))
 
-    outputs = jnp.tril(query @ key.mT) @ value - jnp.tril(query @ eraser.mT) @ found
-    unfaded = key.mT @ value - eraser.mT @ found
-    if state is not None:
-        outputs, unfaded = outputs + query @ state, unfaded + state
-    return jnp.exp(sums[..., -1:, :].mT) * unfaded, outputs
+    times = partial(product, dtype=dtype)
+    sees_writes, sees_erasures = jnp.tril(times(query, key.mT)), jnp.tril(times(query, eraser.mT))
+    kept = jnp.exp(sums[..., -1:, :].mT)
+    return Effect(
+        own_outputs=times(sees_writes, value) - times(sees_erasures, own_found),
+        readers=query - times(sees_erasures, reach),
+        written=kept * (times(key.mT, value) - times(eraser.mT, own_found)),
+        kept=kept,
+        erased=kept * times(eraser.mT, reach),
+    )
