@@ -18,6 +18,7 @@ from atrpp_jax.running.placement import place
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
+from atrpp_jax.storage import migrate
 from atrpp_jax.storage import workdir as layout
 from tests.commands import contents
 
@@ -75,6 +76,13 @@ def test_stored_trials_say_what_they_were_and_a_users_mixer_stays_the_users():
     ((trial, record),) = [(one.trial, one.record) for one in stored]
     assert trial.train.optimizer == "muon_unscaled" and record["own_mixers"] == ["kda"]
     assert dict(trial.model.mixers) == {"gla": {"tuned": True}}
+
+
+@pytest.mark.parametrize(("devices", "precision"), [("2 x cpu", "auto"), ("1 x L4", "float32")])
+def test_the_old_default_precision_stays_where_it_differs_from_auto(devices, precision):
+    record = json.loads((STORED / CHAINED / "trials" / FIRST / "trial.json").read_text())
+    record["versions"]["devices"] = devices
+    assert migrate.trial(record)["config"]["train"]["precision"] == precision
 
 
 def test_the_same_config_is_another_experiment_and_the_refusal_says_how_to_go_on():

@@ -42,10 +42,20 @@ def trial(record: Row) -> Row:
     record["task"].setdefault("floor_kind", None)
     if "training" in record:
         record["training"].setdefault("metrics_checksum", None)
+    _precision(record)
     for run in (record, *record.get("earlier_training", ())):
         migrate_models.update(run["config"], record)
         migrate_tasks.update(run["config"], record)
     return record
+
+
+def _precision(record: Row) -> None:
+    """The default was float32, which differs from `auto` only in training on an accelerator."""
+    train = record["config"]["train"]
+    on_a_cpu = record["versions"]["devices"].endswith(" x cpu")
+    never_trained = record["status"] == "complete" and "training" not in record
+    if train["precision"] == "float32" and (on_a_cpu or never_trained):
+        train["precision"] = "auto"
 
 
 def _own_mixers(model: Row) -> list[str]:

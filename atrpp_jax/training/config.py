@@ -46,7 +46,9 @@ class TrainConfig:
     decay_share: float = share(0.2, "The last share of the steps, over which the rate falls to 0.")
     clip_norm: float = setting(1.0, "The largest gradient norm. 0: any.", minimum=0, traced=True)
     precision: str = setting(
-        "float32", "Of the matrix products in training.", choices=("float32", "bfloat16")
+        "auto",
+        "Of the matrix products in training. auto: float32 on a CPU, TF32 on a GPU.",
+        choices=("auto", "float32", "bfloat16"),
     )
     curriculum: CurriculumConfig = CurriculumConfig()
     sharpening: SharpeningConfig = SharpeningConfig()

@@ -22,6 +22,9 @@ from atrpp_jax.training.optimizer import make_optimizer
 from atrpp_jax.training.program import Hyperparameters, Program
 
 _CPU_RESIDUAL_FLOATS = 2**16
+# For float32 arrays, "high" is TF32 on a GPU and three passes of bfloat16 on a TPU. "default" is
+# TF32 and one pass. A CPU multiplies them in full whatever it is told.
+_MATMUL_PRECISION = {"auto": "high", "float32": "highest", "bfloat16": "default"}
 
 
 class Totals(NamedTuple):
@@ -86,9 +89,7 @@ def train_step(
     axis: str | None = None,
 ) -> TrainState:
     """One step, or under a map over `axis` one device's share of it. No batch: it samples one."""
-    # Unless told, a TPU multiplies float32 arrays in bfloat16, and a recent GPU in TF32.
-    is_float32 = program.config.precision == "float32"
-    with jax.default_matmul_precision("highest" if is_float32 else "default"):
+    with jax.default_matmul_precision(_MATMUL_PRECISION[program.config.precision]):
         return _train_step(program, hyperparameters, state, batch, axis)
 
 

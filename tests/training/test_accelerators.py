@@ -62,10 +62,22 @@ def test_float32_training_asks_for_full_precision_in_every_product(config, monke
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     task, built, _ = builders.assembled({"queries": 2})
     model = Backbone(dataclasses.replace(config, width=16), built.vocabulary)
-    train = TrainConfig(batch_size=4)
+    train = TrainConfig(batch_size=4, precision="float32")
     program = Program.of(task, model, train)
     with jax.default_matmul_precision("default"):
         state = initial_state.eval_shape(program, 0)
         step = lowered(partial(train_step, program), hyperparameters_of(train, 0), state)
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", step)
     assert products and all(product.count("HIGHEST") == 2 for product in products)
+
+
+def test_default_training_on_a_gpu_uses_its_matrix_units_and_scatters_into_no_embedding():
+    task, model, _ = builders.assembled({"queries": 2}, layers=1, width=16, positions="learned")
+    train = TrainConfig(batch_size=4, optimizer="adamw")
+    program = Program.of(task, model, train)
+    inputs = hyperparameters_of(train, 0), initial_state.eval_shape(program, 0)
+    step = jax.export.export(jax.jit(partial(train_step, program)), platforms=["cuda"])(*inputs)
+    assert set(re.findall(r"precision = \[(.*?)\]", step.mlir_module())) == {"HIGH, HIGH"}
+    # A GPU adds the terms of a scatter in any order. Those left have a batch axis, and one term.
+    scattered = re.findall(r'stablehlo.scatter".*?\}\) : \(tensor<(.*?)>', step.mlir_module(), re.S)
+    assert scattered and not [shape for shape in scattered if re.fullmatch(r"\d+x16xf32", shape)]

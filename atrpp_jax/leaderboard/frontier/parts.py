@@ -78,6 +78,8 @@ def _fixed_fields(part: str, trial: Trial) -> dict[str, Any]:
         **dotted.result_fields(trial.signature, "signature."),
     }
     del fields["signature.sites"]
+    if trial.train.precision == "float32":  # On a CPU it is the default, and elsewhere more exact.
+        fields["train.precision"] = "auto"
     if part in LADDERS:
         del fields["model.width"], fields["train.learning_rate"]
     return fields
