@@ -31,7 +31,9 @@ class TrainConfig:
     )
     batch_size: int = setting(32, "Examples in a step, over all devices.", minimum=1, maximum=2**20)
     optimizer: str = setting(
-        "muon", "muon: Muon on the blocks' matrices, AdamW on the rest.", choices=("muon", "adamw")
+        "muon",
+        "muon: Muon on the blocks' matrices, AdamW on the rest. The last two are Optax's Muons.",
+        choices=("muon", "adamw", "muon_unscaled", "muon_debiased"),
     )
     learning_rate: float = setting(
         0.02, "The peak rate of every parameter.", minimum=0, traced=True

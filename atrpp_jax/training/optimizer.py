@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.parameters import decay_mask, muon_mask
+from atrpp_jax.training import muon
 from atrpp_jax.training.config import TrainConfig
 
 _SECOND_BETA = 0.99
@@ -34,8 +35,9 @@ def make_optimizer(config: TrainConfig, model: Backbone) -> optax.GradientTransf
 
     adam = optax.scale_by_adam(b1=config.momentum, b2=_SECOND_BETA)
     direction = optax.contrib.split_real_and_imaginary(adam)  # As PyTorch's Adam does.
-    if config.optimizer == "muon":
-        direction = optax.partition({"muon": _muon(config.momentum), "adam": direction}, labels)
+    if config.optimizer in muon.RULES:
+        of_matrices = muon.scale_by_muon(config.momentum, muon.RULES[config.optimizer])
+        direction = optax.partition({"muon": of_matrices, "adam": direction}, labels)
 
     return optax.chain(
         # For z = x + iy, JAX's gradient is dL/dx - i dL/dy. The steepest way up is its conjugate.
@@ -45,38 +47,3 @@ def make_optimizer(config: TrainConfig, model: Backbone) -> optax.GradientTransf
         optax.add_decayed_weights(config.weight_decay, partial(decay_mask, mixers)),
         optax.scale_by_learning_rate(partial(learning_rate, config)),
     )
-
-
-def _muon(momentum: float) -> optax.GradientTransformation:
-    """Optax's Muon, on one stack of matrices for each shape and type.
-
-    Each matrix is still orthogonalised alone. But Optax gives each array a loop of its own, and a
-    few loops compile and run faster than dozens.
-    """
-    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
-    muon = optax.contrib.scale_by_muon(
-        beta=momentum,
-        weight_dimension_numbers=lambda stacks: jax.tree.map(lambda _: axes, stacks),
-    )
-
-    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        updates, state = muon.update(_stacked(gradients), state._replace(mu=_stacked(state.mu)))
-        return _unstacked(updates, gradients), state._replace(mu=_unstacked(state.mu, gradients))
-
-    return optax.GradientTransformation(muon.init, update)
-
-
-def _stacked(matrices: Any) -> dict[Any, Array]:
-    by_kind: dict[Any, list[Array]] = {}
-    for matrix in jax.tree.leaves(matrices):
-        by_kind.setdefault(_kind(matrix), []).append(matrix)
-    return {kind: jnp.stack(alike) for kind, alike in by_kind.items()}
-
-
-def _unstacked(stacks: Any, like: Any) -> Any:
-    remaining = {kind: iter(stack) for kind, stack in stacks.items()}
-    return jax.tree.map(lambda matrix: next(remaining[_kind(matrix)]), like)
-
-
-def _kind(matrix: Array) -> tuple[tuple[int, ...], str]:
-    return matrix.shape, matrix.dtype.name
