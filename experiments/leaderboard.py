@@ -77,7 +77,7 @@ def _is_of_frontiers(entry: dict[str, Any]) -> bool:
 
 
 def _file_name(variant: str) -> str:
-    safe = re.sub(r"[^\w.=+-]+", "_", variant).strip(".")
+    safe = re.sub(r"[^\w.=+-]+", "_", variant.replace(")", "")).strip(".")
     return f"{safe[:_LONGEST_FILE_NAME]}.json"
 
 
@@ -88,10 +88,10 @@ def _valid_entries(paths: list[str]) -> list[dict[str, Any]]:
     for path in paths:
         text = storage.read_users_text("entry", path)
         try:
-            entries.append(storage.parse_json(text))
+            stored = storage.parse_json(text)
         except ValueError as error:
             raise InputError(f"{path} is not JSON ({error}); make it again with `entry`") from error
-        small.validate(entries[-1], path)
+        entries.append(small.validate(stored, path))
     return entries
 
 

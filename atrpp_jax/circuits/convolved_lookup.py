@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from atrpp_jax.circuits.blueprint import Circuit, Language, Link
 from atrpp_jax.circuits.pointer_jumping import SLOPE, BoundRecords
 from atrpp_jax.circuits.records import check_task, kept_layers
-from atrpp_jax.circuits.streaming_table import TableRecords
+from atrpp_jax.circuits.streaming_table import TUNED, TableRecords
 from atrpp_jax.models.config import CircuitConfig
 from atrpp_jax.models.layers import CausalConvolution, Linear, Site
 from atrpp_jax.models.mixer import Carry, Mixer, NamedMixer
@@ -68,7 +68,8 @@ def split_memory(language: Language, config: CircuitConfig) -> Circuit:
     for block in recurrent:
         block["mixer"]["output"]["kernel"][:, plan.answer_type] = 0
     pattern = [*[_RECURRENT] * len(recurrent), _CONVOLVED]
-    return plan.assembled([*recurrent, plan.read_type()], pattern, state_size=table.rows)
+    blocks = [*recurrent, plan.read_type()]
+    return plan.assembled(blocks, pattern, state_size=table.rows, mixers=TUNED)
 
 
 class _Gathered(BoundRecords):

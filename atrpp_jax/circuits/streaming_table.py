@@ -18,14 +18,17 @@ from atrpp_jax.circuits.records import Records, check_task, kept_layers
 from atrpp_jax.models.config import CircuitConfig
 from atrpp_jax.models.mixer import NamedMixer
 from atrpp_jax.models.mixers.mamba2 import Mamba2
+from atrpp_jax.settings import Values
 
 _OPEN = 32.0  # SiLU and softplus are linear here, to rounding.
 _SHUT = -100.0
 _SEALED = NamedMixer("sealed_mamba2", nn.remat(Mamba2))
+# The weights are set for the tuned layer, whose keys and queries skip the SiLU.
+TUNED = Values({name: {"tuned": True} for name in ("mamba2", _SEALED.name)})
 
 
 def streaming_table(language: Language, config: CircuitConfig) -> Circuit:
-    """A Mamba-2 whose state is a table of records: a layer for each hop, and one for the type."""
+    """A tuned Mamba-2 whose state is a table of records: a layer a hop, and one for the type."""
     check_task(language, "streaming_table")
     most_hops = kept_layers(max(language.hop_counts), config)
     plan = TableRecords(language, most_hops, rows=config.table_size or language.keys)
@@ -33,6 +36,7 @@ def streaming_table(language: Language, config: CircuitConfig) -> Circuit:
         {"table": plan.embed(plan.current)},
         plan.blocks(lookups=most_hops + 1),
         name="mamba2",
+        mixers=TUNED,
         positions="none",
         state_size=plan.rows,
         conv_width=plan.taps,

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+# The shipped entries were trained with this, so a newcomer is too.
+OPTIMIZER = "muon_unscaled"
+
 # Never change these. A new protocol gets a new name, and a leaderboard of its own.
 LEADERBOARD: dict[str, Any] = {
     "name": "atrpp-small-1",
@@ -38,6 +41,7 @@ _LADDER_TASK = {
     "active_types": 4,
 }
 _LADDER_TRAINING = {
+    "optimizer": OPTIMIZER,
     "steps": 20_000,
     "token_budget": 4_000_000,
     "batch_size": 32,
@@ -52,6 +56,7 @@ _LADDER_ANALYSES = {
 # Each part is a config. A ladder's `model` is the Transformer whose parameters every entrant gets.
 FRONTIER: dict[str, Any] = {
     "name": "atrpp-frontier-1",
+    "fingerprint": "9dd83083e321",  # Entries state it, so it stays when a setting is renamed.
     "learning_rates": (0.01, 0.02, 0.04),
     "parameters": {"load": 83_392, "hop": 102_720},
     "parts": {
@@ -78,7 +83,7 @@ FRONTIER: dict[str, Any] = {
         "easy": {
             **{section: LEADERBOARD[section] for section in ("task", "eval", "signature")},
             "model": {"layers": 4, "width": 64, "mlp_ratio": 0},
-            "train": {"stop_accuracy": 0.985},
+            "train": {"optimizer": OPTIMIZER, "stop_accuracy": 0.985},
         },
     },
 }

@@ -10,6 +10,8 @@ from atrpp_jax.settings import Values, setting
 MAX_RADIUS = 4096
 CANON_PLACES = "ABCD"
 
+_TUNED = " (tuned)"
+
 
 def _shared(default: Any, **limits: Any) -> Any:
     """The value of this option in every mixer that has it, and does not set its own.
@@ -129,7 +131,7 @@ class ModelConfig:
     )
     canon: str = setting(
         "",
-        "Canon layers. A: before the mixer. B: in attention. C: before the MLP. D: in it.",
+        "Canon layers. A: before the mixer. B: on q, k and v. C: before the MLP. D: in it.",
         counts_at_default=False,
     )
 
@@ -137,6 +139,27 @@ class ModelConfig:
     def pattern(self) -> tuple[str, ...]:
         """The names of the mixers that the blocks take in turn."""
         return tuple(name.strip() for name in self.name.split("+"))
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether any of its mixers has our aids to learning, and so is not the published layer."""
+        return any(map(self._has_tuned, self.pattern))
+
+    def shown_as(self, label: str = "") -> str:
+        """What every table, figure and message calls it. No label hides that it is tuned.
+
+        >>> config = ModelConfig("mamba2+transformer", mixers=Values({"mamba2": {"tuned": True}}))
+        >>> config.shown_as(), config.shown_as("hybrid")
+        ('mamba2 (tuned)+transformer', 'hybrid (tuned)')
+        """
+        if not self.is_tuned or _TUNED in label:
+            return label or self.name
+        if label in ("", self.name):
+            return "+".join(name + _TUNED * self._has_tuned(name) for name in self.pattern)
+        return label + _TUNED
+
+    def _has_tuned(self, mixer: str) -> bool:
+        return self.mixers.get(mixer, {}).get("tuned") is True
 
     @property
     def differs_in_training(self) -> bool:

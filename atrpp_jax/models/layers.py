@@ -56,10 +56,12 @@ class Linear(nn.Module):
     use_bias: bool = False
     scale: float = 1.0
     tied: int = 0  # The first this many outputs start equal to the next as many.
+    start: Callable[[Array, tuple[int, int]], Array] | None = None  # In place of the backbone's.
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
-        kernel = self.param("kernel", self._initial_kernel, (x.shape[-1], self.features))
+        start = self.start or self._initial_kernel
+        kernel = self.param("kernel", start, (x.shape[-1], self.features))
         y = x.reshape(-1, x.shape[-1]).astype(kernel.dtype) @ kernel
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
@@ -144,9 +146,10 @@ def random_step_bias(key: Array, shape: tuple[int, ...]) -> Array:
     return jnp.log(jnp.expm1(steps))
 
 
-def random_log_rate(key: Array, shape: tuple[int, ...]) -> Array:
-    """As Mamba-2 starts: the rates of decay are uniform from 1 to 16."""
-    return jnp.log(jax.random.uniform(key, shape, minval=1, maxval=16))
+def random_log_rate(key: Array, shape: tuple[int, ...], least: float = 1) -> Array:
+    """The rates of decay start uniform up to 16: from 1 in Mamba-2, from 0 in Gated DeltaNet."""
+    least = max(least, 1e-6)  # A draw of exactly 0 has no logarithm.
+    return jnp.log(jax.random.uniform(key, shape, minval=least, maxval=16))
 
 
 def slow_log_rate(key: Array, shape: tuple[int, ...]) -> Array:
@@ -159,8 +162,8 @@ def _positive_taps(key: Array, shape: tuple[int, int]) -> Array:
     return (0.8 + 0.5 * jax.random.normal(key, shape)) / shape[0] ** 0.5
 
 
-def uniform_taps(key: Array, shape: tuple[int, int]) -> Array:
-    """As PyTorch starts a convolution, and so as the published layers do."""
+def uniform_weights(key: Array, shape: tuple[int, int]) -> Array:
+    """Within one over the root of the inputs, as PyTorch starts a convolution."""
     return jax.random.uniform(key, shape, minval=-1, maxval=1) / shape[0] ** 0.5
 
 
@@ -194,11 +197,15 @@ def short_convolution(
     x: Float[Array, "batch time channels"],
     tail: Array | None,
     width: int,
-    published_start: bool = False,
+    *,
+    tuned: bool,
     use_bias: bool = False,
 ) -> tuple[Float[Array, "batch time channels"], Array]:
-    """A mixer's one `CausalConvolution`, with the site `convolution_output` on what it gives."""
-    taps = uniform_taps if published_start else _positive_taps
+    """A mixer's one `CausalConvolution`, with the site `convolution_output` on what it gives.
+
+    Its taps start as the published layers' do, or if `tuned` mostly positive.
+    """
+    taps = _positive_taps if tuned else uniform_weights
     mixed, tail = CausalConvolution(width, use_bias, taps, name="convolution")(x, tail)
     return Site(name="convolution_output")(mixed), tail
 

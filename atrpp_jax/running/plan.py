@@ -148,7 +148,7 @@ def describe(groups: Sequence[Group], machine: Machine) -> str:
             "hosts": f"{layout.per_device} at a time, over every host",
         }[layout.shared_by]
         lines.append(
-            f"group {number}: {len(group.trials)} x {first.model.name}, "
+            f"group {number}: {len(group.trials)} x {first.model.shown_as()}, "
             f"{costs.parameter_count(group.program.model):,} parameters, {where}, "
             f"{group.flops:.2g} FLOPs, {group.memory / 2**20:,.0f} MB a device"
         )

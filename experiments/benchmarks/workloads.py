@@ -19,7 +19,6 @@ from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.running.resolve.assembly import assemble
-from atrpp_jax.settings import Values
 from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.config import TaskConfig
 from atrpp_jax.tasks.registry import parse_task
@@ -35,7 +34,7 @@ TASK = parse_task({"max_nodes": 32, "min_nodes": 32, "num_keys": 64, "queries": 
 _SIZES: dict[str, Any] = {"layers": 4, "width": 128, "heads": 4, "shared_embeddings": False}
 TRANSFORMER = ModelConfig(name="transformer", mlp_ratio=4.0, rope_base=10_000.0, **_SIZES)
 MAMBA = ModelConfig(name="mamba", mlp_ratio=0.0, expand=2, state_size=16, **_SIZES)
-MAMBA2 = dataclasses.replace(MAMBA, name="mamba2", mixers=Values({"mamba2": {"published": True}}))
+MAMBA2 = dataclasses.replace(MAMBA, name="mamba2")
 GATED_DELTANET = ModelConfig(name="gated_deltanet", mlp_ratio=0.0, expand=2, **_SIZES)
 
 

@@ -10,6 +10,7 @@ from atrpp_jax import default_config, sweep
 from atrpp_jax.leaderboard.frontier.entry import shipped_entries
 from atrpp_jax.leaderboard.protocols import FRONTIER
 from atrpp_jax.running.resolve.named_model import usual_heads
+from experiments.configs._mixers import tuned
 
 SEEDS = (0, 1, 2, 3, 4)
 RATES = sweep.values("train.learning_rate", FRONTIER["learning_rates"])
@@ -27,21 +28,22 @@ def protocol_part(name: str) -> ConfigDict:
 def ladder(name: str, model: str = "transformer") -> ConfigDict:
     """The `load` or `hop` ladder. The model gets the parameters of a Transformer of width 64."""
     config = protocol_part(name)
+    config.train.optimizer = "muon"  # Only an entry needs the protocol's.
     config.match = "parameters"
     config.sweep = [{"model.name": model}]
     return config
 
 
 def study(name: str, models: list[dict[str, Any]]) -> ConfigDict:
-    """That ladder for each of the models as it is given, with five seeds."""
-    config = ladder(name)
-    config.update(match="none", seeds=SEEDS)
+    """The protocol's ladder for each of the models as it is given, with five seeds."""
+    config = protocol_part(name)
+    config.seeds = SEEDS
     config.sweep = models
     return config
 
 
 def as_entered(model: str, ladder_name: str) -> dict[str, Any]:
-    """The architecture, at the rate that its shipped entry chose on validation on that ladder."""
-    (entry,) = (entry for entry in shipped_entries() if entry["name"] == model)
-    rate = entry[ladder_name]["config"]["train"]["learning_rate"]
-    return {"model.name": model, "train.learning_rate": rate}
+    """The shipped entry of that model: tuned if it can be, at the rate that validation chose."""
+    entered = (entry[ladder_name]["config"] for entry in shipped_entries())
+    (config,) = (config for config in entered if config["model"]["name"] == model)
+    return {**tuned(model), "train.learning_rate": config["train"]["learning_rate"]}

@@ -9,11 +9,15 @@ from ml_collections import ConfigDict
 from atrpp_jax import default_config
 from atrpp_jax.errors import bad_value
 from experiments.configs import atrpp, quickstart
+from experiments.configs._mixers import tuned
 
 Variants = dict[str, dict[str, Any]]
 
-MAMBA2: dict[str, Any] = {"model.name": "mamba2", "model.heads": 2}
+MAMBA2: dict[str, Any] = {**tuned("mamba2"), "model.heads": 2}
 LSTM: dict[str, Any] = {"model.name": "lstm", "model.layers": 1, "model.mlp_ratio": 0}
+
+# The studies whose results are in the docs were run with this, and keep it to reproduce them.
+OPTIMIZER_AS_RUN = "muon_unscaled"
 
 
 def is_full(size: str) -> bool:
@@ -27,6 +31,8 @@ def ancestry(size: str) -> ConfigDict:
     """A config for ancestor queries: `atrpp`'s task with 5 seeds, or `quickstart` with 3."""
     config = _large_transformer() if is_full(size) else quickstart.get_config()
     config.update(seeds=tuple(range(5 if is_full(size) else 3)), sweep=[])
+    if not is_full(size):
+        config.train.optimizer = OPTIMIZER_AS_RUN
     return config
 
 

@@ -3,7 +3,7 @@
     python -m experiments.run --config=extensions:small
 
 Small: a Transformer and the hand-set circuit on one hop in each form, in under an hour on one CPU
-core. Full: Mamba-2 too, on one and two hops and up to 32 nodes.
+core. Full: a tuned Mamba-2 too, on one and two hops and up to 32 nodes.
 """
 
 from ml_collections import ConfigDict

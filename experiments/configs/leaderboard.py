@@ -8,7 +8,7 @@ Three seeds, in a few minutes on 2 CPU cores. Change any `model` or `train` fiel
 from ml_collections import ConfigDict
 
 from atrpp_jax import default_config
-from atrpp_jax.leaderboard.protocols import LEADERBOARD
+from atrpp_jax.leaderboard.protocols import LEADERBOARD, OPTIMIZER
 from atrpp_jax.running.resolve.named_model import usual_heads
 
 
@@ -19,5 +19,5 @@ def get_config(model: str = "transformer") -> ConfigDict:
         config[section].update(LEADERBOARD[section])
     config.seeds = (0, 1, 2)
     config.model.update(name=model, mlp_ratio=0, heads=usual_heads(model))
-    config.train.stop_accuracy = 0.985
+    config.train.update(optimizer=OPTIMIZER, stop_accuracy=0.985)
     return config

@@ -2,8 +2,8 @@
 
     python -m experiments.run --config=local_frontier
 
-Attention over a window of 2, 8 or 32 tokens, alone and ahead of Mamba-2 in each block, beside
-Mamba-2 alone. Each has five seeds, at the rate that the leaderboard chose for its architecture.
+Attention over a window of 2, 8 or 32 tokens, alone and ahead of a tuned Mamba-2 in each block,
+beside that alone. Each has five seeds, at the rate that the leaderboard chose for its architecture.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     python -m experiments.run --config=markers:small
 
-Small: a Transformer on the quickstart task, in about 13 minutes on 2 CPU cores. Full: an
+Small: a Transformer on the quickstart task, in about 13 minutes on 2 CPU cores. Full: a tuned
 SSM too, at the size of `atrpp`: 90 trials and about 3e17 FLOPs.
 """
 

@@ -8,7 +8,7 @@ an easier start: it climbs from trees of 6 nodes, which have few keys to spare, 
 
 from ml_collections import ConfigDict
 
-from experiments.configs import quickstart
+from experiments.configs import _studies, quickstart
 
 _WITHOUT_HINTS = {
     "train.curriculum.hint_rate": 0,
@@ -23,6 +23,7 @@ def get_config() -> ConfigDict:
     """Both models under both recipes, with five seeds."""
     config = quickstart.get_config()
     config.seeds = (3001, 3002, 3003, 3004, 3005)
+    config.train.optimizer = _studies.OPTIMIZER_AS_RUN
     config.signature.pairs = 64
     config.sweep = [
         {**model, **recipe, "label": f"{model['model.name']} {words}"}

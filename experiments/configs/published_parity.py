@@ -17,7 +17,6 @@ def get_config(budget: str = "cpu") -> ConfigDict:
     config = default_config("parity")
     config.seeds = (0, 1, 2)
     config.model.update(name="deltanet", layers=2, width=128, heads=4, mlp_ratio=4, chunk_size=16)
-    config.model.mixers.deltanet.published = True
     config.train.update(steps=1000, warmup_steps=100, decay_share=0.9, batch_size=32, clip_norm=0)
     config.train.update(optimizer="adamw", learning_rate=1e-3, momentum=0.9, weight_decay=0.1)
     config.eval.examples = 2048

@@ -32,7 +32,7 @@ def get_config(budget: str = "cpu") -> ConfigDict:
         config.train.stop_accuracy = 0.99
     mamba = {
         "model.name": "mamba",
-        "model.mixers.mamba.published": True,
+        "model.mixers.mamba.spaced_steps": True,  # As the runs in the docs started.
         "model.expand": 2,
         "model.mlp_ratio": 0,
     }

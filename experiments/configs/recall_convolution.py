@@ -10,18 +10,20 @@ from ml_collections import ConfigDict
 
 from atrpp_jax import sweep
 from experiments.configs import _studies, recall
+from experiments.configs._mixers import tuned
 
 
 def get_config(size: str = "small") -> ConfigDict:
-    """A sweep over mixers, and the width of Mamba's convolution, on associative recall."""
+    """A sweep over tuned mixers, and the width of Mamba's convolution, on associative recall."""
     config = recall.get_config()
     config.seeds = tuple(range(5))
+    config.train.optimizer = _studies.OPTIMIZER_AS_RUN
     widths = sweep.values("model.conv_width", (1, 2, 4))
     config.sweep = [
         {"model.name": "transformer"},
-        *sweep.product([{"model.name": "mamba"}], widths),
-        {"model.name": "based"},
-        {"model.name": "convolution+based", "model.radius": 2, "model.conv_width": 1},
+        *sweep.product([tuned("mamba")], widths),
+        tuned("based"),
+        {**tuned("convolution+based"), "model.radius": 2, "model.conv_width": 1},
     ]
     if _studies.is_full(size):
         config.task.update(pairs=32, num_keys=4096, num_values=4096, queries=32)

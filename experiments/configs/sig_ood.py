@@ -10,19 +10,21 @@ from ml_collections import ConfigDict
 
 from atrpp_jax import sweep
 from experiments.configs import _studies
+from experiments.configs._mixers import tuned
 
 _ATTENDING = ("transformer", "mamba2+transformer")
 _RECURRENT = ("mamba2", "deltanet", "based", "mamba2+query_attention")
 
 
 def get_config(size: str = "small") -> ConfigDict:
-    """A sweep over attending and recurrent architectures, and at full size over depths too."""
+    """A sweep over attending and tuned recurrent models, and at full size over depths too."""
     config = _studies.ancestry(size)
+    config.train.optimizer = "muon"
     config.sweep = [
-        *sweep.values("model.name", _ATTENDING),
-        *sweep.product(sweep.values("model.name", _RECURRENT), [{"model.heads": 2}]),
+        *map(tuned, _ATTENDING),
+        *({**tuned(name), "model.heads": 2} for name in _RECURRENT),
     ]
     if _studies.is_full(size):
-        config.sweep += sweep.values("model.name", ("window", "mamba", "lstm", "table"))
+        config.sweep += [tuned(name) for name in ("window", "mamba", "lstm", "table")]
         config.sweep = sweep.product(config.sweep, sweep.values("model.layers", (4, 8, 16)))
     return config

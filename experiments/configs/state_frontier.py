@@ -2,8 +2,8 @@
 
     python -m experiments.run --config=state_frontier
 
-Mamba-2 with four sizes of state, Mamba-2 at twice the width, and a Transformer, on the load ladder.
-Each has five seeds, at the rate that the leaderboard chose for its architecture.
+A tuned Mamba-2 with four sizes of state and at twice the width, and a Transformer, on the load
+ladder. Each has five seeds, at the rate that the leaderboard chose for its architecture.
 """
 
 from ml_collections import ConfigDict

@@ -13,9 +13,10 @@ from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.leaderboard.frontier import parts, rate_search
 from atrpp_jax.leaderboard.frontier.parts import Entry
 from atrpp_jax.running.resolve.trials import trial_values
+from atrpp_jax.storage import migrate_entries
 from atrpp_jax.training.solved import rungs_passed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED_FOLDER = Path(__file__).parent / "entries"
 
 _DIGITS = 4
@@ -23,7 +24,8 @@ _DIGITS = 4
 
 def shipped_entries() -> list[Entry]:
     """Those of the architectures that come with the package."""
-    return [json.loads(path.read_bytes()) for path in sorted(SHIPPED_FOLDER.glob("*.json"))]
+    paths = sorted(SHIPPED_FOLDER.glob("*.json"))
+    return [migrate_entries.entry(json.loads(path.read_bytes())) for path in paths]
 
 
 def by_architecture(trials: Iterable[StoredTrial]) -> list[list[StoredTrial]]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from atrpp_jax import dotted, storage
+from atrpp_jax import dotted
 from atrpp_jax.errors import bad_value
 from atrpp_jax.leaderboard.protocols import FRONTIER
 from atrpp_jax.models.matching import TOLERANCE
 from atrpp_jax.running.resolve.trials import Trial, parse_trials
 
 NAME = FRONTIER["name"]
-FINGERPRINT = storage.fingerprint(FRONTIER)
+FINGERPRINT = FRONTIER["fingerprint"]
 RATES = FRONTIER["learning_rates"]
 LADDERS = ("load", "hop")
 EASY = "easy"

@@ -10,7 +10,7 @@ from atrpp_jax import storage
 from atrpp_jax.analysis import inference
 from atrpp_jax.leaderboard.protocols import LEADERBOARD
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FINGERPRINT = storage.fingerprint(LEADERBOARD)
 
 MEASURES = ("accuracy", "calibrated_log_loss")

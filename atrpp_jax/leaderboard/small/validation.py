@@ -25,6 +25,7 @@ from atrpp_jax.leaderboard.small import scoring
 from atrpp_jax.leaderboard.small.page import page_row
 from atrpp_jax.leaderboard.small.scoring import Entry, Seed
 from atrpp_jax.running.resolve.trials import Trial, parse_trials
+from atrpp_jax.storage import migrate_entries
 from atrpp_jax.tasks.registry import make_task, traits_of
 from atrpp_jax.training.solved import Score
 
@@ -32,9 +33,10 @@ _PROTOCOL = f"the leaderboard's protocol is {LEADERBOARD['name']}"
 _TOLERANCE = 1e-4
 
 
-def validate(entry: Any, source: str) -> None:
-    """Raises an InputError that names `source`, unless it is a valid entry of either protocol."""
+def validate(entry: Any, source: str) -> Entry:
+    """The entry, of either protocol, in today's format. An InputError names its `source`."""
     try:
+        entry = migrate_entries.entry(entry)
         if entry["protocol"]["name"] == FRONTIER["name"]:
             check_entry(entry)
         else:
@@ -47,6 +49,7 @@ def validate(entry: Any, source: str) -> None:
         raise InputError(
             f"{source} is not a whole entry ({error!r}); make it again with `entry`"
         ) from None
+    return entry
 
 
 def _validate(entry: Entry) -> None:

@@ -1,4 +1,4 @@
-"""Linear attention with a Taylor kernel and a short convolution."""
+"""Linear attention with a Taylor kernel."""
 
 from __future__ import annotations
 
@@ -30,15 +30,15 @@ class Based(Mixer):
 
     phi(q) . phi(k) is the second-order Taylor series of softmax's exponential.
 
-    Unless `published` is set, a short convolution first mixes q, k and v over the last few tokens.
-    The published model has its convolutions in blocks of their own.
+    The published model has convolutions in blocks of their own. With `tuned` this is not its layer:
+    a short convolution first mixes q, k and v over the last few tokens.
     """
 
     heads: int = option(SHARED, "Heads.", minimum=1)
     feature_size: int = option(SHARED, "The size of queries and keys.", minimum=1, maximum=64)
-    conv_width: int = option(SHARED, "Tokens that the convolution sees.", minimum=1, maximum=256)
+    conv_width: int = option(SHARED, "Tokens in the tuned convolution.", minimum=1, maximum=256)
     chunk_size: int = option(SHARED, "Tokens in each step of the scan.", minimum=1, maximum=4096)
-    published: bool = option(False, "Be the published layer, with none of our departures.")
+    tuned: bool = option(False, "Our aids to learning: a short convolution.")
 
     has_heads: ClassVar[bool] = True
 
@@ -51,8 +51,8 @@ class Based(Mixer):
         tail, state = carry or (None, None)
 
         projected = Linear(2 * key_width + width, name="input")(x)
-        if not self.published:
-            projected, tail = short_convolution(projected, tail, self.conv_width)
+        if self.tuned:
+            projected, tail = short_convolution(projected, tail, self.conv_width, tuned=True)
         queries, keys, values = jnp.split(projected, [key_width, 2 * key_width], -1)
         queries = head_site("queries", split_heads(queries, self.heads))
         keys = head_site("keys", split_heads(keys, self.heads))

@@ -34,15 +34,15 @@ class DeltaNet(Mixer):
     The strength beta lies between 0 and 1. Up to 2, it gives transitions with negative eigenvalues
     (Grazzi et al., 2025). A short convolution first mixes q, k and v over the last few tokens.
 
-    Unless `published` is set, q and k skip the SiLU, beta has a bias, and y is normalised across
-    the heads and not within each.
+    With `tuned` it is not that layer: q and k skip the SiLU, beta has a bias, y is normalised
+    across the heads and not within each, and the convolution starts mostly positive.
     """
 
     heads: int = option(SHARED, "Heads.", minimum=1)
     negative_eigenvalues: bool = option(SHARED, "Let the transitions reflect.")
     conv_width: int = option(SHARED, "Tokens that the convolution sees.", minimum=1, maximum=256)
     chunk_size: int = option(SHARED, "Tokens in each step of the scan.", minimum=1, maximum=4096)
-    published: bool = option(False, "Be the published layer, with none of our departures.")
+    tuned: bool = option(False, "Our aids to learning: signed keys, and one norm for all heads.")
 
     has_heads: ClassVar[bool] = True
 
@@ -54,11 +54,11 @@ class DeltaNet(Mixer):
         tail, state = carry or (None, None)
 
         projected = Linear(3 * width, name="input")(x)
-        mixed, tail = short_convolution(projected, tail, self.conv_width, self.published)
+        mixed, tail = short_convolution(projected, tail, self.conv_width, tuned=self.tuned)
         queries, keys, values = (split_heads(part, heads) for part in jnp.split(mixed, 3, -1))
-        if self.published:
+        if not self.tuned:
             queries, keys = nn.silu(queries), nn.silu(keys)
-        strengths = nn.sigmoid(Linear(heads, use_bias=not self.published, name="strength")(x))
+        strengths = nn.sigmoid(Linear(heads, use_bias=self.tuned, name="strength")(x))
         greatest_strength = 2 if self.negative_eigenvalues else 1
         strengths = split_heads(strengths * greatest_strength, heads)
 
@@ -69,9 +69,9 @@ class DeltaNet(Mixer):
             strength=head_site("strengths", strengths),
         )
         y, state = delta_rule(writes, state, self.chunk_size)
-        if self.published:
+        if self.tuned:
+            y = normalise(self.config, "norm", merge_heads(y))
+        else:
             y /= keys.shape[-1] ** 0.5
             y = merge_heads(normalise(self.config, "norm", y, PUBLISHED_EPSILON))
-        else:
-            y = normalise(self.config, "norm", merge_heads(y))
         return output_projection(width)(y), Remembered(tail, state)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import ClassVar
 
 import flax.linen as nn
@@ -33,27 +34,27 @@ ByWrite = Float[Array, "batch heads time writes size"]
 
 
 class DeltaProduct(Mixer):
-    """Gated DeltaProduct (Siems et al., 2025). In each head, with unit q and k,
+    """DeltaProduct (Siems et al., 2025). In each head, with unit q and k,
 
-        S = alpha[t] * S
         for j in 1 to n:  S = S + beta[t, j] * outer(k[t, j], v[t, j] - k[t, j] @ S)
         y[t] = norm(q[t] @ S / sqrt(size)) * silu(z[t])
 
     So a token's transition is a product of n Householder matrices. With strengths beta up to 2
-    they can reflect, and two reflections make a rotation. The rest is as in Gated DeltaNet.
+    they can reflect, and two reflections make a rotation. The rest is as in Gated DeltaNet, but
+    for the decay. With `forgets`, S fades before each token's writes: that is Gated DeltaProduct.
 
-    Unless `published` is set, its decays start slow and its convolution mostly positive, which
-    helps it to learn lookups. The function is the same.
+    With `tuned` it has that decay, which starts slow, and its convolution starts mostly positive.
     """
 
     heads: int = option(SHARED, "Heads.", minimum=1)
     householders: int = option(2, "n, the writes of each token.", minimum=1, maximum=16)
     reflects: bool = option(True, "Let the strengths reach 2, and not only 1.")
-    forgets: bool = option(True, "Have the decay alpha. Without it, this is plain DeltaProduct.")
+    forgets: bool | None = option(None, "Be Gated DeltaProduct. None: only if `tuned`.")
     expand: int = option(SHARED, "The values' width over the keys'.", minimum=1, maximum=16)
     conv_width: int = option(SHARED, "Tokens that the convolution sees.", minimum=1, maximum=256)
     chunk_size: int = option(SHARED, "Writes in each step of the scan.", minimum=1, maximum=4096)
-    published: bool = option(False, "Start the weights as the published layer does.")
+    least_rate: float = option(0.0, "Rates of decay start from this to 16.", minimum=0, maximum=16)
+    tuned: bool = option(False, "Our aids to learning: a slow decay, and positive taps at first.")
 
     has_heads: ClassVar[bool] = True
 
@@ -76,7 +77,7 @@ class DeltaProduct(Mixer):
 
         # One query, and a key and a value for each write, mixed over the last few tokens.
         projected = Linear(width + count * (width + inner), name="input")(x)
-        mixed, tail = short_convolution(projected, tail, self.conv_width, self.published)
+        mixed, tail = short_convolution(projected, tail, self.conv_width, tuned=self.tuned)
         queries, keys, values = jnp.split(nn.silu(mixed), [width, (1 + count) * width], -1)
         queries = unit_length(head_site("queries", split_heads(queries, heads)))
         keys = unit_length(by_write("keys", keys))
@@ -85,12 +86,13 @@ class DeltaProduct(Mixer):
         strengths = by_write("strengths", strengths * (2 if self.reflects else 1))
 
         # The delta rule takes each write as a step. A token's last step gives its output.
+        forgets = self.tuned if self.forgets is None else self.forgets
         writes = Writes(
             query=jnp.repeat(queries, count, axis=2),
             key=_in_turn(keys),
             value=_in_turn(values),
             strength=_in_turn(strengths),
-            log_decay=_in_turn(self._log_decays(x)) if self.forgets else None,
+            log_decay=_in_turn(self._log_decays(x)) if forgets else None,
         )
         y, state = delta_rule(writes, state, self.chunk_size)
         y = y[:, :, count - 1 :: count]
@@ -102,7 +104,7 @@ class DeltaProduct(Mixer):
     def _log_decays(self, x: Array) -> ByWrite:
         """The state fades once for each token, before its first write."""
         step_bias = self.param("step_bias", random_step_bias, (self.heads,))
-        start = random_log_rate if self.published else slow_log_rate
+        start = slow_log_rate if self.tuned else partial(random_log_rate, least=self.least_rate)
         rate = jnp.exp(self.param("log_rate", start, (self.heads,)))
         log_decays = -rate * nn.softplus(Linear(self.heads, name="step")(x) + step_bias)
         log_decays = head_site("log_decays", split_heads(log_decays, self.heads))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import ClassVar
 
 import flax.linen as nn
@@ -39,8 +40,8 @@ class GatedDeltaNet(Mixer):
     The decay is Mamba-2's, alpha[t] = exp(-rate * softplus(x[t] W + b)), and the strength beta is
     DeltaNet's. A short convolution and a SiLU first mix q, k and v over the last few tokens.
 
-    Unless `published` is set, its decays start slow and its convolution mostly positive, which
-    helps it to learn lookups. The function is the same.
+    With `tuned`, its decays start slow and its convolution mostly positive, which helps it to learn
+    lookups. The function is the same.
     """
 
     heads: int = option(SHARED, "Heads.", minimum=1)
@@ -48,7 +49,8 @@ class GatedDeltaNet(Mixer):
     negative_eigenvalues: bool = option(SHARED, "Let the transitions reflect.")
     conv_width: int = option(SHARED, "Tokens that the convolution sees.", minimum=1, maximum=256)
     chunk_size: int = option(SHARED, "Tokens in each step of the scan.", minimum=1, maximum=4096)
-    published: bool = option(False, "Start the weights as the published layer does.")
+    least_rate: float = option(0.0, "Rates of decay start from this to 16.", minimum=0, maximum=16)
+    tuned: bool = option(False, "Our aids to learning: slow decays and positive taps at first.")
 
     has_heads: ClassVar[bool] = True
 
@@ -62,7 +64,7 @@ class GatedDeltaNet(Mixer):
 
         # The queries, keys and values, mixed over the last few tokens.
         projected = Linear(2 * width + inner, name="input")(x)
-        mixed, tail = short_convolution(projected, tail, self.conv_width, self.published)
+        mixed, tail = short_convolution(projected, tail, self.conv_width, tuned=self.tuned)
         parts = jnp.split(nn.silu(mixed), [width, 2 * width], -1)
         queries, keys, values = (split_heads(part, heads) for part in parts)
 
@@ -70,7 +72,7 @@ class GatedDeltaNet(Mixer):
         greatest_strength = 2 if self.negative_eigenvalues else 1
         strengths = greatest_strength * nn.sigmoid(Linear(heads, name="strength")(x))
         step_bias = self.param("step_bias", random_step_bias, (heads,))
-        start = random_log_rate if self.published else slow_log_rate
+        start = slow_log_rate if self.tuned else partial(random_log_rate, least=self.least_rate)
         rate = jnp.exp(self.param("log_rate", start, (heads,)))
         log_decays = -rate * nn.softplus(Linear(heads, name="step")(x) + step_bias)
 

@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from atrpp_jax.models.canon import canon_layer
 from atrpp_jax.models.layers import (
     PUBLISHED_EPSILON,
     Linear,
@@ -37,16 +38,17 @@ class GatedLinearAttention(Mixer):
     where alpha[t] = sigmoid(x[t] W + b) ** (1 / 16), and W has a low rank. The queries and keys
     are half as wide as the values.
 
-    Unless `published` is set, a short convolution and a SiLU first mix q, k and v over the last few
-    tokens. The authors' code offers that, and their paper does not use it. Queries then also start
-    equal to keys, and decays slower, which helps it to learn lookups.
+    With `tuned` it is not that layer: a short convolution and a SiLU first mix q, k and v over the
+    last few tokens. The authors' code offers that, and their paper does not use it. Queries then
+    also start equal to keys, and decays slower, which helps it to learn lookups.
     """
 
     heads: int = option(SHARED, "Heads.", minimum=1)
     rank: int = option(16, "The rank of the decays' projection.", minimum=1, maximum=4096)
-    conv_width: int = option(SHARED, "Tokens that the convolution sees.", minimum=1, maximum=256)
+    conv_width: int = option(SHARED, "Tokens in the tuned convolution.", minimum=1, maximum=256)
     chunk_size: int = option(SHARED, "Tokens in each step of the scan.", minimum=1, maximum=4096)
-    published: bool = option(False, "Be the published layer, with no convolution.")
+    tuned: bool = option(False, "Our aids to learning: a convolution, tied keys, slow decays.")
+    canon_b: bool = option(True, "Take the layer B, if `model.canon` has it. Not if `tuned`.")
 
     has_heads: ClassVar[bool] = True
 
@@ -59,14 +61,16 @@ class GatedLinearAttention(Mixer):
         key_width = heads * size
         tail, state = carry or (None, None)
 
-        tied = 0 if self.published else key_width
+        tied = key_width if self.tuned else 0
         projected = Linear(2 * key_width + width, tied=tied, name="input")(x)
-        if not self.published:
-            mixed, tail = short_convolution(projected, tail, self.conv_width)
+        if self.tuned:
+            mixed, tail = short_convolution(projected, tail, self.conv_width, tuned=True)
             projected = nn.silu(mixed)
+        elif self.canon_b and "B" in self.config.canon:  # After a SiLU, as in Allen-Zhu's GLA.
+            projected, tail = canon_layer("canon", nn.silu(projected), tail)
         queries, keys, values = jnp.split(projected, [key_width, 2 * key_width], -1)
         logits = low_rank("decay", x, self.rank, key_width, use_bias=True)
-        logits += 0 if self.published else _SLOW_START
+        logits += _SLOW_START if self.tuned else 0
         log_decays = nn.log_sigmoid(logits) / _TEMPERATURE
 
         steps = Steps(

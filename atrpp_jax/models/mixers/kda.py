@@ -41,15 +41,15 @@ class KimiDeltaAttention(Mixer):
     + b)). That W, and the one that gives z, have the rank of a head. A short convolution and a
     SiLU first mix q, k and v over the last few tokens.
 
-    Unless `published` is set, its decays start slow and its convolution mostly positive, which
-    helps it to learn lookups. The function is the same.
+    With `tuned`, its decays start slow and its convolution mostly positive, which helps it to learn
+    lookups. The function is the same.
     """
 
     heads: int = option(SHARED, "Heads.", minimum=1)
     negative_eigenvalues: bool = option(SHARED, "Let the transitions reflect.")
     conv_width: int = option(SHARED, "Tokens that the convolution sees.", minimum=1, maximum=256)
     chunk_size: int = option(SHARED, "Tokens in each step of the scan.", minimum=1, maximum=4096)
-    published: bool = option(False, "Start the weights as the published layer does.")
+    tuned: bool = option(False, "Our aids to learning: slow decays and positive taps at first.")
 
     has_heads: ClassVar[bool] = True
 
@@ -63,7 +63,7 @@ class KimiDeltaAttention(Mixer):
 
         # The queries, keys and values, mixed over the last few tokens.
         projected = Linear(3 * width, name="input")(x)
-        mixed, tail = short_convolution(projected, tail, self.conv_width, self.published)
+        mixed, tail = short_convolution(projected, tail, self.conv_width, tuned=self.tuned)
         parts = jnp.split(nn.silu(mixed), 3, -1)
         queries, keys, values = (split_heads(part, heads) for part in parts)
 
@@ -71,7 +71,7 @@ class KimiDeltaAttention(Mixer):
         greatest_strength = 2 if self.negative_eigenvalues else 1
         strengths = greatest_strength * nn.sigmoid(Linear(heads, name="strength")(x))
         step_bias = self.param("step_bias", random_step_bias, (width,))
-        start = random_log_rate if self.published else slow_log_rate
+        start = slow_log_rate if self.tuned else random_log_rate
         rate = jnp.repeat(jnp.exp(self.param("log_rate", start, (heads,))), size)
         log_decays = -rate * nn.softplus(low_rank("step", x, size, width) + step_bias)
 

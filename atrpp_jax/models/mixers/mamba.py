@@ -18,8 +18,10 @@ from atrpp_jax.models.layers import (
     batch_first,
     initial_step_bias,
     output_projection,
+    random_step_bias,
     short_convolution,
     time_first,
+    uniform_weights,
 )
 from atrpp_jax.models.mixer import Carry, Mixer
 from atrpp_jax.models.mixers.recurrence import Remembered, outer, read
@@ -37,14 +39,16 @@ class Mamba(Mixer):
     The code has attention's names for these: B is the keys, C the queries and u the values. Delta
     is the steps, -A the rate, D the skip and silu(z) the gates.
 
-    Unless `published` is set, the convolution has no bias, and starts mostly positive.
+    With `tuned` it is not that layer: the convolution has no bias and starts mostly positive, and
+    the steps start evenly spaced.
     """
 
     state_size: int = option(SHARED, "N, the state of each channel.", minimum=1, maximum=4096)
     expand: int = option(SHARED, "The inner width over the width.", minimum=1, maximum=16)
     conv_width: int = option(SHARED, "Tokens that the convolution sees.", minimum=1, maximum=256)
     chunk_size: int = option(SHARED, "Tokens in a parallel scan.", minimum=1, maximum=4096)
-    published: bool = option(False, "Be the published layer, with none of our departures.")
+    tuned: bool = option(False, "Our aids to learning: another convolution and first steps.")
+    spaced_steps: bool = option(False, "Start the steps evenly spaced, as `tuned` does too.")
 
     use_muon: ClassVar[Mapping[str, bool]] = {"log_rate": False}  # A table of rates, and no map.
     scans_single_tokens: ClassVar[bool] = True
@@ -60,7 +64,7 @@ class Mamba(Mixer):
 
         projected = Linear(inner, name="input")(x)
         mixed, tail = short_convolution(
-            projected, tail, self.conv_width, self.published, use_bias=self.published
+            projected, tail, self.conv_width, tuned=self.tuned, use_bias=not self.tuned
         )
         activated = nn.silu(mixed)
         selection = Linear(step_rank + 2 * size, name="selection")(activated)
@@ -69,13 +73,17 @@ class Mamba(Mixer):
         keys = Site(name="keys")(keys)
         values = Site(name="values")(activated)
 
-        step_bias = self.param("step_bias", lambda _: initial_step_bias(inner, 0.001, 0.1))
+        if self.tuned or self.spaced_steps:
+            step_bias = self.param("step_bias", lambda _: initial_step_bias(inner, 0.001, 0.1))
+            to_step = Linear(inner, scale=0.5, name="step")
+        else:
+            step_bias = self.param("step_bias", random_step_bias, (inner,))
+            to_step = Linear(inner, start=uniform_weights, name="step")
         log_rate = self.param(
             "log_rate", lambda _: jnp.log(jnp.arange(1.0, size + 1))[:, None] * jnp.ones(inner)
         )
         skip = self.param("skip", nn.initializers.ones, (inner,))
-        steps = nn.softplus(Linear(inner, scale=0.5, name="step")(low_rank) + step_bias)
-        steps = Site(name="steps")(steps)
+        steps = Site(name="steps")(nn.softplus(to_step(low_rank) + step_bias))
 
         # An accelerator is slow at many small steps, and a CPU at a parallel scan's extra work.
         on_cpu = jax.default_backend() == "cpu"

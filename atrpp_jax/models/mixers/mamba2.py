@@ -42,10 +42,10 @@ class Mamba2(Mixer):
     share, and X is the values. Delta is the steps, -A the rate, D the skip and silu(z) the gates. A
     short convolution first mixes B, C and X over the last few tokens.
 
-    Unless `published` is set, four departures from the original help it to learn lookups. Keys and
-    queries skip the SiLU, because signed keys can be orthogonal. A query is the key's projection
-    plus a small one of its own, so equal tokens match from the start. Decays start slow, which
-    keeps the whole document in the state. The convolution has no bias, and starts mostly positive.
+    With `tuned` it is not that layer: four departures help it to learn lookups. Keys and queries
+    skip the SiLU, because signed keys can be orthogonal. A query is the key's projection plus a
+    small one of its own, so equal tokens match from the start. Decays start slow, which keeps the
+    whole document in the state. The convolution has no bias, and starts mostly positive.
     """
 
     heads: int = option(SHARED, "Heads.", minimum=1)
@@ -53,7 +53,7 @@ class Mamba2(Mixer):
     expand: int = option(SHARED, "The inner width over the width.", minimum=1, maximum=16)
     conv_width: int = option(SHARED, "Tokens that the convolution sees.", minimum=1, maximum=256)
     chunk_size: int = option(SHARED, "Tokens in each step of the scan.", minimum=1, maximum=4096)
-    published: bool = option(False, "Be the published layer, with none of our departures.")
+    tuned: bool = option(False, "Our aids to learning: signed, tied keys and slow decays.")
 
     selects_outputs: ClassVar[bool] = True
     has_heads: ClassVar[bool] = True
@@ -76,27 +76,27 @@ class Mamba2(Mixer):
 
         # The values, keys and queries, mixed over the last few tokens.
         projected = Linear(inner + 2 * size, name="input")(x)
-        if not self.published:
+        if self.tuned:
             values_and_keys, own_queries = jnp.split(projected, [inner + size], -1)
             queries = values_and_keys[..., inner:] + _OWN_QUERY * own_queries
             projected = jnp.concatenate([values_and_keys, queries], -1)
         mixed, tail = short_convolution(
-            projected, tail, self.conv_width, self.published, use_bias=self.published
+            projected, tail, self.conv_width, tuned=self.tuned, use_bias=not self.tuned
         )
         values, keys, queries = jnp.split(mixed, [inner, inner + size], -1)
-        if self.published:
+        if not self.tuned:
             keys, queries = nn.silu(keys), nn.silu(queries)
         queries = Site(name="queries")(queries)
         keys = Site(name="keys")(keys)
         values = head_site("values", split_heads(nn.silu(values), heads))
 
         # How far each token moves each head's state.
-        if self.published:
-            step_bias = self.param("step_bias", random_step_bias, (heads,))
-            log_rate = self.param("log_rate", random_log_rate, (heads,))
-        else:
+        if self.tuned:
             step_bias = self.param("step_bias", lambda _: initial_step_bias(heads, 0.01, 0.1))
             log_rate = self.param("log_rate", lambda _: jnp.log(jnp.geomspace(0.05, 1.0, heads)))
+        else:
+            step_bias = self.param("step_bias", random_step_bias, (heads,))
+            log_rate = self.param("log_rate", random_log_rate, (heads,))
         steps = nn.softplus(Linear(heads, name="step")(x) + step_bias)
         steps = head_site("steps", rearrange(steps, "batch time heads -> batch heads time"))
 
@@ -115,5 +115,5 @@ class Mamba2(Mixer):
         y = at_positions(merge_heads(y), positions)
         gates = nn.silu(Linear(inner, name="gate")(at_positions(x, positions)))
         y *= Site(name="gates")(gates)
-        y = normalise(self.config, "norm", y, PUBLISHED_EPSILON if self.published else 1e-6)
+        y = normalise(self.config, "norm", y, 1e-6 if self.tuned else PUBLISHED_EPSILON)
         return output_projection(width)(y), Remembered(tail, state)

@@ -48,12 +48,16 @@ class Mamba3(Mixer):
     That is the trapezoid rule, where Mamba-2 has Euler's. B and C are normalised, given a bias in
     each head, and then turned by the running sum of Delta[t] * theta[t], which is the same as a
     complex state. As in `mamba2`, B is the keys, C the queries, X the values and Delta the steps.
+
+    -A[t] is the softplus of a projection, as in the code that came with the paper and in mamba-ssm
+    2.3.2. `heavy_tail` gives the function that its authors have put in that place since.
     """
 
     heads: int = option(SHARED, "Heads.", minimum=1)
     state_size: int = option(SHARED, "N, the state of each channel.", minimum=1, maximum=4096)
     expand: int = option(SHARED, "The inner width over the width.", minimum=1, maximum=16)
     turning_share: float = option(0.5, "The share of the state that turns.", minimum=0, maximum=1)
+    heavy_tail: bool = option(False, "-A is 1 + a from 0 up and 1 / (1 - a) below, no softplus.")
     chunk_size: int = option(SHARED, "Tokens in each step of the scan.", minimum=1, maximum=4096)
 
     has_heads: ClassVar[bool] = True
@@ -88,7 +92,8 @@ class Mamba3(Mixer):
         values = head_site("values", split_heads(Linear(inner, name="value")(x), heads))
         step_bias = self.param("step_bias", random_step_bias, (heads, 1, 1))
         steps = head_site("steps", nn.softplus(for_each_head("step") + step_bias))
-        rates = head_site("rates", jnp.maximum(nn.softplus(for_each_head("rate")), _LEAST_RATE))
+        positive = _heavy_tail if self.heavy_tail else nn.softplus
+        rates = head_site("rates", jnp.maximum(positive(for_each_head("rate")), _LEAST_RATE))
         own_shares = head_site("own_shares", nn.sigmoid(for_each_head("own_share")))
         speeds = Site(name="speeds")(jnp.pi * jnp.tanh(Linear(pairs, name="speed")(x)))
 
@@ -110,6 +115,11 @@ class Mamba3(Mixer):
         gates = Site(name="gates")(nn.silu(Linear(inner, name="gate")(x)))
         last = LastWrite(*(part[:, :, -1:] for part in writes))
         return output_projection(width)(merge_heads(y) * gates), Remembered(last, state)
+
+
+def _heavy_tail(x: Array) -> Array:
+    """It nears 0 as 1 / |x|, where a softplus does so exponentially."""
+    return jnp.where(x >= 0, 1 + x, 1 / (1 + abs(x)))
 
 
 def _delayed(writes: LastWrite, last: LastWrite | None) -> LastWrite:

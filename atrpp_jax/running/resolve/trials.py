@@ -72,7 +72,7 @@ class Trial(Settings):
     @property
     def name(self) -> str:
         """What tables and plots call it."""
-        return self.label or self.model.name
+        return self.model.shown_as(self.label)
 
     @property
     def is_circuit(self) -> bool:
