@@ -37,18 +37,18 @@ def by_variant(trials: Iterable[StoredTrial]) -> dict[str, list[StoredTrial]]:
 
 
 def by_architecture(trials: Sequence[StoredTrial]) -> dict[str, list[StoredTrial]]:
-    """The trials of each label or model's name, with each version of a user's code apart."""
+    """The trials of each label or model's name, with each optimiser and version of code apart."""
     fields = varied_versions(trials)
     return grouped(trials, lambda stored: variant_name(stored, fields[stored.trial.name]))
 
 
 def varied_versions(trials: Sequence[StoredTrial]) -> dict[str, list[str]]:
-    """By label or model's name, the `VERSION_FIELDS` in which trials of one model differ."""
+    """By label or model's name, the `VERSION_FIELDS` and optimiser, where its trials differ."""
     found: dict[str, list[str]] = {stored.trial.name: [] for stored in trials}
     models = grouped(trials, lambda stored: (stored.trial.name, stored.trial.model.name))
     for (name, _), members in models.items():
         varied = dotted.varied([stored.fields for stored in members])
-        found[name] += [field for field in varied if field in VERSION_FIELDS]
+        found[name] += [field for field in varied if field in (*VERSION_FIELDS, "train.optimizer")]
     return {name: list(dict.fromkeys(fields)) for name, fields in found.items()}
 
 

@@ -76,6 +76,9 @@ def write_report(results: Results, folder: epath.Path, figure_format: str | None
         },
         has_easy_bases=any(map(has_easy_base, results)),
         has_verdicts=any(stored.has_verdict for stored in results),
+        has_tuned=any(stored.trial.model.is_tuned for stored in results),
+        optimizers=set(map(tables.optimizer, results)),
+        outcome=tables.outcome,
         references=REFERENCES,
         similarities=_reference_similarities(results),
         answered=[name for name in ANSWERS if any(stored.answers[name] for stored in results)],
@@ -131,9 +134,6 @@ def _rankings(results: Results) -> dict[str, list[dict[str, Any]]]:
 
 def _variant_row(seeds: Sequence[StoredTrial]) -> dict[str, Any]:
     first = seeds[0]
-    solved = [stored for stored in seeds if stored.solved]
-    with_verdict = [stored for stored in solved if stored.mechanism]
-    anchors = [stored.anchor[0] for stored in with_verdict]
     return {
         "variant": first.variant,
         **split_summary(seeds, "test"),
@@ -142,7 +142,6 @@ def _variant_row(seeds: Sequence[StoredTrial]) -> dict[str, Any]:
         "shortcut": first.shortcut,
         "seen_share": max(map(tables.seen_share, seeds)),
         "is_circuit": first.trial.is_circuit,
-        "mechanisms": _counted(stored.mechanism for stored in solved),
         "answers": {name: _counted(stored.answers[name] for stored in seeds) for name in ANSWERS},
         "frontiers": [
             tables.frontier_text(stored) if stored.rungs else "none (failed)"
@@ -151,8 +150,6 @@ def _variant_row(seeds: Sequence[StoredTrial]) -> dict[str, Any]:
         ],
         **rungs_summary(seeds),
         "has_easy_base": has_easy_base(first),
-        "no_verdict": sum(stored.has_verdict and not stored.mechanism for stored in solved),
-        "anchors": (min(anchors), max(anchors)) if anchors else None,
         "size": first.record["model"],
     }
 

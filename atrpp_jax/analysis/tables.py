@@ -27,7 +27,7 @@ _RESULTS = [
     "anchor_high", "variant", "status", "steps", "parameters", "flops_per_token", "state_size",
     "curriculum", "warning", "task", "solved", "pairs_kept", "reason", "floor_kind",
     "continues", *ANSWERS, "certificate_note", "frontier", "frontier_unit", "shortcut",
-    "seen_share", "unseen_accuracy",
+    "seen_share", "unseen_accuracy", "tuned", "optimizer",
 ]  # fmt: skip
 _MOST_LINES = 40
 
@@ -41,6 +41,8 @@ def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
             **dict(zip(("anchor_score", "anchor_low", "anchor_high"), stored.anchor, strict=True)),
             **stored.record["model"],
             **{name: stored.fields.get(name) for name in varied},
+            "tuned": stored.trial.model.is_tuned,
+            "optimizer": optimizer(stored),
             "mechanism": stored.mechanism,
             **stored.answers,
             "certificate_note": stored.certificate_note,
@@ -123,6 +125,18 @@ def certificate_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns).astype({"block": "Int64"})
 
 
+def optimizer(stored: StoredTrial) -> str:
+    """What trained it, or nothing for a circuit or a model from outside."""
+    return stored.trial.train.optimizer if stored.trial.train.steps else ""
+
+
+def outcome(stored: StoredTrial) -> str:
+    """`solved`, `unsolved`, or in brackets the status of a trial that is not complete."""
+    if stored.status != "complete":
+        return f"({stored.status})"
+    return "solved" if stored.solved else "unsolved"
+
+
 def curriculum(stored: StoredTrial, with_end: bool = True) -> str:
     """In words, all the help that the trial had in training."""
     train, layers = stored.trial.train, stored.trial.model.layers
@@ -137,19 +151,17 @@ def summary_text(trials: Sequence[StoredTrial]) -> str:
     """The short table that ends a run. It names the task if there are several."""
     shown = trials[:_MOST_LINES]
     answered = [name for name in ANSWERS if any(stored.answers[name] for stored in shown)]
-    rows = [["task", "model", "seed", "accuracy", "floor", "anchor score", "mechanism", *answered]]
+    rows = [["task", "model", "seed", "accuracy", "floor", "outcome", *answered]]
     has_ladder = any(stored.ladder_unit for stored in shown)
     if has_ladder:
         rows[0].append("frontier")
     if shown and all(map(has_easy_base, shown)):
         rows[0][rows[0].index("accuracy")] = "base-task accuracy"
     for stored in shown:
-        anchor = stored.anchor[0] if stored.mechanism else None
-        figures = map(figure, (stored.score("test"), stored.floors["test"], anchor))
-        outcome = stored.mechanism if stored.status == "complete" else f"({stored.status})"
+        figures = map(figure, (stored.score("test"), stored.floors["test"]))
         names = (" ".join(name.split()) for name in (stored.task_name, stored.variant))
         answers = [stored.answers[name] or "-" for name in answered]
-        rows.append([*names, str(stored.trial.seed), *figures, outcome or "-", *answers])
+        rows.append([*names, str(stored.trial.seed), *figures, outcome(stored), *answers])
         if has_ladder:
             rows[-1].append(frontier_text(stored))
     if len({stored.task_name for stored in trials}) == 1:

@@ -42,6 +42,7 @@ def page_row(entry: Entry) -> dict[str, Any]:
     return {
         **entry,
         "is_circuit": trial.is_circuit,
+        "optimizer": "-" if trial.is_circuit else trial.train.optimizer,
         "has_own_mixer": bool(trial.model.source),  # It may have a shipped one's name.
         "shifted": scoring.shifted_accuracy(entry["seeds"]),
         "anchor": anchor if anchor and anchor["mean"] is not None else None,

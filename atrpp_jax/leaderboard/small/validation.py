@@ -34,13 +34,18 @@ _TOLERANCE = 1e-4
 
 
 def validate(entry: Any, source: str) -> Entry:
-    """The entry, of either protocol, in today's format. An InputError names its `source`."""
+    """The entry, of either protocol, in today's format and under a name that says if it is tuned.
+
+    Raises an InputError that names `source`, unless it is valid.
+    """
     try:
         entry = migrate_entries.entry(entry)
         if entry["protocol"]["name"] == FRONTIER["name"]:
             check_entry(entry)
+            config = entry["easy"]["config"]
         else:
             _validate(entry)
+            config = entry["config"]
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     except KeyError as error:
@@ -49,7 +54,7 @@ def validate(entry: Any, source: str) -> Entry:
         raise InputError(
             f"{source} is not a whole entry ({error!r}); make it again with `entry`"
         ) from None
-    return entry
+    return {**entry, "name": parse_trials(config)[0].model.shown_as(entry["name"])}
 
 
 def _validate(entry: Entry) -> None:
