@@ -170,7 +170,7 @@ def deltaproduct(w, x, mixer):
         expand_v=mixer.expand,
         num_householder=mixer.householders,
         allow_neg_eigval=mixer.reflects,
-        use_forget_gate=mixer.forgets,
+        use_forget_gate=bool(mixer.forgets),
     )
     key_width = WIDTH * mixer.householders
     inputs = qkv(w, [WIDTH, key_width, key_width * mixer.expand])
@@ -199,13 +199,13 @@ def kimi_linear(w, x, mixer):
 
 def gla(w, x, mixer):
     layer = fla_layers("gla").GatedLinearAttention(
-        hidden_size=WIDTH, num_heads=HEADS, use_short_conv=not mixer.published
+        hidden_size=WIDTH, num_heads=HEADS, use_short_conv=mixer.tuned
     )
     weights = {
-        **qkv(w, [WIDTH // 2, WIDTH // 2, WIDTH], convolved=not mixer.published),
+        **qkv(w, [WIDTH // 2, WIDTH // 2, WIDTH], convolved=mixer.tuned),
         "gk_proj.0.weight": dense(w, "decay_down"),
         "gk_proj.1.weight": dense(w, "decay_up"),
-        "gk_proj.1.bias": w["decay_up/bias"] + (0 if mixer.published else 3),
+        "gk_proj.1.bias": w["decay_up/bias"] + (3 if mixer.tuned else 0),
         "g_proj.weight": dense(w, "gate"),
         "g_norm_swish_gate.weight": w["norm/scale"],
         "o_proj.weight": dense(w, "output"),
@@ -280,18 +280,18 @@ def rwkv7(w, x, mixer):
 
 
 CASES = [
-    ("mamba", mamba, {"published": True, "expand": 2}),
-    ("mamba2", mamba2, {"published": True, "expand": 2}),
-    ("deltanet", deltanet, {"published": True}),
-    ("deltanet", deltanet, {"published": True, "negative_eigenvalues": True, "chunk_size": 1}),
-    ("based", based, {"published": True}),
+    ("mamba", mamba, {"expand": 2}),
+    ("mamba2", mamba2, {"expand": 2}),
+    ("deltanet", deltanet, {}),
+    ("deltanet", deltanet, {"negative_eigenvalues": True, "chunk_size": 1}),
+    ("based", based, {}),
     ("gated_deltanet", qwen3_next, {"expand": 2}),
     ("gated_deltanet", olmo_hybrid, {"negative_eigenvalues": True, "chunk_size": 1}),
     ("kda", kimi_linear, {}),
     ("deltaproduct", deltaproduct, {"expand": 2}),
-    ("deltaproduct", deltaproduct, {"householders": 3, "reflects": False, "forgets": False}),
+    ("deltaproduct", deltaproduct, {"householders": 3, "reflects": False, "forgets": True}),
     ("gla", gla, {}),
-    ("gla", gla, {"published": True, "chunk_size": 1}),
+    ("gla", gla, {"tuned": True, "chunk_size": 1}),
     ("rwkv7", rwkv7, {}),
     ("mamba3", mamba3, {"expand": 2}),
     ("mamba3", mamba3, {"turning_share": 1.0, "chunk_size": 1}),
