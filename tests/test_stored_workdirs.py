@@ -101,8 +101,9 @@ def test_trials_are_found_by_their_settings_with_those_that_they_start_from():
         return [folder.name for folder in place(trials, path).values()]
 
     assert names({"seeds": (0, 1)}) == [FIRST, FIRST.replace("seed0", "seed1")]
-    assert names({"train.steps": 8, "train.continue_from": path}) == [CONTINUED]
-    assert names({"train.init_from": path / "trials" / FIRST}) == [WARM]
+    first = path / "trials" / FIRST
+    assert names({"train.steps": 8, "train.continue_from": first}) == [CONTINUED]
+    assert names({"train.init_from": first}) == [WARM]
 
 
 @pytest.mark.slow
