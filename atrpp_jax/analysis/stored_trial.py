@@ -290,11 +290,6 @@ class StoredTrial:
         _ = self.metrics, self._has_whole_arrays
 
     @property
-    def kept_reversed_pairs(self) -> bool:
-        """For the leaderboard."""
-        return bool(self.outdated_signature)
-
-    @property
     def outdated_signature(self) -> str:
         """Why its signature should be measured again, or nothing."""
         return self.signature.get("outdated", "")

@@ -80,16 +80,13 @@ def fallback_options(config: ModelConfig, name: str) -> dict[str, Any]:
 
 
 def options_in_force(config: ModelConfig, mixers: Sequence[str] | None = None) -> dict[str, Any]:
-    """What a trial's identity leaves out while it is at its default, by dotted name.
-
-    That is every option of these mixers, or of the pattern's, and the backbone's later fields.
-    """
+    """Every option of these mixers, or of the pattern's, by dotted name, at its default too."""
     options = {
         name: {**fallback_options(config, name), **config.mixers.get(name, {})}
         for name in (config.pattern if mixers is None else mixers)
         if name in MIXERS
     }
-    return dotted.later_fields(config, "model.") | dotted.flattened(options, "model.mixers.")
+    return dotted.flattened(options, "model.mixers.")
 
 
 def _check_backbone(config: ModelConfig) -> None:

@@ -115,24 +115,16 @@ class ModelConfig:
         "Only this many blocks have weights, and the layers take them in turn. 0: all.",
         minimum=0,
         maximum=128,
-        counts_at_default=False,
     )
-    embedding_scale: float = setting(
-        1.0, "The embeddings' first standard deviation.", minimum=0, counts_at_default=False
-    )
+    embedding_scale: float = setting(1.0, "The embeddings' first standard deviation.", minimum=0)
     weight_scale: float | None = setting(
         None,
         "The dense layers' first standard deviation, as in GPT-2. None: 1 / sqrt(inputs).",
         minimum=0,
-        counts_at_default=False,
     )
-    tied_readout: bool = setting(
-        False, "An answer's logit is a product with its embedding.", counts_at_default=False
-    )
+    tied_readout: bool = setting(False, "An answer's logit is a product with its embedding.")
     canon: str = setting(
-        "",
-        "Canon layers. A: before the mixer. B: on q, k and v. C: before the MLP. D: in it.",
-        counts_at_default=False,
+        "", "Canon layers. A: before the mixer. B: on q, k and v. C: before the MLP. D: in it."
     )
 
     @property

@@ -37,7 +37,10 @@ def trial(record: Row) -> Row:
     # The mark stays when the record is written again, since its older files do too.
     record["has_unchecked_files"] = not {"options", "outside"} & record.keys()
     record.setdefault("options", {})
-    record["own_mixers"] = [] if "outside" in record else _own_mixers(record["config"]["model"])
+    if "code" in record or "outside" in record:
+        record["own_mixers"] = list(record.get("code", ()))
+    else:
+        record["own_mixers"] = own_mixers(record["config"]["model"])
     record["task"].setdefault("has_anchors", bool(record.get("mechanism")))
     record["task"].setdefault("floor_kind", None)
     if "training" in record:
@@ -58,7 +61,7 @@ def _precision(record: Row) -> None:
         train["precision"] = "auto"
 
 
-def _own_mixers(model: Row) -> list[str]:
+def own_mixers(model: Row) -> list[str]:
     """`model.source` has a part for each of a user's mixers, but does not say which they are."""
     names = [name for name in model["name"].split("+") if name not in _FIRST_MIXERS]
     parts = len(model["source"].split("+")) if model.get("source") else 0

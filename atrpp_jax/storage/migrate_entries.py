@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from atrpp_jax.storage import migrate_models, migrate_tasks
+from atrpp_jax.storage import migrate, migrate_models, migrate_tasks
 
 
 def entry(stored: dict[str, Any]) -> dict[str, Any]:
@@ -16,7 +16,8 @@ def entry(stored: dict[str, Any]) -> dict[str, Any]:
     is_of_frontiers = updated["protocol"]["name"] == "atrpp-frontier-1"
     parts = [updated[name] for name in ("load", "hop", "easy")] if is_of_frontiers else [updated]
     for part in parts:
-        record = {"versions": part["versions"]}
+        own_mixers = migrate.own_mixers(part["config"]["model"])
+        record = {"versions": part["versions"], "own_mixers": own_mixers}
         migrate_models.update(part["config"], record)
         migrate_tasks.update(part["config"], record)
     return updated

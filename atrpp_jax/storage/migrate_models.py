@@ -8,17 +8,12 @@ from __future__ import annotations
 
 from typing import Any
 
-_RESERVED = ("transformer", "window", "query_attention", "convolution", "mamba", "mamba2", "based",
-             "deltanet", "lstm", "table")  # fmt: skip
-# A user's own mixer could have one of these names.
-_REPLACEABLE = ("gated_deltanet", "gla", "kda", "deltaproduct", "rwkv7", "mamba3",
-                "forgetting_attention")  # fmt: skip
 _WITH_AIDS = ("mamba", "mamba2", "based", "deltanet", "gated_deltanet", "gla", "kda",
               "deltaproduct")  # fmt: skip
 
 
 def update(config: dict[str, Any], record: dict[str, Any]) -> None:
-    """Changes a stored config in place. `record` is its trial's, and may be empty."""
+    """Changes a stored config in place. `record` has its trial's `own_mixers` and `versions`."""
     model, train = config["model"], config["train"]
     if "outside" in record:
         return
@@ -27,7 +22,8 @@ def update(config: dict[str, Any], record: dict[str, Any]) -> None:
         was_scaled = record.get("versions", {}).get("optax") == "0.2.6"  # The oldest admitted.
         train["optimizer"] = "muon_debiased" if was_scaled else "muon_unscaled"
 
-    for name in _shipped_mixers(model, record) & set(_WITH_AIDS):
+    pattern = {name.strip() for name in model["name"].split("+")}
+    for name in sorted(pattern.intersection(_WITH_AIDS) - set(record["own_mixers"])):
         options = model.setdefault("mixers", {}).pop(name, {})
         if options := _options(name, options, model.get("canon", "")):
             model["mixers"][name] = options
@@ -35,17 +31,6 @@ def update(config: dict[str, Any], record: dict[str, Any]) -> None:
         for field in list(record.get("options", ())):
             if field.startswith(f"model.mixers.{name}."):
                 del record["options"][field]
-
-
-def _shipped_mixers(model: dict[str, Any], record: dict[str, Any]) -> set[str]:
-    """The names in its pattern that did not stand for a user's own code."""
-    pattern = [name.strip() for name in model["name"].split("+")]
-    if "code" in record:
-        return set(pattern) - set(record["code"])
-    # A source has a part for each mixer of the user's.
-    own = len(model["source"].split("+")) if model["source"] else 0
-    unknown = sum(name not in _RESERVED + _REPLACEABLE for name in pattern)
-    return set(pattern) - set(_REPLACEABLE if own > unknown else ())
 
 
 def _options(name: str, stored: dict[str, Any], canon: str) -> dict[str, Any]:

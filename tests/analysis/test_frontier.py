@@ -15,6 +15,7 @@ from atrpp_jax.leaderboard.frontier.tiers import tiers
 from atrpp_jax.leaderboard.protocols import FRONTIER
 from atrpp_jax.running.resolve.trials import trial_values
 from atrpp_jax.tasks.registry import make_task
+from tests.commands import ROOT
 
 
 def made_up_entry(name, load, hop, store="cache"):
@@ -41,7 +42,7 @@ def made_up_entry(name, load, hop, store="cache"):
     answers |= {"accuracy": 1.0, "signature": {"store_cache": float(store == "cache")}}
     easy = [{"seed": n, "status": "complete", "solved": True, **answers} for n in range(len(load))]
     entry = {
-        "format_version": 1,
+        "format_version": 2,
         "name": name,
         "protocol": {"name": parts.NAME, "fingerprint": parts.FINGERPRINT},
         "load": ladder("load", load),
@@ -58,7 +59,7 @@ LOW = made_up_entry("<b>low", [1, 1, 1], [1, 1, 0], store="state")
 
 @pytest.mark.parametrize("entry", [HIGH, *shipped_entries()], ids=lambda entry: entry["name"])
 def test_an_entry_validates(entry):
-    small.validate(entry, "entry")
+    assert small.validate(entry, "entry") == entry  # So its name says whether it is tuned.
     assert standings.score(entry).low <= standings.score(entry).mean
 
 
@@ -91,8 +92,13 @@ def test_every_rung_has_the_protocols_floor(ladder):
     assert {rung.task.floor("test") for rung in rungs} == {parts.FLOOR}
 
 
-def test_the_protocol_never_changes():
-    assert parts.FINGERPRINT == "9dd83083e321"
+def test_an_entry_of_the_first_format_validates_and_is_shown_as_what_it_was():
+    stored = json.loads((ROOT / "tests/stored/entries-format-1/frontier.json").read_text())
+    entry = small.validate(stored, "entry")
+    assert (stored["name"], entry["name"]) == ("mamba2+transformer", "mamba2 (tuned)+transformer")
+    assert entry in shipped_entries()
+    text = page.render_page([entry])
+    assert "<td>mamba2 (tuned)+transformer<td>" in text and "muon_unscaled" in text
 
 
 @pytest.mark.parametrize(
@@ -100,6 +106,7 @@ def test_the_protocol_never_changes():
     [
         (lambda entry: entry["protocol"].update(fingerprint="0"), "protocol.fingerprint"),
         (lambda entry: entry["load"]["config"]["train"].update(token_budget=10**7), "token_budget"),
+        (lambda entry: entry["hop"]["config"]["train"].update(optimizer="muon"), "muon_unscaled"),
         (lambda entry: entry["hop"]["config"]["model"].update(layers=8), "model.layers=8"),
         (lambda entry: entry["hop"]["config"]["model"].update(canon="A"), "another model"),
         (lambda entry: entry["hop"]["config"]["model"].update(source="edited"), "another model"),

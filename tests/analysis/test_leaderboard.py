@@ -93,7 +93,16 @@ def test_the_page_ranks_the_shipped_entries_and_keeps_a_name_as_text(entry, tmp_
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("leaderboard/*.json")), ids=lambda x: x.stem)
 def test_a_shipped_entry_validates(path):
-    small.validate(json.loads(path.read_text()), "entry")
+    entry = json.loads(path.read_text())
+    assert small.validate(entry, "entry") == entry  # So its name says whether it is tuned.
+
+
+def test_an_entry_of_the_first_format_validates_as_what_it_was():
+    stored = json.loads((ROOT / "tests/stored/entries-format-1/small.json").read_text())
+    entry = small.validate(stored, "entry")
+    assert (stored["name"], entry["name"]) == ("deltanet", "deltanet (tuned)")
+    assert entry["config"]["train"]["optimizer"] == "muon_unscaled"
+    assert entry["seeds"] == stored["seeds"]
 
 
 def test_equal_entries_share_a_rank(entry):

@@ -63,7 +63,7 @@ CHUNKED = [
 ]
 
 
-@every({name: ALL[name] for name in (*CHUNKED, "reflecting")}, quick=QUICK)
+@every({name: ALL[name] for name in (*CHUNKED, "reflecting", "gated")}, quick=QUICK)
 def test_the_chunked_form_equals_the_scan_with_its_gradients(config):
     weights = random_model(config)[1]["blocks_0"]["mixer"]
     x, direction = np.random.RandomState(0).randn(2, 2, 1001, config.width).astype(np.float32)
@@ -188,6 +188,32 @@ def test_the_global_read_acts_only_from_the_query_marker_on():
     run = forward(PLAIN["query_attention"])
     moved = (run(changed)[0] != run(tokens)[0]).any((0, 2))
     assert list(np.flatnonzero(moved)) == [2, *range(12, TIME)]
+
+
+def site_of(config, name, x):
+    """What the first mixer has at that site, and its weights."""
+    model, params = random_model(config)
+    weights = params["blocks_0"]["mixer"]
+    apply = jax.jit(partial(model.mixers[0].apply, capture_intermediates=True))
+    return apply({"params": weights}, x, None)[1]["intermediates"][name]["__call__"][0], weights
+
+
+def test_canon_b_in_gla_adds_a_convolution_after_a_silu():
+    x = np.random.RandomState(0).randn(1, 9, 12).astype(np.float32)
+    values, weights = site_of(small_config("gla", canon="B", heads=1), "values", x)
+    plain = np.asarray(jax.nn.silu(x[0] @ weights["input"]["kernel"]))
+    taps = weights["canon"]["taps"][::-1]
+    mixed = [sum(taps[ago] * plain[t - ago] for ago in range(min(4, t + 1))) for t in range(9)]
+    close(values[0, 0], (plain + mixed)[:, -12:])
+
+
+def test_mamba3s_heavy_tail_is_its_authors_function():
+    x = np.random.RandomState(0).randn(1, 9, 12).astype(np.float32)
+    config = small_config("mamba3", heads=1, mixers={"mamba3": {"heavy_tail": True}})
+    rates, weights = site_of(config, "rates", x)
+    a = x[0] @ weights["rate"]["kernel"]
+    assert a.min() < 0 < a.max()
+    close(rates[0, 0], np.maximum(a, 0) + 1 / (1 - np.minimum(a, 0)))
 
 
 def test_taylor_features_give_the_second_order_expansion():

@@ -127,6 +127,8 @@ def test_a_shipped_mixer_reads_its_own_options_and_not_the_shared_fields(name):
     def program(group):
         shared = [field for field in mixer_options(SHIPPED[name]) if hasattr(ModelConfig, field)]
         values = {f"{group}.{field}": OTHER_VALUES[field] for field in shared}
+        if name in ("based", "gla"):  # Only then do they have a convolution.
+            values[f"model.mixers.{name}.tuned"] = True
         (trial,) = trials({"model.name": name, "model.layers": 1, **values})
         model = trial.assembly.model
         traced = jax.make_jaxpr(model.apply)({"params": costs.parameter_shapes(model)}, tokens)

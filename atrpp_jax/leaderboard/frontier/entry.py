@@ -13,7 +13,6 @@ from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.leaderboard.frontier import parts, rate_search
 from atrpp_jax.leaderboard.frontier.parts import Entry
 from atrpp_jax.running.resolve.trials import trial_values
-from atrpp_jax.storage import migrate_entries
 from atrpp_jax.training.solved import rungs_passed
 
 FORMAT_VERSION = 2
@@ -24,8 +23,7 @@ _DIGITS = 4
 
 def shipped_entries() -> list[Entry]:
     """Those of the architectures that come with the package."""
-    paths = sorted(SHIPPED_FOLDER.glob("*.json"))
-    return [migrate_entries.entry(json.loads(path.read_bytes())) for path in paths]
+    return [json.loads(path.read_bytes()) for path in sorted(SHIPPED_FOLDER.glob("*.json"))]
 
 
 def by_architecture(trials: Iterable[StoredTrial]) -> list[list[StoredTrial]]:

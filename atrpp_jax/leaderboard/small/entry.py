@@ -53,11 +53,8 @@ def _check_ready(stored: StoredTrial) -> None:
         raise InputError(
             f"{stored.name} has no signature yet; finish the run, with signature.pairs set"
         )
-    if stored.kept_reversed_pairs:
-        raise InputError(
-            f"the signature of {stored.name} kept pairs with a negative denominator; run its "
-            "command again, which corrects it without training"
-        )
+    if stored.outdated_signature:
+        raise InputError(f"{stored.name}: {stored.outdated_signature}")
 
 
 def _seed(stored: StoredTrial) -> Seed:
