@@ -80,6 +80,8 @@ def _fixed_fields(part: str, trial: Trial) -> dict[str, Any]:
     del fields["signature.sites"]
     if trial.train.precision == "float32":  # On a CPU it is the default, and elsewhere more exact.
         fields["train.precision"] = "auto"
+    if trial.train.precision != "bfloat16":  # The others differ by rounding, as devices do.
+        del fields["train.precision"]
     if part in LADDERS:
         del fields["model.width"], fields["train.learning_rate"]
     return fields
