@@ -18,7 +18,9 @@ from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.settings import LARGEST_SEED
 from atrpp_jax.tasks.ancestry import audit as shortcuts
 from atrpp_jax.tasks.ancestry.task import AncestryTask
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.automata import holonomy
+from atrpp_jax.tasks.automata.task import Automata
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.pairs import pair_pages
 from atrpp_jax.tasks.registry import make_task
 from experiments.command_line import Parser, chosen_config, run_command, whole_number
@@ -77,8 +79,10 @@ def describe(flags: argparse.Namespace) -> int:
     """Prints each task's facts and floors."""
     for task in _tasks(flags):
         floors = {split: task.floor(split) for split in task.splits}
-        facts = {"task": task.config.name, **task.facts, **task.details(), "floors": floors}
-        print(storage.to_json({**facts, "floor_kind": task.floor_kind}))
+        facts = {"task": task.config.name, **task.facts}
+        if isinstance(task.definition, Automata):
+            facts["cascade"] = holonomy.describe(task.definition.machine.table)
+        print(storage.to_json({**facts, "floors": floors, "floor_kind": task.floor_kind}))
     return 0
 
 
@@ -102,13 +106,14 @@ def audit(flags: argparse.Namespace) -> int:
     """Returns 1 if a shortcut beats the floor."""
     leaks = []
     for task in _tasks(flags):
-        if not isinstance(task, AncestryTask):
+        if not isinstance(task.definition, AncestryTask):
             raise bad_value(
                 "task.name", task.config.name, "only atrpp and pointer_chasing have an audit"
             )
         for split in [flags.split] if flags.split else task.splits:
+            task.check_split(split)
             for hops in task.scored_hops:
-                result = shortcuts.audit(task, split, hops, flags.seed, flags.count)
+                result = shortcuts.audit(task.definition, split, hops, flags.seed, flags.count)
                 print(_describe(result), flush=True)
                 leaks += [
                     (rule.accuracy - result.floor, rule.name, split, hops) for rule in result.leaks
@@ -142,7 +147,7 @@ def _seed(flags: argparse.Namespace, in_config: int) -> int:
     return in_config if flags.seed is None else flags.seed
 
 
-def _tasks(flags: argparse.Namespace) -> list[Task]:
+def _tasks(flags: argparse.Namespace) -> list[BuiltTask]:
     return list(dict.fromkeys(make_task(trial.task) for trial in _trials(flags)))
 
 

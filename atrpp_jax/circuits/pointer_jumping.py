@@ -13,7 +13,7 @@ from atrpp_jax.circuits.records import SLOPE, Records, check_task, kept_layers
 from atrpp_jax.circuits.route_following import route_following
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.config import CircuitConfig
-from atrpp_jax.tasks.ancestry.extended.task import ExtendedAtrpp
+from atrpp_jax.tasks.ancestry.task import AncestryTask
 from atrpp_jax.tasks.registry import make_task
 
 
@@ -22,7 +22,8 @@ def pointer_jumping(language: Language, config: CircuitConfig) -> Circuit:
 
     Three-token records need one more before those, to bind.
     """
-    if isinstance(task := make_task(language.settings), ExtendedAtrpp):
+    task = make_task(language.settings).definition
+    if isinstance(task, AncestryTask) and task.encoding.is_extended:
         return route_following(language, config, task.encoding)
     check_task(language, "pointer_jumping")
     hop_layers = kept_layers(max(language.hop_counts), config)

@@ -10,7 +10,8 @@ from jaxtyping import Float
 from atrpp_jax.circuits.blueprint import Blueprint, Language
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.config import CircuitConfig
-from atrpp_jax.tasks.ancestry.extended.task import is_extended
+from atrpp_jax.tasks.ancestry.task import is_extended
+from atrpp_jax.tasks.registry import make_task
 
 SLOPE = 32.0  # Of ALiBi. A token one place further away gets e^-32 of the weight.
 
@@ -92,7 +93,7 @@ def check_task(language: Language, name: str, *, unfused: bool = False) -> None:
     task = language.settings
     if task.source or task.name not in ("atrpp", "pointer_chasing"):
         raise bad_value("model.name", name, "this circuit needs task.name=atrpp or pointer_chasing")
-    if is_extended(task):
+    if is_extended(make_task(task).definition):
         remedy = "this circuit solves the plain form of atrpp alone; use pointer_jumping"
         raise bad_value("model.name", name, remedy)
     if unfused and task.record_form == "fused":

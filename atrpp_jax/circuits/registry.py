@@ -18,7 +18,6 @@ from atrpp_jax.circuits.streaming_table import sealed_table, streaming_table
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.config import CircuitConfig, ModelConfig
 from atrpp_jax.models.registry import MIXERS
-from atrpp_jax.tasks.ancestry.extended.task import is_extended
 from atrpp_jax.tasks.ancestry.task import AncestryTask
 from atrpp_jax.tasks.config import TaskConfig
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, make_task
@@ -52,10 +51,10 @@ def references_for(task: TaskConfig) -> tuple[str, ...]:
     """The names of the reference circuits that solve this task at a small cost."""
     if task.source or not issubclass(SHIPPED_TASKS[task.name], AncestryTask):
         return ()
-    ancestry: Any = make_task(task)
+    ancestry: Any = make_task(task).definition
     if ancestry.encoding.num_keys > _MOST_REFERENCE_KEYS:
         return ()
-    return REFERENCES[:1] if is_extended(task) else REFERENCES
+    return REFERENCES[:1] if ancestry.encoding.is_extended else REFERENCES
 
 
 def settled_circuit(config: ModelConfig) -> ModelConfig:

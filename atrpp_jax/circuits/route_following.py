@@ -16,7 +16,7 @@ from jaxtyping import Float
 from atrpp_jax.circuits.blueprint import Blueprint, Circuit, Language, Link
 from atrpp_jax.circuits.records import SLOPE, kept_layers
 from atrpp_jax.models.config import CircuitConfig
-from atrpp_jax.tasks.ancestry.extended.encoding import Encoding
+from atrpp_jax.tasks.ancestry.encoding import Encoding
 
 
 def route_following(language: Language, config: CircuitConfig, encoding: Encoding) -> Circuit:
@@ -62,7 +62,7 @@ class _Table(Blueprint):
         table, encoding = self.embeddings(), self.encoding
 
         def write(family: str, flag: Any, values: Any = None) -> None:
-            tokens = encoding.token(family, np.arange(len(encoding.families[family])))
+            tokens = encoding.members(family)
             table[tokens, flag] = 1
             if values is not None:
                 table[tokens, values[: len(tokens)]] = 1
@@ -72,12 +72,12 @@ class _Table(Blueprint):
         for family, edge in zip(encoding.link_fields, self.edge, strict=True):
             write(family, edge, self.target)
         write("T", self.is_type, self.type)
-        write("route", self.is_route)
-        for number, route in enumerate(encoding.routes):
+        write("HOP", self.is_route)
+        for number, route in enumerate(encoding.routes.all):
             for hop, edge in enumerate(route):
-                table[encoding.token("route", number), self.announced[hop, edge]] = 1
+                table[encoding.token("HOP", number), self.announced[hop, edge]] = 1
         if encoding.question != "type":
-            write("question", self.is_last)
+            write("QUESTION", self.is_last)
         return table
 
     def binding(self) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def bits(variable: Variable, value: int) -> Amounts:
 
 def automata_task(language: Language, circuit: str) -> Automata:
     """The task, if a circuit that simulates automata can read it."""
-    task = make_task(language.settings)
+    task = make_task(language.settings).definition
     if not isinstance(task, Automata) or task.scratchpad:
         remedy = "this circuit needs a task such as automata:Grid4, and no scratchpad"
         raise bad_value("model.name", circuit, remedy)

@@ -20,7 +20,7 @@ def flipflop_solver(language: Language, config: CircuitConfig) -> Circuit:
     The first layer marks the values that follow a write. The second copies the latest one.
     """
     task = language.settings
-    if task.name != "flipflop":
+    if task.source or task.name != "flipflop":
         raise bad_value("model.name", "flipflop_solver", "this circuit needs task.name=flipflop")
     plan = Blueprint(language)
     value = plan.take(task.values)
@@ -54,7 +54,8 @@ def mod_counter(language: Language, config: CircuitConfig) -> Circuit:
     a constant, and a first block moves its own input out of the way.
     """
     task = language.settings
-    cyclic = task.name == "automata" and re.fullmatch(r"C\d+|parity", task.automaton)
+    is_shipped = task.name == "automata" and not task.source
+    cyclic = is_shipped and re.fullmatch(r"C\d+|parity", task.automaton)
     if not cyclic or task.table or task.scratchpad or task.labels != "state":
         remedy = "this circuit needs the states of a group such as automata:C5, and no scratchpad"
         raise bad_value("model.name", "mod_counter", remedy)

@@ -49,7 +49,7 @@ class _Sampled(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type
     def _info(self) -> tfds.core.DatasetInfo:
         recipe = self.builder_config.recipe
         task = make_task(recipe.task)
-        shapes = to_features(task, example_shapes(task))
+        shapes = to_features(example_shapes(task))
         return tfds.core.DatasetInfo(
             builder=self,
             description=f"{self.__doc__} Settings: {json.dumps(recipe.values)}",
@@ -66,7 +66,7 @@ class _Sampled(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type
         recipe, index = self.builder_config.recipe, 0
         task = make_task(recipe.task)
         for batch in task.plain_batches(split, recipe.seed, count):
-            features = to_features(task, batch)
+            features = to_features(batch)
             for row in range(len(batch.tokens)):
                 yield index, {name: values[row] for name, values in features.items()}
                 index += 1

@@ -11,13 +11,15 @@ from etils import epath
 from atrpp_jax import storage
 from atrpp_jax.errors import bad_value
 from atrpp_jax.tasks.config import TaskConfig
-from atrpp_jax.tasks.registry import aids_of, class_of, stored_task
+from atrpp_jax.tasks.registry import aids_of, stored_task
 
 # Raise this with any change to a sampler's output or to the features.
 VERSION = "1.0.0"
 RECIPE_FILE = "recipe.json"  # Written last, so a folder that has it is whole.
 TRAIN_EXAMPLES = 100_000
 REBUILD = "restore it, or remove the data set's folder and build it again"
+
+_FAMILIES = {"pointer_chasing": "atrpp"}  # Tasks that share another's TFDS builder.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Recipe:
     @property
     def family(self) -> str:
         """The name of its TFDS builder."""
-        return class_of(self.task).data_set_family or self.task.name
+        return _FAMILIES.get(self.task.name, self.task.name)
 
     @property
     def name(self) -> str:

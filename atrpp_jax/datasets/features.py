@@ -9,24 +9,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import Example, select
 
 _LEFT_OUT = "valid"  # Every stored example is.
 
 
-def to_features(task: Task, example: Example) -> dict[str, Any]:
+def to_features(example: Example) -> dict[str, Any]:
     """What models never see is named by its path, such as `tree_parent`. Empty arrays are not."""
-    named = {_name(task, path): leaf for path, leaf in jax.tree.leaves_with_path(example)}
+    named = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(example)}
     return {name: leaf for name, leaf in named.items() if name != _LEFT_OUT and 0 not in leaf.shape}
 
 
-def from_features(task: Task, split: str, features: Mapping[str, np.ndarray]) -> Example:
+def from_features(task: BuiltTask, split: str, features: Mapping[str, np.ndarray]) -> Example:
     """A batch of the split's examples."""
     count = len(features["tokens"])
 
     def leaf(path: Any, wanted: Any) -> np.ndarray:
-        name = _name(task, path)
+        name = _name(path)
         if name == _LEFT_OUT:
             return np.ones(count, bool)
         if 0 in wanted.shape:
@@ -37,14 +37,13 @@ def from_features(task: Task, split: str, features: Mapping[str, np.ndarray]) ->
 
 
 @lru_cache(maxsize=64)
-def example_shapes(task: Task, split: str = "train") -> Example:
+def example_shapes(task: BuiltTask, split: str = "train") -> Example:
     """One stored example of the split, with a shape and a type in place of each array."""
     if split == "train":
-        return jax.eval_shape(lambda: task.training_example(jax.random.key(0), 0.0, {}))
+        return jax.eval_shape(lambda: task.plain_example(jax.random.key(0)))
     example = select(task.examples(split, 0, 1), 0)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)
 
 
-def _name(task: Task, path: Any) -> str:
-    parts = jax.tree_util.keystr(path, simple=True, separator="/").removeprefix("hidden/")
-    return "_".join(task.feature_names.get(part, part) for part in parts.split("/"))
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="_").removeprefix("hidden_")

@@ -19,9 +19,9 @@ from atrpp_jax.datasets.builders import Config, builder_for
 from atrpp_jax.datasets.catalogue import REBUILD, RECIPE_FILE, Recipe, read_recipe, stored_recipes
 from atrpp_jax.datasets.features import example_shapes, from_features
 from atrpp_jax.errors import bad_value
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.storage import migrate_tasks
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import DRAW_SIZE, Example
-from atrpp_jax.tasks.memory import WithMemory
 
 # Larger splits make TFDS sort on disk, which needs TensorFlow.
 MAX_SPLIT_BYTES = 900 * 2**20
@@ -29,7 +29,7 @@ MAX_SPLIT_BYTES = 900 * 2**20
 
 def build(
     recipe: Recipe,
-    task: Task,
+    task: BuiltTask,
     data_dir: epath.Path,
     on_progress: Callable[[int], object] = lambda count: None,
 ) -> epath.Path:
@@ -60,7 +60,7 @@ def build(
     return folder
 
 
-def _check_size(recipe: Recipe, task: Task) -> None:
+def _check_size(recipe: Recipe, task: BuiltTask) -> None:
     size = sum(x.size * x.dtype.itemsize + 40 for x in jax.tree.leaves(example_shapes(task)))
     for split, count in recipe.counts:
         longer = max(1, task.sequence_length(split) / task.sequence_length("train"))
@@ -71,10 +71,15 @@ def _check_size(recipe: Recipe, task: Task) -> None:
 
 
 class StoredData:
-    """A built data set, checked against its checksums."""
+    """A built data set, checked against its checksums. `convert` is applied to each batch read."""
 
-    def __init__(self, folder: epath.Path, task: Task) -> None:
-        self._folder, self._task = folder, task
+    def __init__(
+        self,
+        folder: epath.Path,
+        task: BuiltTask,
+        convert: Callable[[Example], Example] = lambda x: x,
+    ) -> None:
+        self._folder, self._task, self._convert = folder, task, convert
         recipe = read_recipe(folder)
         self.counts: dict[str, int] = recipe["counts"]
         for name, expected in recipe.get("files", {}).items():
@@ -94,8 +99,8 @@ class StoredData:
                 raise OSError(f"{self._folder} could not be read ({name})") from error
             raise storage.DamageError(self._folder, name, REBUILD) from error
         features = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-        batch = from_features(self._task, split, features)
-        return self._task.extended(batch) if isinstance(self._task, WithMemory) else batch
+        migrate_tasks.update_rows(features)
+        return self._convert(from_features(self._task, split, features))
 
     def batches(self, split: str, seed: int, count: int) -> Iterator[Example]:
         """The first `count` examples of a split. The data set was found by this seed."""

@@ -1,7 +1,11 @@
-"""Checks a user's task, and names the version of its code. It traces, and compiles nothing.
+"""Checks a user's task, and names the version of its code.
 
 A version is a hash of the programs that the task's methods trace to. They hold every operation and
 constant, wherever the Python code kept them, so no edit that changes an example can keep the hash.
+A hook that a task does not define adds nothing to its hash.
+
+Tracing compiles nothing. Only `pair_batch`, `subsets` and `shortcut` run in NumPy and leave no
+trace, so a task that has those is sampled, and they are known by what they give.
 """
 
 from __future__ import annotations
@@ -9,45 +13,49 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from atrpp_jax.errors import choose_from
 from atrpp_jax.models import programs
 from atrpp_jax.models.host_draws import draws_while_traced
-from atrpp_jax.storage import fingerprint
-from atrpp_jax.tasks import sampled, sampled_pairs
-from atrpp_jax.tasks.base import MAIN_SPLITS, Task
+from atrpp_jax.storage import checksum, fingerprint
+from atrpp_jax.tasks import checks, sampled, sampled_pairs
+from atrpp_jax.tasks.base import Task, Tokens, defines, split_named
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.config import SOURCE_FIELDS, TaskConfig
+from atrpp_jax.tasks.curriculum import aids_in
+from atrpp_jax.tasks.examples import DRAW_SIZE, keys_from
 from atrpp_jax.tasks.registry import fresh_task, is_shipped_task, parse_task, task_class
-
-MAX_VOCABULARY = 2**17
 
 
 def versioned(config: TaskConfig) -> TaskConfig:
     """With `source` and `analysis_source` filled in, if the task is a user's."""
     if is_shipped_task(config):
         return config
-    task = fresh_task(config, task_class(config.name))
-    _check_vocabulary(task)
-    _check_names(task)
-    for split in task.splits:
-        _check_split(task, split)
-    source, analysis_source = _hashes(task)
-    again: list[tuple[str, str]] = []
+    kind = task_class(config.name)
+    task = fresh_task(config, kind)
+    checks.check_attributes(task.definition, config.options)
+    checks.check_ladder(task)
+    for form in (task, *task.rung_tasks):
+        for split in form.splits:
+            _check_split(form.definition, split)
+    programs_used = _programs_used(task)
+    again: list[Any] = []
     draws = draws_while_traced(
-        lambda: again.extend(map(_hashes, (task, fresh_task(config, type(task)))))
+        lambda: again.extend(map(_programs_used, (task, fresh_task(config, kind))))
     )
-    if draws or set(again) != {(source, analysis_source)}:
+    if draws or any(other != programs_used for other in again):
         problem = "it draws from NumPy or Python, which happens once for all its examples"
         remedy = (
             "draw examples from `key` with jax.random, and fixed tables from a seeded generator"
         )
-        raise sampled.fault(task, f"{problem}; {remedy}")
+        raise sampled.fault(task.definition, f"{problem}; {remedy}")
+    source, analysis_source = _hashes(task, programs_used)
     return dataclasses.replace(config, source=source, analysis_source=analysis_source)
 
 
@@ -56,7 +64,8 @@ def version_at_defaults(config: TaskConfig) -> dict[str, str]:
     """Both hashes with every field at its default, so that any two settings can be compared."""
     defaults = parse_task({"name": config.name})
     with contextlib.suppress(Exception):  # Whatever a task raises for defaults that it rejects.
-        hashes = _hashes(fresh_task(defaults, task_class(config.name)))
+        task = fresh_task(defaults, task_class(config.name))
+        hashes = _hashes(task, _programs_used(task))
         fields = fingerprint(defaults.as_dict())
         return {"fields": fields, **dict(zip(SOURCE_FIELDS, hashes, strict=True))}
     return {}
@@ -67,38 +76,91 @@ def change_between(stored_source: str, present_source: str) -> str:
     return fingerprint([stored_source, present_source])
 
 
-def _hashes(task: Task) -> tuple[str, str]:
-    return fingerprint(_what_training_uses(task)), fingerprint(_what_analysis_uses(task))
+def _hashes(task: BuiltTask, programs_used: tuple[list[Any], list[Any]]) -> tuple[str, str]:
+    in_training, in_analysis = programs_used
+    return fingerprint(in_training), fingerprint([*in_analysis, *_what_numpy_gives(task)])
 
 
-def _what_training_uses(task: Task) -> list[Any]:
+def _programs_used(task: BuiltTask) -> tuple[list[Any], list[Any]]:
+    """What training depends on, and what the analyses do."""
+    in_training, in_analysis = _what_training_uses(task), _what_analysis_uses(task)
+    if ladder := task.definition.ladder():
+        rungs = list(zip(ladder.rungs, task.rung_tasks, strict=True))
+        in_training += [ladder.mixes_itself, *([n, _what_training_uses(x)] for n, x in rungs)]
+        in_analysis += [ladder.unit, *([n, _what_analysis_uses(x)] for n, x in rungs)]
+    return in_training, in_analysis
+
+
+def _what_training_uses(built: BuiltTask) -> list[Any]:
     """Training stops by `validation`, and a table of positions covers the longest split."""
-    used = [task.token_names(), task.query_start]
+    task = built.definition
+    used: list[Any] = [built.token_names(), task.query_start]
 
     def rows(key: Any, split: str) -> Any:
-        return sampled.without_guesses(task.sample(key, split))
+        return sampled.without_guesses(task.sample(key, split_named(task, split)))
 
     for split in ("train", "validation"):
-        used.append(_hash(task, "sample", lambda key, split=split: rows(key, split)))
-    if task.has_aids:
-        jax.eval_shape(lambda key: sampled.training_example(task, key, 1.0), _key())
+        used.append(_hash(task, "sample", partial(rows, split=split)))
+    if built.has_aids:
+        jax.eval_shape(lambda key: sampled.training_example(task, key, 1.0, {}), _key())
         rate = jax.ShapeDtypeStruct((), jnp.float32)
-        used.append(_hash(task, "sample_with_hints", task.sample_with_hints, rate))
-    return [*used, max(map(task.sequence_length, task.splits))]
+        aids = {aid.field: rate for aid in aids_in(type(task))}
+        used.append(_hash(task, "sample_with_hints", partial(sampled.with_hints, task), rate, aids))
+    used.append(max(map(built.sequence_length, built.splits)))
+
+    if defines(task, "training_example"):
+        used.append(_hash(task, "training_example", task.training_example))
+    if isinstance(task.vocabulary, Tokens):
+        used += [built.num_answers, built.token_parts.tolist()]
+    return [*used, "feeds back"] if built.feeds_back else used
 
 
-def _what_analysis_uses(task: Task) -> list[Any]:
-    used: list[Any] = [task.token_names(), task.query_start, bool(task.has_anchors)]
+def _what_analysis_uses(built: BuiltTask) -> list[Any]:
+    task = built.definition
+    used: list[Any] = [built.token_names(), task.query_start, bool(task.has_anchors)]
     used += [list(task.breakdown), list(task.training_only)]
-    for split in task.splits:
+    for split in built.splits:
         if split == "train" and task.training_only:
             continue  # Those fields must leave this hash alone.
-        floor = task.exact_floor(split)
+        floor, named = task.exact_floor(split), split_named(task, split)
         used += [split, None if floor is None else float(floor)]
-        used.append(_hash(task, "sample", lambda key, split=split: task.sample(key, split)))
-    for split in ("test", *task.shifted_splits):
+        used.append(_hash(task, "sample", lambda key, named=named: task.sample(key, named)))
+    for split in _patched_splits(built) if defines(task, "corrupt") else ():
         used += [[name, _corruption_hash(task, split, name)] for name in task.corruptions]
+
+    if task.scored_hops != Task.scored_hops or defines(task, "role_names"):
+        used += [[hops, task.role_names(hops)] for hops in task.scored_hops]
+    if defines(task, "details"):
+        used.append(repr(built.details))
+    if defines(task, "lookups"):
+        one = sampled.shapes_of(task, "test").hidden
+        hidden = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), one)
+        used.append(_hash(task, "lookups", lambda _, x: sampled.lookups_of(task, x), hidden))
     return used
+
+
+def _what_numpy_gives(task: BuiltTask) -> list[Any]:
+    """On one batch of each split."""
+    given: list[Any] = []
+    for split in _patched_splits(task):
+        if defines(task.definition, "subsets"):
+            subsets = task.definition.subsets(task.examples(split, 0, DRAW_SIZE), split)
+            given.append([[name, value, _sum(rest)] for name, value, *rest in subsets])
+        for name in task.corruptions if defines(task.definition, "pair_batch") else ():
+            keys = keys_from(0, "version", 0)
+            pairs = [task.pair_batch(keys, split, name, hops) for hops in task.scored_hops]
+            given.append([name, _sum(pairs)])
+    return [*given, task.shortcut] if task.shortcut else given
+
+
+def _sum(arrays: Any) -> str:
+    """A checksum. Floats are rounded, since their last digits depend on the machine."""
+    rounded = (np.round(np.asarray(array, float), 4) for array in jax.tree.leaves(arrays))
+    return checksum(b"".join(array.tobytes() for array in rounded))
+
+
+def _patched_splits(task: BuiltTask) -> list[str]:
+    return ["test", *(split for split in task.shifted_splits if split in task.splits)]
 
 
 def _corruption_hash(task: Task, split: str, name: str) -> str:
@@ -107,7 +169,8 @@ def _corruption_hash(task: Task, split: str, name: str) -> str:
     def corrupt(key: Any, tokens: Any, targets: Any) -> Any:
         example = clean._replace(tokens=tokens, targets=targets)
         corrupted, records = sampled_pairs.corrupted_example(task, key, example, name)
-        return corrupted.tokens, corrupted.targets, records
+        roles = [sampled.features_of(corrupted)["roles"]] if defines(task, "role_names") else []
+        return corrupted.tokens, corrupted.targets, records, *roles
 
     return _hash(task, "corrupt", corrupt, clean.tokens, clean.tokens)  # A target for each token.
 
@@ -121,43 +184,6 @@ def _hash(task: Task, hook: str, function: Callable[..., Any], *arguments: Any) 
     return digest.whole
 
 
-def _check_vocabulary(task: Task) -> None:
-    vocabulary: Any = task.vocabulary
-    if isinstance(vocabulary, set | frozenset) or not hasattr(vocabulary, "__len__"):
-        problem = f"its vocabulary is a {type(vocabulary).__name__}"
-        raise sampled.fault(task, f"{problem}; give a tuple of names, or a property that does")
-    if not 2 <= len(vocabulary) <= MAX_VOCABULARY:
-        problem = f"its vocabulary has {len(vocabulary):,} tokens"
-        raise sampled.fault(task, f"{problem}; give from 2 to {MAX_VOCABULARY:,}")
-    names = task.token_names()
-    if len(set(names)) < len(names):
-        raise sampled.fault(task, "its vocabulary repeats a name; give each token its own")
-    if task.query_start is not None and task.query_start not in names:
-        remedy = choose_from(task.query_start, names[:200])
-        raise sampled.fault(task, f"its query_start={task.query_start!r} is no token; {remedy}")
-
-
-def _check_names(task: Task) -> None:
-    if not isinstance(task.corruptions, Mapping):
-        remedy = "give a dictionary from each name to what it does"
-        raise sampled.fault(task, f"its corruptions are {task.corruptions!r}; {remedy}")
-    if bool(task.corruptions) != (type(task).corrupt is not Task.corrupt):
-        raise sampled.fault(task, "it has only one of corruptions and corrupt; define both")
-    for member in ("splits", "breakdown", "training_only", "corruptions"):
-        names = getattr(task, member)
-        is_plain = all(isinstance(name, str) and name.isidentifier() for name in names)
-        if isinstance(names, str | set) or not is_plain or len(set(names)) < len(names):
-            remedy = "list names of letters, digits and underscores, each once"
-            raise sampled.fault(task, f"its {member} are {names!r}; {remedy}")
-    if not set(MAIN_SPLITS) <= set(task.splits) or {"file", "all"} & set(task.splits):
-        remedy = "list train, validation and test, and name no other `file` or `all`"
-        raise sampled.fault(task, f"its splits are {task.splits!r}; {remedy}")
-    for name in task.training_only:
-        if name not in task.config.options:
-            remedy = choose_from(name, task.config.options)
-            raise sampled.fault(task, f"its training_only names {name!r}; {remedy}")
-
-
 def _check_split(task: Task, split: str) -> None:
     shapes = sampled.shapes_of(task, split)
     program = jax.make_jaxpr(lambda key: sampled.example(task, key, split).tokens)(_key()).jaxpr
@@ -165,6 +191,11 @@ def _check_split(task: Task, split: str) -> None:
     if not any(used is program.invars[0] for equation in needed for used in equation.invars):
         problem = f"its {split} tokens do not depend on `key`, so all examples would be one"
         raise sampled.fault(task, f"{problem}; draw them from it with jax.random")
+
+    declared, length = task.sequence_length(split), sampled.length_of(task, split)
+    if declared not in (None, length):
+        problem = f"its sequence_length is {declared!r} on {split}, where rows have {length} tokens"
+        raise sampled.fault(task, f"{problem}; correct it, or remove it")
 
     floor = task.exact_floor(split)
     if floor is not None and not (isinstance(floor, numbers.Real) and 0 <= float(floor) <= 1):
@@ -174,6 +205,10 @@ def _check_split(task: Task, split: str) -> None:
         raise sampled.fault(
             task, f"its {split} and train splits have other features; give the same"
         )
+    has_hops = "hops" in features and features["hops"].shape == ()
+    if len(task.scored_hops) > 1 and defines(task, "corrupt") and not has_hops:
+        remedy = "return {'hops': ...} third from sample, with the example's count"
+        raise sampled.fault(task, f"it has several scored_hops; {remedy}")
     for name in task.breakdown:
         feature = features.get(name)
         fits = feature is not None and feature.shape in ((), shapes.targets.shape)

@@ -18,12 +18,13 @@ from atrpp_jax import dotted, storage
 from atrpp_jax.errors import InputError
 from atrpp_jax.progress import progress_bar
 from atrpp_jax.running import task_code
+from atrpp_jax.running.memory_tokens import WithMemory
 from atrpp_jax.running.resolve.assembly import task_with_memory
 from atrpp_jax.running.resolve.resolution import data_set_of
 from atrpp_jax.running.resolve.trials import Trial, stored_trial, trial_values
 from atrpp_jax.storage import workdir
 from atrpp_jax.storage.workdir import Row
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.tasks.registry import aids_of, parse_task
 from atrpp_jax.training import overlap
@@ -134,18 +135,20 @@ def seen_examples(
         return overlap.find_seen(task, evaluated_examples(task, trial.eval, stored), trained())
 
 
-def _task_of(trial: Trial) -> Task:
+def _task_of(trial: Trial) -> BuiltTask:
     """It needs none of the trial's mixers."""
     return task_with_memory(trial.task, trial.model.memory)
 
 
-def stored_data(trial: Trial, task: Task) -> Any:
+def stored_data(trial: Trial, task: BuiltTask) -> Any:
     """The built data set that the trial reads."""
     return _opened(storage.absolute(trial.train.data_dir) / data_set_of(trial).path, task)
 
 
 @cache
-def _opened(folder: epath.Path, task: Task) -> Any:
+def _opened(folder: epath.Path, task: BuiltTask) -> Any:
     from atrpp_jax.datasets.files import StoredData  # TFDS is slow to import.
 
+    if isinstance(task, WithMemory):
+        return StoredData(folder, task.task, task.extended)
     return StoredData(folder, task)

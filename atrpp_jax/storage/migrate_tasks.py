@@ -1,8 +1,10 @@
-"""What formats 1 and 2 stored of tasks, in today's terms."""
+"""What formats 1 and 2 stored of tasks and their data sets, in today's terms."""
 
 from __future__ import annotations
 
 from typing import Any
+
+import numpy as np
 
 # These were fields of `train.curriculum`. Each has its words for tables, and whether it acts only
 # while hints last.
@@ -23,6 +25,8 @@ _TRAINING_ONLY = {
     "recall": "queries",
     "treecall": "queries",
 }
+
+_MOST_HOPS = 64
 
 
 def update(config: dict[str, Any], record: dict[str, Any]) -> None:
@@ -45,6 +49,22 @@ def update(config: dict[str, Any], record: dict[str, Any]) -> None:
             traits["training_only"] = [*traits["training_only"], *(aid[0] for aid in aids)]
             traits["aids"] = [list(aid) for aid in aids]
         record["task"]["traits"] = traits
+
+
+def update_rows(features: dict[str, np.ndarray]) -> None:
+    """Changes a batch of a data set's rows in place.
+
+    The extended forms of ATR++ stored all edges as `tree_links`, and had an axis for the parts of a
+    question. They named a route by its number alone: with e edges, e^h routes have h hops.
+    """
+    if "tree_links" not in features:
+        return
+    links = features.pop("tree_links")
+    features["tree_parent"], features["tree_more_parents"] = links[..., 0], links[..., 1:]
+    for name in ("query_referent", "query_route"):
+        features[name] = features[name].reshape(len(links), -1)
+    routes_so_far = np.cumsum(float(links.shape[-1]) ** np.arange(_MOST_HOPS + 1))
+    features["query_hops"] = np.searchsorted(routes_so_far, features["query_route"], side="right")
 
 
 def _first_traits(name: str) -> dict[str, Any]:

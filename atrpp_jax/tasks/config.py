@@ -87,3 +87,7 @@ class EvalConfig:
         maximum=10**7,
     )
     file: str = setting("", "Flip-flop rows to evaluate too, as the split `file`.")
+
+    def examples_of(self, split: str) -> int:
+        """How many examples of the split a model is scored on."""
+        return (self.sparse_examples or self.examples) if split == "sparse" else self.examples

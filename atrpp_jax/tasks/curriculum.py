@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from functools import cache
 from types import MappingProxyType
 from typing import Any
 
@@ -44,7 +43,6 @@ def aid(
     return dataclasses.field(default=default, metadata=rules)
 
 
-@cache
 def aids_in(kind: Any) -> tuple[Aid, ...]:
     """Those that a task's class declares."""
     fields = (field for field in dataclasses.fields(kind) if "aid" in field.metadata)

@@ -16,6 +16,7 @@ DRAW_SIZE = 128
 
 MAX_SEQUENCE_LENGTH = 16384
 
+SOLVED_ACCURACY = 0.9  # The least that can count as solved.
 FEWEST_ANSWERS = 128  # Behind a part of a split that may decide whether it is solved.
 
 # Where an answer can be NULL, the breakdown's group `answer` has these values. The second is not
@@ -24,20 +25,39 @@ NON_NULL, IS_NULL = ANSWER_KINDS = ("non-NULL", "is NULL")
 
 
 class Example(NamedTuple):
-    """One padded sequence, or a batch of them along a leading axis."""
+    """One padded sequence, or a batch of them along a leading axis.
+
+    Attributes:
+      tokens: Integers of shape `[time]`, with any padding at the end.
+      length: How many of them are not padding.
+      positions: Where each answer is asked. As many as there are tokens must be in order.
+      targets: The right token for each answer.
+      supervised: Whether each counts towards the loss.
+      scored: Whether each counts towards accuracy.
+      valid: False if the sampler has failed. That stops the run.
+      hidden: What the tokens encode, as arrays in any nesting. Models never see it. Data sets store
+        each array under its path.
+    """
 
     tokens: Int[Array, "*batch time"]
     length: Int[Array, "*batch"]
-    positions: Int[Array, "*batch answers"]  # Where a target is predicted.
+    positions: Int[Array, "*batch answers"]
     targets: Int[Array, "*batch answers"]
-    supervised: Bool[Array, "*batch answers"]  # Counts towards the loss.
-    scored: Bool[Array, "*batch answers"]  # Counts towards accuracy. Training aids do not.
-    valid: Bool[Array, "*batch"]  # False if the sampler ran out of retries.
-    hidden: Any  # What the tokens encode. For analysis only: models never see it.
+    supervised: Bool[Array, "*batch answers"]
+    scored: Bool[Array, "*batch answers"]
+    valid: Bool[Array, "*batch"]
+    hidden: Any
 
 
 class Subset(NamedTuple):
-    """Some of the answers in a batch, and what a query-blind guess can score on them."""
+    """Some of the answers in a batch, and what a query-blind guess can score on them.
+
+    Attributes:
+      group: What the answers are split by, such as `distance`.
+      value: This subset's, as text.
+      members: Booleans of shape `[batch, answers]`.
+      floor: The accuracy of the guess.
+    """
 
     group: str
     value: str
@@ -46,23 +66,41 @@ class Subset(NamedTuple):
 
 
 class PairBatch(NamedTuple):
-    """Examples and their corruptions, each with one answer. `corrupted.valid` is False for none."""
+    """Examples and their corruptions, as NumPy arrays.
+
+    Attributes:
+      clean: A batch of examples, each with the one answer that patching follows.
+      corrupted: The same after the edit. It is not `valid` where no edit changes the answer.
+      records: Which record each token is in, and -1 after the document.
+      roles: Each token's index into `role_names`, and -1 for padding.
+      stage: For each pair, how many lookups come before the one that meets the edit.
+    """
 
     clean: Example
     corrupted: Example
-    records: Int[np.ndarray, "batch time"]  # Which record a token is in; -1 after the document.
-    roles: Int[np.ndarray, "batch time"]  # An index into `Task.role_names`; -1 for padding.
-    stage: Int[np.ndarray, " batch"]  # How many lookups come before the one that meets the edit.
+    records: Int[np.ndarray, "batch time"]
+    roles: Int[np.ndarray, "batch time"]
+    stage: Int[np.ndarray, " batch"]
 
 
 class Lookups(NamedTuple):
-    """Examples with one query each, as records that a key finds and that may point at another."""
+    """An example with one query, as records that a key finds and that may point at another.
 
-    key: Int[np.ndarray, "batch records"]  # By place in the document. Padding is -1 in all three.
-    parent: Int[np.ndarray, "batch records"]  # Its place, or -1.
-    value: Int[np.ndarray, "batch records"]  # The answer's token, if the query ends here.
-    start: Int[np.ndarray, " batch"]  # The place of the record that the query names.
-    has_places: bool = True  # Whether a place is at the same tokens in every document.
+    The first three have an integer for each record, in the document's order, and -1 for padding.
+
+    Attributes:
+      key: What names the record. Equal numbers must mean the same name in every document.
+      parent: The place of the record that it points at, or -1.
+      value: The token that is the answer, if the query ends at this record.
+      start: The place of the record that the query names.
+      has_places: Whether a place is at the same tokens in every document of one length.
+    """
+
+    key: Int[Any, "*batch records"]
+    parent: Int[Any, "*batch records"]
+    value: Int[Any, "*batch records"]
+    start: Int[Any, "*batch"]
+    has_places: bool = True
 
 
 class Diagram(NamedTuple):
@@ -111,6 +149,21 @@ def last_answer(batch: Example) -> Example:
     """The batch with each row's last answer alone."""
     names = ("positions", "targets", "supervised", "scored")
     return batch._replace(**{name: getattr(batch, name)[:, -1:] for name in names})
+
+
+def at_every_token(example: Example) -> Example:
+    """One example with an answer for each token, which is -1 where nothing counts."""
+    time = len(example.tokens)
+
+    def spread(values: Array, elsewhere: int | bool) -> Array:
+        return jnp.full(time, elsewhere, values.dtype).at[example.positions].max(values)
+
+    return example._replace(
+        positions=jnp.arange(time, dtype=jnp.int32),
+        targets=spread(jnp.where(example.supervised | example.scored, example.targets, -1), -1),
+        supervised=spread(example.supervised, False),
+        scored=spread(example.scored, False),
+    )
 
 
 def doubling_ranges(values: np.ndarray, end: int) -> Iterator[tuple[str, np.ndarray]]:

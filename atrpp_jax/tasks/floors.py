@@ -15,13 +15,12 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from atrpp_jax.tasks import sampled
-from atrpp_jax.tasks.examples import Example
+from atrpp_jax.tasks.examples import SOLVED_ACCURACY, Example
 from atrpp_jax.tasks.pointers import gather
 
 _SEED = -2  # No config can name it, so no reported example is among these.
 _TOKENS = 2**21
 _FEWEST_ROWS, _MOST_ROWS = 256, 16384
-_ECHO_COUNTS_FROM = 0.9  # The least accuracy that can count as solved.
 _LUCK = 1e-5  # The chance that a right floor is refused.
 
 
@@ -34,7 +33,7 @@ class Floors(NamedTuple):
 
 
 class MeasuredFloors:
-    """Measures each split of a task when it is first asked for."""
+    """Measures each split of a task when it is first asked for. The `task` is a `BuiltTask`."""
 
     def __init__(self, task: Any) -> None:
         self._task = task
@@ -55,7 +54,9 @@ class MeasuredFloors:
         if measured > declared and bdtrc(round(measured * draws) - 1, draws, declared) < _LUCK:
             problem = f"its exact_floor is {declared:.3g} on {split}, where a guess that does not "
             remedy = "correct it, or remove exact_floor to have the floor measured"
-            raise sampled.fault(self._task, f"{problem}solve it scores {measured:.3g}; {remedy}")
+            raise sampled.fault(
+                self._task.definition, f"{problem}solve it scores {measured:.3g}; {remedy}"
+            )
 
     def _rows(self, split: str) -> int:
         return int(np.clip(_TOKENS // self._task.sequence_length(split), _FEWEST_ROWS, _MOST_ROWS))
@@ -65,17 +66,17 @@ class MeasuredFloors:
         whole = best_guess(examples, examples.scored)
         if whole is None:
             problem = f"every target of its {split} split is -1; give it some answers"
-            raise sampled.fault(self._task, problem)
+            raise sampled.fault(self._task.definition, problem)
         just_read = gather(examples.tokens, examples.positions)
         echo = round(float((examples.targets == just_read)[examples.scored].mean()), 4)
         if echo == 1 and split == "test":
             problem = "each of its targets is the token that the model has just read"
             remedy = "to predict the next token, shift the targets one place to the left"
-            raise sampled.fault(self._task, f"{problem}; {remedy}")
-        if echo >= _ECHO_COUNTS_FROM:
+            raise sampled.fault(self._task.definition, f"{problem}; {remedy}")
+        if echo >= SOLVED_ACCURACY:
             whole = max(whole, echo)
         by_group = {}
-        for name, value, members in sampled.groups(self._task.breakdown, examples):
+        for name, value, members in sampled.groups(self._task.definition.breakdown, examples):
             if (floor := best_guess(examples, members)) is not None:
                 by_group[name, value] = floor
         return Floors(whole, by_group, int(examples.scored.sum(-1).max()))

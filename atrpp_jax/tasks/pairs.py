@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from atrpp_jax.errors import bad_value, choose_from
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import DRAW_SIZE, PairBatch, concatenate, keys_from, select
 
 # The search for pairs ends after this many examples for each pair wanted.
@@ -14,7 +14,7 @@ _MAX_EXAMPLES_PER_PAIR = 50
 
 
 def pair_pages(
-    task: Task, split: str, corruption: str, hops: int, seed: int, count: int
+    task: BuiltTask, split: str, corruption: str, hops: int, seed: int, count: int
 ) -> Iterator[tuple[PairBatch, float]]:
     """Up to `count` pairs in pages, each with the share of examples so far that had a pair."""
     task.check_split(split)
@@ -39,7 +39,7 @@ def pair_pages(
 
 
 def draw_pairs(
-    task: Task, split: str, corruption: str, hops: int, seed: int, count: int
+    task: BuiltTask, split: str, corruption: str, hops: int, seed: int, count: int
 ) -> PairBatch:
     """Up to `count` pairs as one batch. It refuses a corruption that no example has."""
     pages = [page for page, _ in pair_pages(task, split, corruption, hops, seed, count)]
@@ -49,7 +49,7 @@ def draw_pairs(
 
 
 def pair_attempts(
-    task: Task, split: str, corruption: str, hops: int, seed: int, count: int
+    task: BuiltTask, split: str, corruption: str, hops: int, seed: int, count: int
 ) -> Iterator[PairBatch]:
     """Batch after batch of pairs, for as long as a search for `count` of them may go on."""
     for start in range(0, _MAX_EXAMPLES_PER_PAIR * count, DRAW_SIZE):
@@ -57,7 +57,9 @@ def pair_attempts(
 
 
 @lru_cache(maxsize=64)  # Every trial of a sweep meets the same pairs.
-def _draw(task: Task, split: str, corruption: str, hops: int, seed: int, start: int) -> PairBatch:
+def _draw(
+    task: BuiltTask, split: str, corruption: str, hops: int, seed: int, start: int
+) -> PairBatch:
     keys = keys_from(seed, f"pairs/{split}/{hops}", start)
     batch = task.pair_batch(keys, split, corruption, hops)
     return select(batch, batch.corrupted.valid)

@@ -70,18 +70,6 @@ def ancestors(parent: Int[Any, "*batch nodes"], hops: int) -> Int[Any, "*batch h
     return xp.stack(lineage, -2)
 
 
-def anywhere_on_path(
-    marked: Bool[Any, "*batch nodes"], lineage: Int[Any, "*batch hops+1 nodes"]
-) -> Bool[Any, "*batch hops+1 nodes"]:
-    """Whether a path of each length takes the edge from a marked node to its parent."""
-    xp = namespace(marked)
-    marked_at_every_hop = xp.broadcast_to(marked[..., None, :], lineage.shape)
-    ancestor_is_marked = (lineage >= 0) & gather(marked_at_every_hop, lineage)
-    # A path does not take the edge that leaves its last node.
-    marked_edges = xp.cumsum(ancestor_is_marked, -2) - ancestor_is_marked
-    return marked_edges > 0
-
-
 def reaches(parent: Int[Any, " nodes"]) -> Bool[Any, "nodes nodes"]:
     """A matrix whose entry `[i, j]` says whether j is i or one of its ancestors."""
     reach = jnp.eye(len(parent), dtype=bool)

@@ -15,10 +15,11 @@ from typing import Any
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.settings import Option, Values, check_is_group, checked_options, declared_options
 from atrpp_jax.tasks.ancestry.atrpp import Atrpp
-from atrpp_jax.tasks.ancestry.extended.task import ExtendedAtrpp, is_extended
 from atrpp_jax.tasks.ancestry.pointer_chasing import PointerChasing
 from atrpp_jax.tasks.automata.task import Automata
 from atrpp_jax.tasks.base import HOOKS, Task
+from atrpp_jax.tasks.built import BuiltTask
+from atrpp_jax.tasks.checks import check_class, check_is_not_shadowed
 from atrpp_jax.tasks.config import SOURCE_FIELDS, TaskConfig, Traits
 from atrpp_jax.tasks.curriculum import aids_in
 from atrpp_jax.tasks.depo import Depo
@@ -27,7 +28,6 @@ from atrpp_jax.tasks.mad.fuzzy_recall import FuzzyRecall
 from atrpp_jax.tasks.mad.recall import InContextRecall, NoisyRecall
 from atrpp_jax.tasks.mad.selective_copying import SelectiveCopying
 from atrpp_jax.tasks.parity import Parity
-from atrpp_jax.tasks.recall.arora_treecall import AroraTreecall
 from atrpp_jax.tasks.recall.mqar import Mqar
 from atrpp_jax.tasks.recall.task import Recall
 from atrpp_jax.tasks.recall.treecall import Treecall
@@ -52,9 +52,6 @@ TASKS = dict(SHIPPED_TASKS)
 
 _NOT_YET_HASHED = "own"  # The `source` of a user's task, until its code has been hashed.
 
-_MEMBERS = {name for name in vars(Task) if not name.startswith("__")}
-_RESERVED = (_MEMBERS - set(HOOKS)) | {"config", "name", *SOURCE_FIELDS}
-
 
 def register_task(name: str, task: type[Task]) -> None:
     """Makes a subclass of `Task` available to `default_config`, and as `task.name`.
@@ -68,7 +65,7 @@ def register_task(name: str, task: type[Task]) -> None:
         raise bad_value("name", name, "use letters, digits and underscores, with a letter first")
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise bad_value("task", task, "give a subclass of atrpp_jax.Task")
-    _check_members(task)
+    check_class(task)
     TASKS[name] = task
 
 
@@ -134,34 +131,30 @@ def without_aids(config: TaskConfig) -> TaskConfig:
     return config.updated(dict.fromkeys(aids_of(config), 0.0))
 
 
-def make_task(config: TaskConfig) -> Task:
+def make_task(config: TaskConfig) -> BuiltTask:
     """Configs that differ at most in their aids give one object, and so share compilations.
 
     Its aids are 0. Training passes their values to the compiled step, as it does the learning rate.
     """
     kind: Any = class_of(config)
-    if kind is Treecall and config.rules != "levels":
-        kind = AroraTreecall
-    if kind is Atrpp and is_extended(config):
-        kind = ExtendedAtrpp
     return _shared_task(without_aids(config), kind)
 
 
-def fresh_task(config: TaskConfig, kind: type[Task]) -> Task:
+def fresh_task(config: TaskConfig, kind: type[Task]) -> BuiltTask:
     """A new object, which has traced and compiled nothing."""
-    task = kind(**checked_options(task_options(kind), config.options, "task"))
-    task.config = config
-    return task
+    definition = kind(**checked_options(task_options(kind), config.options, "task"))
+    check_is_not_shadowed(definition)
+    return BuiltTask(definition, config)
 
 
 _shared_task = lru_cache(maxsize=256)(fresh_task)
 
 
-def traits_of(task: Task) -> Traits:
+def traits_of(task: BuiltTask) -> Traits:
     """What a trial stores of its task, for tables."""
-    aids = aids_in(type(task))
-    training_only = (*task.training_only, *(aid.field for aid in aids))
-    return Traits(training_only, task.named_by, task.independent_errors, task.hint_name, aids)
+    aids, details = aids_in(type(task.definition)), task.details
+    training_only = (*task.definition.training_only, *(aid.field for aid in aids))
+    return Traits(training_only, details.named_by, task.independent_errors, details.hint_name, aids)
 
 
 def _parsed(name: str, kind: type[Task], values: Mapping[str, Any]) -> TaskConfig:
@@ -177,22 +170,3 @@ def _own_class(name: str) -> type[Task]:
         remedy = "this is not the shipped task of that name; register a task of your own first"
         raise bad_value("task.name", name, remedy)
     return task_class(name)
-
-
-def _check_members(task: Any) -> None:
-    def refuse(remedy: str) -> Exception:
-        return bad_value("task", task.__name__, remedy)
-
-    own_classes = [base for base in task.__mro__ if base not in Task.__mro__]
-    fields = {field.name for field in dataclasses.fields(task)} if own_classes else set()
-    defined = fields.union(*(vars(base) for base in own_classes))
-    for needed in ("vocabulary", "sample"):
-        if needed not in defined:
-            raise refuse(f"it has no {needed}; define it in the class")
-    if "floor" in defined:
-        raise refuse("Task uses the name floor; define exact_floor(self, split) in its place")
-    methods = {name for name in HOOKS if callable(getattr(Task, name))}
-    if taken := (defined & _RESERVED) | (fields & methods):
-        raise refuse(f"Task uses the name {min(taken)}; rename yours")
-    if task.__hash__ is not object.__hash__:
-        raise refuse("a Task is a dataclass already; remove @dataclass, and any __eq__")

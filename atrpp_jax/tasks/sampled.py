@@ -1,25 +1,33 @@
-"""Turns what a task's `sample` returns into examples. Here a `task` is a `Task` that has one."""
+"""Calls a task's samplers, and turns what they return into examples."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
+from atrpp_jax.devices import COMPILE_SAMPLER
 from atrpp_jax.errors import InputError, bad_value
-from atrpp_jax.tasks.examples import Example
+from atrpp_jax.tasks.base import Split, Task, defines, split_named, tokens_of
+from atrpp_jax.tasks.curriculum import Aids, aids_in
+from atrpp_jax.tasks.examples import Example, Lookups, concatenate, key_batches, select
+
+Returned = TypeVar("Returned")
 
 _FEATURES = "feature"  # Their names in a data set start with this, so they hide none of ours.
 _TARGET_PARTS = ("answers", "positions", "scored", "guesses")  # Of targets that are a dictionary.
 
 
-def as_example(task: Any, hook: str, returned: Any) -> Example:
+def as_example(task: Task, hook: str, returned: Any) -> Example:
     """An example from the tokens, the targets and any features that the named method returned."""
+    if isinstance(returned, Example):
+        return _checked_example(task, hook, returned)
     if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
         raise fault(task, f"its {hook} must return (tokens, targets)")
     if isinstance(returned[1], Mapping):
@@ -36,7 +44,7 @@ def as_example(task: Any, hook: str, returned: Any) -> Example:
         raise fault(task, f"a third value from its {hook} must be a dictionary of named arrays")
 
     tokens, targets = tokens.astype(jnp.int32), targets.astype(jnp.int32)
-    size, is_asked = task.num_answers, targets >= 0
+    is_asked = targets >= 0
     return Example(
         tokens=tokens,
         length=jnp.int32(len(tokens)),
@@ -44,20 +52,35 @@ def as_example(task: Any, hook: str, returned: Any) -> Example:
         targets=targets,
         supervised=is_asked,
         scored=is_asked,
-        # JAX would clamp a number outside the vocabulary in silence.
-        valid=((tokens >= 0) & (tokens < size) & (targets >= -1) & (targets < size)).all(),
+        valid=_in_vocabulary(task, tokens, targets),
         hidden={_FEATURES: {name: jnp.asarray(value) for name, value in features.items()}},
     )
 
 
-def _from_target_parts(task: Any, hook: str, returned: Sequence[Any]) -> Example:
+def _in_vocabulary(task: Task, tokens: Array, targets: Array) -> Bool[Array, ""]:
+    """JAX would clamp a number outside the vocabulary in silence."""
+    vocabulary = tokens_of(task)
+    tokens_fit = ((tokens >= 0) & (tokens < len(vocabulary.names))).all()
+    return tokens_fit & ((targets >= -1) & (targets < vocabulary.answers)).all()
+
+
+def _checked_example(task: Task, hook: str, given: Example) -> Example:
+    answers = (given.positions, given.targets, given.supervised, given.scored)
+    ranks = [jnp.ndim(array) for array in (given.tokens, *answers, given.length, given.valid)]
+    if ranks != [1, 1, 1, 1, 1, 0, 0] or len(set(map(len, answers))) > 1:
+        remedy = "give one example, with positions, targets, supervised and scored of one length"
+        raise fault(task, f"its {hook} gives an Example of other shapes; {remedy}")
+    return given._replace(valid=given.valid & _in_vocabulary(task, given.tokens, given.targets))
+
+
+def _from_target_parts(task: Task, hook: str, returned: Sequence[Any]) -> Example:
     """An example whose targets are a dictionary, as `Task.sample` describes it."""
     tokens, parts = jnp.asarray(returned[0]), _checked_parts(task, hook, returned[1])
     answers = parts["answers"]
     along_tokens = jnp.zeros(tokens.shape, jnp.int32) if "positions" in parts else answers
     whole = as_example(task, hook, (tokens, along_tokens, *returned[2:]))
     is_asked = answers >= 0
-    is_valid = whole.valid & ((answers >= -1) & (answers < task.num_answers)).all()
+    is_valid = whole.valid & _in_vocabulary(task, whole.tokens, answers)
 
     positions = whole.positions
     if "positions" in parts:
@@ -81,7 +104,7 @@ def _from_target_parts(task: Any, hook: str, returned: Sequence[Any]) -> Example
     )
 
 
-def _checked_parts(task: Any, hook: str, given: Mapping[str, Any]) -> dict[str, Array]:
+def _checked_parts(task: Task, hook: str, given: Mapping[str, Any]) -> dict[str, Array]:
     if "answers" not in given or not set(given) <= set(_TARGET_PARTS):
         remedy = "give answers, and any of positions, scored and guesses"
         raise fault(task, f"its {hook} gives targets with the keys {list(given)}; {remedy}")
@@ -105,53 +128,124 @@ def scored_targets(example: Example) -> Int[Array, " time"]:
 
 def without_guesses(returned: Sequence[Any]) -> Any:
     """The tokens and the targets that `sample` returned, less what only the floor reads."""
+    if isinstance(returned, Example):
+        return returned._replace(hidden=None)
     tokens, targets = returned[:2]
     if not isinstance(targets, Mapping):
         return returned[:2]
     return tokens, {name: part for name, part in targets.items() if name != "guesses"}
 
 
-def example(task: Any, key: PRNGKeyArray, split: str) -> Example:
+def example(task: Task, key: PRNGKeyArray, split: str | Split) -> Example:
     """One example of the split."""
+    split = split_named(task, split) if isinstance(split, str) else split
     return as_example(task, "sample", task.sample(key, split))
 
 
-def training_example(task: Any, key: PRNGKeyArray, hint_rate: ArrayLike) -> Example:
-    """With hints while any are left, and then from the task itself."""
-    plain = example(task, key, "train")
-    if not task.has_aids:
-        return plain
-    returned = task.sample_with_hints(key, jnp.asarray(hint_rate, jnp.float32))
-    hinted = as_example(task, "sample_with_hints", returned)._replace(hidden=plain.hidden)
+def plain_example(task: Task, key: PRNGKeyArray) -> Example:
+    """One in the form that training takes, without hints or aids."""
+    hook = "training_example" if defines(task, "training_example") else "sample"
+    return as_example(task, hook, task.training_example(key))
+
+
+def with_hints(task: Task, key: PRNGKeyArray, hint_rate: Array, aids: Aids) -> tuple[Any, ...]:
+    """What `sample_with_hints` returns, with these values for the task's aids."""
+    aided = copy.copy(task) if aids_in(type(task)) else task
+    for field, _, needs_hints in aids_in(type(task)):
+        value = jnp.asarray(aids.get(field, 0.0), jnp.float32)
+        setattr(aided, field, value * (hint_rate > 0) if needs_hints else value)
+    return aided.sample_with_hints(key, hint_rate)
+
+
+def training_example(task: Task, key: PRNGKeyArray, hint_rate: ArrayLike, aids: Aids) -> Example:
+    """With hints while any are left, and then from the task itself, unless it has aids."""
+    if not defines(task, "sample_with_hints"):
+        return plain_example(task, key)
+    hint_rate = jnp.asarray(hint_rate, jnp.float32)
+    hinted = as_example(task, "sample_with_hints", with_hints(task, key, hint_rate, aids))
+    if aids_in(type(task)):
+        return hinted
+    plain = plain_example(task, key)
+    hinted = hinted._replace(hidden=plain.hidden)
     if hinted.tokens.shape != plain.tokens.shape:
         lengths = f"{len(hinted.tokens)} tokens, and its sample {len(plain.tokens)}"
         raise fault(task, f"its sample_with_hints gives {lengths}; pad them to one length")
     if hinted.targets.shape != plain.targets.shape:
         counts = f"{len(hinted.targets)} answers, and its sample {len(plain.targets)}"
         raise fault(task, f"its sample_with_hints gives {counts}; give both targets one form")
-    return jax.tree.map(partial(jnp.where, jnp.asarray(hint_rate) > 0), hinted, plain)
+    return jax.tree.map(partial(jnp.where, hint_rate > 0), hinted, plain)
 
 
-@partial(jax.jit, static_argnums=(0, 2))
-def batch(task: Any, keys: PRNGKeyArray, split: str) -> Example:
-    """One example for each key."""
-    return jax.vmap(lambda key: example(task, key, split))(keys)
+def batch(task: Task, keys: PRNGKeyArray, split: str | Split) -> Example:
+    """One example for each key. A name is compiled in, and the numbers of a `Split` are not."""
+    split = split_named(task, split) if isinstance(split, str) else split
+    return (
+        _batch(task, keys, split, None) if isinstance(split, str) else _batch(task, keys, "", split)
+    )
+
+
+@partial(jax.jit, static_argnums=(0, 2), compiler_options=COMPILE_SAMPLER)
+def _batch(task: Task, keys: PRNGKeyArray, name: str, split: Split | None) -> Example:
+    return jax.vmap(lambda key: example(task, key, split or name))(keys)
+
+
+def fetch(task: Task, examples: Example, count: int) -> Example:
+    """Copies the first `count` examples to the host, and refuses any that are not valid."""
+    examples = select(jax.device_get(examples), slice(count))
+    check_valid(task, bool(examples.valid.all()))
+    return examples
+
+
+def draw(task: Task, keys: PRNGKeyArray, split: str | Split) -> Example:
+    """What the task's `sample` gives for each key, as a batch of NumPy arrays."""
+    return fetch(task, batch(task, keys, split), len(keys))
+
+
+def first_examples(task: Task, split: str, count: int) -> Example:
+    """Those of the split's stream with the seed 0, as a batch of NumPy arrays."""
+    draws = key_batches(0, split, count)
+    return concatenate([fetch(task, batch(task, keys, split), used) for keys, used in draws])
 
 
 @lru_cache(maxsize=1024)
-def shapes_of(task: Any, split: str) -> Example:
+def shapes_of(task: Task, split: str) -> Example:
     """An example of the split, with a shape and a type in place of each array."""
     return jax.eval_shape(lambda: example(task, jax.random.key(0), split))
 
 
-def length_of(task: Any, split: str) -> int:
-    """The tokens in an example of the split."""
-    return shapes_of(task, split).tokens.shape[0]
+@lru_cache(maxsize=1024)
+def length_of(task: Task, split: str) -> int:
+    """The tokens in the split's longest form of example, by tracing it."""
+    forms = [shapes_of(task, split)]
+    if split == "train" and defines(task, "training_example"):
+        forms.append(jax.eval_shape(lambda: plain_example(task, jax.random.key(0))))
+    if split == "train" and aids_in(type(task)):
+        forms.append(jax.eval_shape(lambda: training_example(task, jax.random.key(0), 1.0, {})))
+    return max(form.tokens.shape[0] for form in forms)
+
+
+@partial(jax.jit, static_argnums=0)
+def lookups_of(task: Task, hidden: Any) -> Lookups | None:
+    """What the task's `lookups` gives for each example, from the `hidden` of a batch."""
+
+    def one(features: Any) -> Lookups | None:
+        found = task.lookups(features)
+        if found is None:
+            return None
+        key, parent, value, start, _ = returned_by(task, "lookups", Lookups, found)
+        shapes = [jnp.shape(array) for array in (key, parent, value, start)]
+        if shapes != [shapes[0]] * 3 + [()] or len(shapes[0]) != 1:
+            remedy = "give key, parent and value of shape [records], and one number for start"
+            raise fault(task, f"its lookups have the shapes {shapes}; {remedy}")
+        return found
+
+    has_features = isinstance(hidden, Mapping) and _FEATURES in hidden
+    return jax.vmap(one)(hidden[_FEATURES] if has_features else hidden)
 
 
 def features_of(examples: Example) -> dict[str, Any]:
     """What `sample` returned beside the tokens and the targets."""
-    return examples.hidden[_FEATURES]
+    return examples.hidden.get(_FEATURES, {}) if isinstance(examples.hidden, Mapping) else {}
 
 
 def guesses_of(examples: Example) -> Int[np.ndarray, "batch answers"] | None:
@@ -170,17 +264,29 @@ def groups(
             yield name, value, examples.scored & (values == value)
 
 
-def fault(task: Any, problem: str) -> InputError:
-    """An error in what a task's code gives, as one line that names the task."""
-    return bad_value("task.name", task.config.name, problem)
+def fault(task: Task, problem: str) -> InputError:
+    """An error in what a task's code gives, as one line that names its class."""
+    return bad_value("task", type(task).__name__, problem)
 
 
-def out_of_range(task: Any, hook: str) -> InputError:
-    """The error for a number that is not in the vocabulary."""
-    last = task.num_answers - 1
-    return fault(
+def returned_by(task: Task, hook: str, kind: type[Returned], value: Any) -> Returned:
+    """The value, if it is of the kind that the hook gives. Otherwise that was no hook at all."""
+    if not isinstance(value, kind):
+        remedy = f"give a {kind.__name__}, or rename it if it is not meant as Task.{hook}"
+        raise fault(task, f"its {hook} gives a {type(value).__name__}; {remedy}")
+    return value
+
+
+def check_valid(task: Task, valid: bool, hook: str = "sample") -> None:
+    """Says what is wrong, if the hook has given an example that is not `valid`."""
+    if valid:
+        return
+    if remedy := task.details().if_not_valid:
+        raise InputError(remedy)
+    vocabulary = tokens_of(task)
+    raise fault(
         task,
-        f"its {hook} gave a token outside 0 to {last}, or a target outside -1 to {last}; both "
-        "index the vocabulary, so lengthen that or mend the numbers. Any positions must be "
-        "distinct places in the row",
+        f"its {hook} gave a token outside 0 to {len(vocabulary.names) - 1}, or a target outside -1 "
+        f"to {vocabulary.answers - 1}; both index the vocabulary, so lengthen that or mend the "
+        "numbers. Any positions must be distinct places in the row",
     )

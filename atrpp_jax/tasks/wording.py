@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from atrpp_jax.errors import bad_value
-from atrpp_jax.tasks.ancestry.extended.task import is_extended
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.ancestry.task import is_extended
+from atrpp_jax.tasks.built import BuiltTask
 
 FORMS = ("symbols", "words")
 
@@ -27,7 +27,7 @@ class Wording:
     probabilities are those of events that exclude each other.
     """
 
-    task: Task
+    task: BuiltTask
     form: str
 
     def __post_init__(self) -> None:
@@ -35,7 +35,7 @@ class Wording:
         if config.name not in _IN_WORDS or config.source:
             remedy = f"only {', '.join(_IN_WORDS)} have a text; for others, see atrpp data score"
             raise bad_value("task.name", config.name, remedy)
-        if is_extended(config) and self.form == "words":
+        if is_extended(self.task.definition) and self.form == "words":
             raise bad_value("form", self.form, "this form of atrpp has no words; use symbols")
         if self.task.ladder:
             raise bad_value("task.name", config.name, "a ladder needs training; sweep its sizes")

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltLadder, BuiltTask
 from atrpp_jax.tasks.config import EvalConfig
 from atrpp_jax.tasks.examples import Example, Subset, best_constant_guess, concatenate, select
-from atrpp_jax.tasks.ladder import Ladder
 from atrpp_jax.training.weak_positions import weak_positions
 
 _FILE_ROWS_PER_PAGE = 1024
@@ -62,7 +61,7 @@ def fit_temperature(logits: Logits, examples: Example) -> float:
 
 
 def evaluate(
-    task: Task,
+    task: BuiltTask,
     predict: Predict,
     config: EvalConfig,
     batches: Batches | None = None,
@@ -86,7 +85,7 @@ def evaluate(
 
 
 def evaluated_examples(
-    task: Task, config: EvalConfig, batches: Batches | None = None
+    task: BuiltTask, config: EvalConfig, batches: Batches | None = None
 ) -> Iterator[Example]:
     """All that `evaluate` and `evaluate_rungs` score."""
     for split in (*task.splits, *(["file"] if config.file else [])):
@@ -96,7 +95,7 @@ def evaluated_examples(
 
 
 def score_split(
-    task: Task,
+    task: BuiltTask,
     split: str,
     split_floor: float,
     pages: Iterable[Example],
@@ -126,7 +125,7 @@ def score_split(
 
 
 def evaluate_rungs(
-    ladder: Ladder,
+    ladder: BuiltLadder,
     predict: Predict,
     config: EvalConfig,
     on_progress: Callable[[int], object] = lambda examples: None,
@@ -142,7 +141,7 @@ def evaluate_rungs(
     return rows
 
 
-def validate(task: Task, predict: Predict, seed: int, count: int) -> dict[str, float]:
+def validate(task: BuiltTask, predict: Predict, seed: int, count: int) -> dict[str, float]:
     """The figures of a learning curve."""
     totals: Any = 0
     for page in _paged(_kept_batches(task, "validation", seed, count), task.num_answers):
@@ -211,7 +210,9 @@ def _with_progress(
     return logits_of
 
 
-def _pages(task: Task, split: str, config: EvalConfig, stored: Batches | None) -> Iterator[Example]:
+def _pages(
+    task: BuiltTask, split: str, config: EvalConfig, stored: Batches | None
+) -> Iterator[Example]:
     """The split's examples, in pieces whose logits fit in memory."""
     if split == "file":
         rows = task.read_file(config.file)
@@ -224,7 +225,7 @@ def _pages(task: Task, split: str, config: EvalConfig, stored: Batches | None) -
 
 
 @lru_cache(maxsize=16)  # Every trial of a sweep meets the same examples.
-def _kept_batches(task: Task, split: str, seed: int, count: int) -> list[Example]:
+def _kept_batches(task: BuiltTask, split: str, seed: int, count: int) -> list[Example]:
     return list(task.batches(split, seed, count))
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Array, Int, UInt64
 
 from atrpp_jax.devices import COMPILE_SAMPLER
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.curriculum import Aids, CurriculumConfig
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.tasks.pointers import gather
@@ -40,7 +40,7 @@ class StepRange(NamedTuple):
 
 
 def stretches_of(
-    task: Task, config: TrainConfig, curve: Sequence[Row], first_step: int
+    task: BuiltTask, config: TrainConfig, curve: Sequence[Row], first_step: int
 ) -> list[StepRange]:
     """From a learning curve, whose lines each say on what the steps since the last one trained."""
     levels: list[Any] = [rung.level for rung in task.ladder.rungs] if task.ladder else [None]
@@ -59,7 +59,7 @@ def stretches_of(
 
 
 def sampled_batches(
-    task: Task, config: TrainConfig, aids: Aids, data_seed: int, stretches: Sequence[StepRange]
+    task: BuiltTask, config: TrainConfig, aids: Aids, data_seed: int, stretches: Sequence[StepRange]
 ) -> Iterator[Example]:
     """What those steps drew, several steps to a batch.
 
@@ -78,7 +78,7 @@ def sampled_batches(
             )
 
 
-def find_seen(task: Task, evaluated: Iterable[Example], trained: Iterable[Example]) -> Seen:
+def find_seen(task: BuiltTask, evaluated: Iterable[Example], trained: Iterable[Example]) -> Seen:
     """An example is seen if a training row has its tokens up to its last answer, and asks there.
 
     Where training asks several queries of a document, the same document is enough. Only the hashes
@@ -95,13 +95,13 @@ def find_seen(task: Task, evaluated: Iterable[Example], trained: Iterable[Exampl
     return lambda examples: is_seen[np.searchsorted(wanted, _examples_hashed(task, examples)[1])]
 
 
-def _examples_hashed(task: Task, examples: Example) -> tuple[np.ndarray, np.ndarray]:
+def _examples_hashed(task: BuiltTask, examples: Example) -> tuple[np.ndarray, np.ndarray]:
     """Where each example ends, and the hash of its tokens up to there."""
     ends = _possible_ends(task, examples).max(-1, keepdims=True)
     return ends[:, 0], gather(_prefix_hashes(examples), ends)[:, 0]
 
 
-def _possible_ends(task: Task, examples: Example) -> Int[np.ndarray, "rows ends"]:
+def _possible_ends(task: BuiltTask, examples: Example) -> Int[np.ndarray, "rows ends"]:
     """The position of each answer, or -1. With shared documents, that of the document's end."""
     if task.shares_documents:
         return (np.asarray(examples.tokens) == task.query_marker).argmax(-1, keepdims=True)
@@ -129,7 +129,7 @@ def _steps_in(stretch: StepRange) -> Int[np.ndarray, "steps 2"]:
 
 @partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=COMPILE_SAMPLER)
 def _drawn(
-    task: Task,
+    task: BuiltTask,
     rows: int,
     curriculum: CurriculumConfig,
     aids: Aids,

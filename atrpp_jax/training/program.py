@@ -9,7 +9,7 @@ import numpy as np
 
 from atrpp_jax import dotted
 from atrpp_jax.models.backbone import Backbone
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.curriculum import NO_AIDS, Aids
 from atrpp_jax.training.config import TrainConfig
 
@@ -28,12 +28,12 @@ _HOST_FIELDS = (
 class Program:
     """Trials with equal programs compile once, and can be packed together."""
 
-    task: Task
+    task: BuiltTask
     model: Backbone
     config: TrainConfig
 
     @classmethod
-    def of(cls, task: Task, model: Backbone, config: TrainConfig) -> Program:
+    def of(cls, task: BuiltTask, model: Backbone, config: TrainConfig) -> Program:
         """With the fields that compiled code does not depend on at their defaults."""
         static = {
             field.name: _static(getattr(config, field.name))

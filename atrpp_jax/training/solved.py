@@ -8,11 +8,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from atrpp_jax.tasks.examples import ANSWER_KINDS, FEWEST_ANSWERS, NON_NULL
+from atrpp_jax.tasks.examples import ANSWER_KINDS, FEWEST_ANSWERS, NON_NULL, SOLVED_ACCURACY
 
 Row = Mapping[str, Any]
 
-SOLVED_ACCURACY = 0.9
 SOLVED_ERROR_SHARE = 0.2  # Of the errors that guessing makes. This binds above a floor of a half.
 SOLVED_LUCK = 0.01  # The largest chance that guessing would score as well.
 

@@ -13,7 +13,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from atrpp_jax.models.backbone import Backbone, Params
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import Example, example_keys, stream_key
 from atrpp_jax.training.config import TrainConfig
@@ -65,7 +65,7 @@ def initial_state(program: Program, seed: ArrayLike) -> TrainState:
 
 
 def training_batch(
-    task: Task,
+    task: BuiltTask,
     config: TrainConfig,
     aids: Aids,
     step: ArrayLike,
@@ -77,8 +77,7 @@ def training_batch(
     hint_rate = curriculum.hints_last(curriculum_step) * curriculum.hint_rate_at(curriculum_step)
     place = jnp.remainder(step, config.repeat_every) if config.repeat_every else step
     keys = _keys(config, "training", place, indices)
-    batch = jax.vmap(lambda key: task.training_example(key, hint_rate, aids))(keys)
-    return batch._replace(scored=task.hardest(batch))
+    return jax.vmap(lambda key: task.training_example(key, hint_rate, aids))(keys)
 
 
 def train_step(

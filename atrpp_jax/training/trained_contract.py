@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float, Int
 from atrpp_jax.devices import COMPILE_MODEL
 from atrpp_jax.errors import InputError
 from atrpp_jax.models.backbone import Backbone, Params
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import DRAW_SIZE, Example, select
 from atrpp_jax.training.evaluation import Predict
 from atrpp_jax.training.prediction import predictor
@@ -34,7 +34,7 @@ class BreachError(InputError):
     """The trained model's figures would not mean what they say."""
 
 
-def check_trained(task: Task, model: Backbone, params: Params) -> None:
+def check_trained(task: BuiltTask, model: Backbone, params: Params) -> None:
     """Raises a BreachError. Tests hold the shipped mixers to the contract on any weights."""
     if not model.own_mixers:
         return
@@ -47,7 +47,7 @@ def check_trained(task: Task, model: Backbone, params: Params) -> None:
         raise BreachError(f"with its trained weights, {names} {problem}")
 
 
-def _some_examples(task: Task, split: str) -> Example:
+def _some_examples(task: BuiltTask, split: str) -> Example:
     examples = task.examples(split, 0, DRAW_SIZE)
     logits_per_row = examples.targets.shape[1] * task.num_answers
     return select(examples, slice(max(8, _MOST_LOGITS // logits_per_row)))

@@ -1,22 +1,29 @@
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+import atrpp_jax
 from atrpp_jax import InputError, default_config, storage
 from atrpp_jax.datasets import files
 from atrpp_jax.datasets.builders import BUILDERS
 from atrpp_jax.datasets.catalogue import Recipe
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import data_set_of, resolve
+from atrpp_jax.running.training_data import stored_data
+from atrpp_jax.tasks.registry import parse_task
 from tests import builders
-from tests.commands import TINY, contents, results, run
+from tests.commands import contents
 from tests.running.test_damage import flips
+from tests.tasks.test_released_rows import SETTINGS
 
 NO_AIDS = {"train.curriculum.hint_rate": 0}
+CYCLES = {"name": "pointer_chasing", "num_keys": 6, "num_types": 4, "queries": 2}
 READER = """
 import json, sys
 import tensorflow_datasets as tfds
@@ -40,24 +47,12 @@ def trees(tmp_path_factory):
 @pytest.mark.parametrize(
     "fields",
     [
-        {},
-        {"name": "flipflop", "length": 32},
-        {"name": "automata", "automaton": "S4", "length": 12, "reveal": 0.5},
-        pytest.param({"name": "pointer_chasing", "distractors": 1}, marks=pytest.mark.slow),
-        pytest.param(
-            {
-                "question": "pair",
-                "edges": 2,
-                "tool_calls": True,
-                "active_types": 2,
-                "max_nodes": 12,
-            },
-            marks=pytest.mark.slow,
+        SETTINGS["flipflop"],
+        *(
+            pytest.param(SETTINGS[name], marks=pytest.mark.slow, id=name)
+            for name in ("atrpp", "automata", "extended", "recall", "treecall", "mqar")
         ),
-        pytest.param({"name": "recall"}, marks=pytest.mark.slow),
-        pytest.param({"name": "treecall"}, marks=pytest.mark.slow),
     ],
-    ids=str,
 )
 def test_built_data_equals_the_samplers_output(tmp_path, fields):
     task = builders.task(**fields)
@@ -78,8 +73,8 @@ def test_a_process_without_this_project_reads_the_tree_and_the_query(trees, tmp_
     count, row = json.loads(printed.stdout)
     expected = builders.task().examples("length", 0, 20)
     assert count == 20 and row["tokens"] == expected.tokens[3].tolist()
-    assert row["tree_parent"] == expected.hidden.document.parent[3].tolist()
-    assert row["query_referent"] == expected.hidden.queries.referent[3].tolist()
+    assert row["tree_parent"] == expected.hidden.tree.parent[3].tolist()
+    assert row["query_referent"] == expected.hidden.query.referent[3].tolist()
 
 
 def test_an_epoch_has_each_example_once_and_depends_on_the_step_alone(trees):
@@ -143,18 +138,55 @@ def test_every_builder_config_describes_itself(tmp_path):
             assert str(builder.version) == "1.0.0" and "tokens" in builder.info.features
 
 
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """Data sets that version 0.1.0 built."""
+    folder = tmp_path_factory.mktemp("released")
+    shutil.unpack_archive(Path(__file__).parents[1] / "stored/data-sets-0.1.0.zip", folder)
+    return folder
+
+
 @pytest.mark.slow
-def test_a_run_trains_on_built_data_and_scores_it_as_the_sampler_does(tmp_path):
-    flags = [*TINY, *(f"--config.{name}={value}" for name, value in NO_AIDS.items())]
-    run("experiments.data", "build", *flags, f"--data_dir={tmp_path}/data", "--count=300")
-    flags += [f"--config.train.data_dir={tmp_path}/data", "--config.train.steps=30"]
-    for count in (1, 2):
-        run("experiments.run", *flags, f"--workdir={tmp_path}/{count}", devices=count)
-    (trial,) = (tmp_path / "1/trials").iterdir()
-    sampled = [*TINY, f"--config.train.init_from={trial}", "--config.train.steps=0"]
-    run("experiments.run", *sampled, f"--workdir={tmp_path}/sampled", devices=1)
-    one, two, again = (
-        [float(row["log_loss"]) for row in results(tmp_path / name)]
-        for name in ("1", "2", "sampled")
+@pytest.mark.parametrize("fields", [CYCLES, SETTINGS["extended"], SETTINGS["treecall"]])
+def test_a_released_data_set_is_found_whatever_the_aids_and_has_the_samplers_rows(released, fields):
+    reading = {"train": {"data_dir": str(released), "curriculum": {"hint_rate": 0}}}
+    (trial,) = resolve({"task": fields, "eval": {"examples": 4}, **reading})
+    task = trial.assembly.task
+    data = stored_data(trial, task)
+    for split in ("train", "test"):
+        sampled = list(task.plain_batches(split, 0, data.counts[split]))
+        jax.tree.map(np.testing.assert_array_equal, list(data.batches(split, 0, 8)), sampled)
+
+    recipe = data_set_of(trial)
+    anew = Recipe(parse_task(fields), 0, recipe.counts)
+    assert files.build(anew, task, storage.absolute(released)) == released / recipe.path
+
+
+def test_aids_are_no_part_of_a_data_sets_name():
+    names = {Recipe(parse_task({"zero_hop_share": share}), 0, ()).name for share in (0.0, 0.3)}
+    assert len(names) == 1 and Recipe(parse_task({"queries": 3}), 0, ()).name not in names
+
+
+@pytest.mark.slow
+def test_a_run_trains_on_stored_rows_with_memory_tokens_on_one_device_or_on_several(
+    released, tmp_path
+):
+    config = {
+        "task": CYCLES,
+        "model": {"layers": 1, "width": 8, "heads": 1, "mlp_ratio": 0, "memory": {"tokens": 1}},
+        "train": {"steps": 30, "warmup_steps": 0, "optimizer": "adamw", "validation_examples": 8},
+        "eval": {"examples": 4},
+        "signature": {"pairs": 0},
+    }
+    config["train"] |= {"data_dir": str(released), "curriculum": {"hint_rate": 0}}
+    one, several = (
+        atrpp_jax.run({**config, "plan": {"layout": layout}}, tmp_path / layout)
+        for layout in ("spread", "shared")
     )
-    assert one == pytest.approx(two, rel=1e-3) and one[1:] == pytest.approx(again[1:], rel=1e-6)
+    assert list(one.table.log_loss) == pytest.approx(list(several.table.log_loss), rel=1e-3)
+    assert one.table.set_index("split").accuracy["train"] > 0.5  # It has met each row 120 times.
+
+    (folder,) = one.folders.values()
+    config["train"] |= {"data_dir": "", "init_from": str(folder), "steps": 0}
+    sampled = atrpp_jax.run(config, tmp_path / "sampled").table
+    assert list(one.table.log_loss[1:]) == pytest.approx(list(sampled.log_loss[1:]), rel=1e-6)

@@ -1,12 +1,13 @@
 import collections
 import itertools
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
 
-from atrpp_jax.tasks.ancestry.atrpp import SPLITS
 from atrpp_jax.tasks.ancestry.corruptions import DESCRIPTIONS as CORRUPTIONS
+from atrpp_jax.tasks.ancestry.task import SPLITS
 from atrpp_jax.tasks.pairs import draw_pairs
 from tests import builders, solver
 
@@ -31,12 +32,20 @@ def trees():
     return builders.task(**TREES)
 
 
+@partial(jax.jit, static_argnums=0)
+def training_batch(task, hint_rate, aids):
+    keys = jax.random.split(jax.random.key(0), 512)
+    return jax.vmap(lambda key: task.training_example(key, hint_rate, aids))(keys)
+
+
+def trained_on(hint_rate, zero_hop_share, referent_first):
+    aids = {"zero_hop_share": zero_hop_share, "referent_first": referent_first}
+    return jax.device_get(training_batch(trees(), hint_rate, aids))
+
+
 @pytest.fixture(scope="module")
 def training():
-    aids = {"zero_hop_share": 0.5}
-    draw = jax.jit(jax.vmap(lambda key, rate: trees().training_example(key, rate, aids)))
-    keys = jax.random.split(jax.random.key(0), 512)
-    return {rate: jax.device_get(draw(keys, np.full(512, rate))) for rate in (0.0, 1.0)}
+    return {rate: trained_on(rate, 0.5, 0.0) for rate in (0.0, 1.0)}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -46,7 +55,7 @@ def test_a_solver_that_reads_only_tokens_agrees_on_every_split(variant):
         for tokens, targets in solver.rows(task, task.examples(split, 0, 256)):
             reading = solver.read(tokens)
             assert reading.answers == targets
-            assert reading.is_tree or not task.is_tree
+            assert reading.is_tree or not task.definition.is_acyclic
 
 
 def test_the_solver_agrees_with_training_examples(training):
@@ -54,8 +63,8 @@ def test_the_solver_agrees_with_training_examples(training):
         for tokens, targets in solver.rows(trees(), examples):
             assert len(targets) == trees().config.queries
             assert solver.read(tokens).answers == targets
-        assert np.array_equal(examples.scored, examples.hidden.queries.hops > 0)
-        assert examples.scored.mean() == pytest.approx(0.5, abs=0.03)
+        assert np.array_equal(examples.scored, examples.hidden.query.hops == 3)
+        assert (examples.hidden.query.hops == 0).mean() == pytest.approx(0.5, abs=0.03)
 
 
 @pytest.mark.parametrize("corruption", CORRUPTIONS)
@@ -79,8 +88,8 @@ def test_corruptions_are_minimal_well_formed_and_change_the_answer(variant, corr
                 if old != new
             ]
             assert edits == EDITS[corruption]
-            assert reading.is_tree or not task.is_tree
-            assert parents_come_first(reading) or not task.parents_first
+            assert reading.is_tree or not task.definition.is_acyclic
+            assert parents_come_first(reading) or not task.definition.parents_first
 
 
 EDITS = {
@@ -159,7 +168,7 @@ def test_types_are_ambiguous_and_null_comes_at_its_rate(split):
 
 
 def test_hints_change_the_keys_and_nothing_else(training):
-    plain, hinted = (training[rate].hidden.document for rate in (0.0, 1.0))
+    plain, hinted = (training[rate].hidden.tree for rate in (0.0, 1.0))
     real = np.arange(16) < plain.size[:, None]
     assert (hinted.key % 4 == hinted.type % 4)[real].all()
     assert (plain.key % 4 == plain.type % 4)[real].mean() == pytest.approx(0.25, abs=0.02)
@@ -167,14 +176,16 @@ def test_hints_change_the_keys_and_nothing_else(training):
     assert np.array_equal(training[0.0].targets, training[1.0].targets)
 
 
-def test_an_aid_makes_queries_with_the_ancestor_first_rarer():
-    draw = jax.vmap(lambda key: trees().training_example(key, 1e-9, {"referent_first": 0.9}))
-    examples, ancestor_first = jax.jit(draw)(jax.random.split(jax.random.key(0), 128)), []
-    for reading in solver.readings(trees(), jax.device_get(examples)):
+@pytest.mark.parametrize(("hint_rate", "least", "most"), [(0.1, 0.05, 0.25), (0.0, 0.4, 0.6)])
+def test_while_hints_last_an_aid_makes_queries_with_the_ancestor_first_rarer(
+    hint_rate, least, most
+):
+    ancestor_first = []
+    for reading in solver.readings(trees(), trained_on(hint_rate, 0.0, 0.9)):
         order = list(reading.parent)
         paths = [reading.path(hops, key) for _, hops, key in reading.queries]
         ancestor_first += [order.index(p[-1]) < order.index(p[0]) for p in paths if p[-1] != "ROOT"]
-    assert 0.05 < np.mean(ancestor_first) < 0.25
+    assert least < np.mean(ancestor_first) < most
 
 
 def test_the_yield_order_keeps_each_subtree_together_and_the_distance():
@@ -207,7 +218,7 @@ def test_each_subset_floor_is_what_the_best_blind_guess_scores():
     first, readings = subsets["direction", "ancestor first"], solver.readings(trees(), examples)
     hits = []
     for reading, member, chances in zip(
-        readings, first.members[:, 0], examples.hidden.queries.chances[:, 0], strict=True
+        readings, first.members[:, 0], examples.hidden.query.chances[:, 0], strict=True
     ):
         order, (position, hops, referent) = list(reading.parent), reading.queries[0]
         ends = {key: reading.path(hops, key)[-1] for key in order}

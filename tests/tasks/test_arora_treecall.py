@@ -61,7 +61,10 @@ def test_the_rows_have_the_statistics_of_a_plain_derivation(head):
         assert terminals[parent[asked]] == target
         ours.append(statistics(terminals, asked, parent[asked]))
     longest = task.sequence_length("test") - 2
-    theirs = [example_by_the_authors_rules(task.grammar, draw, head, 1024) for _ in range(2048)]
+    theirs = [
+        example_by_the_authors_rules(task.definition.trees.grammar, draw, head, 1024)
+        for _ in range(2048)
+    ]
     kept = [example for example in theirs if len(example[0]) <= longest]
     assert len(kept) >= 0.996 * len(theirs)
     assert_same_mean(ours, [statistics(*example) for example in kept])
@@ -100,7 +103,7 @@ def test_a_parser_finds_every_answer():
         *terminals, query = [int(name[2:]) for name in row.tokens if name != "EOS"]
         if len(terminals) <= 16:
             asked = max(at for at, terminal in enumerate(terminals) if terminal == query)
-            found = possible_parents(task.grammar, terminals, asked)
+            found = possible_parents(task.definition.trees.grammar, terminals, asked)
             assert int(row.scored[len(terminals) + 1][2:]) in found
             choices.append(len(found))
     assert len(choices) > 64 and np.mean(choices) < 1.2

@@ -6,7 +6,7 @@ from tests import builders, solver
 
 
 def leaks(task, hops=1):
-    return {rule.name for rule in audit.audit(task, "test", hops, 0, 2048).leaks}
+    return {rule.name for rule in audit.audit(task.definition, "test", hops, 0, 2048).leaks}
 
 
 @pytest.mark.slow
@@ -50,7 +50,7 @@ def test_mutual_information_has_its_textbook_values():
 
 def test_avoiding_the_referents_type_scores_two_sevenths_on_a_cycle_of_eight():
     task = builders.task("pointer_chasing", num_keys=8)
-    result = audit.audit(task, "test", 1, 0, 512)
+    result = audit.audit(task.definition, "test", 1, 0, 512)
     (rule,) = (rule for rule in result.shortcuts if rule.name == "any type but the referent's own")
     assert rule.by_design == pytest.approx(2 / 7) and rule not in result.leaks
     assert rule.accuracy == pytest.approx(2 / 7, abs=2 * rule.margin)

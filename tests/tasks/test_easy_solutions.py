@@ -9,8 +9,7 @@ import pytest
 
 from atrpp_jax import InputError, register_task
 from atrpp_jax.running.resolve.resolution import resolve
-from atrpp_jax.tasks.registry import SHIPPED_TASKS, make_task
-from tests import builders
+from atrpp_jax.tasks.registry import make_task
 from tests.tasks.own_tasks import Copy
 
 KEPT = np.random.default_rng(0)
@@ -75,13 +74,6 @@ def test_a_declared_floor_that_a_guess_beats_is_refused():
     assert resolved(mostly_a(0.6, 0.6)).floor("test") == 0.6
     with pytest.raises(InputError, match=r"exact_floor is 0\.5 on test.*scores 0\.(59|6)"):
         resolved(mostly_a(0.6, 0.5)).floor("test")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", SHIPPED_TASKS)
-def test_no_guess_beats_the_floor_of_a_shipped_task(name):
-    task = builders.task(name)
-    task.measured_floors.check_declared("test", task.floor("test"))
 
 
 def test_repeating_the_token_just_read_solves_nothing():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from atrpp_jax import InputError
+from atrpp_jax.tasks import sampled
 from atrpp_jax.tasks.ancestry import audit
 from atrpp_jax.tasks.examples import keys_from
 from atrpp_jax.tasks.pairs import draw_pairs
@@ -12,7 +13,7 @@ from tests import builders
 from tests.solver import rows
 from tests.tasks.extended_solver import read
 
-SIZES = {"max_nodes": 14, "num_keys": 16, "hops": (1, 2), "active_types": 2, "num_types": 4}
+SIZES = {"max_nodes": 14, "num_keys": 14, "hops": (1, 2), "active_types": 2, "num_types": 4}
 FORMS = {
     "pair": {"question": "pair", "active_types": 3},
     "equal": {"question": "equal"},
@@ -30,6 +31,12 @@ def forms(names=FORMS):
 
 def task_of(form):
     return builders.task(**{**SIZES, **FORMS[form]})
+
+
+def asked_often(task, hops, queries):
+    """Four test documents."""
+    asked = task.definition.asking("test", hops, queries=queries)
+    return sampled.draw(task.definition, keys_from(0, "floor", 0)[:4], asked)
 
 
 def last_question(tokens):
@@ -57,17 +64,17 @@ def test_the_parts_of_a_compound_question_are_taught_only_while_hints_last():
     hinted, plain = (jax.device_get(draw(keys, rate)) for rate in (0.4, 0.0))
     for tokens, targets in rows(task, hinted):
         assert targets == read(tokens).answers
-    is_compound = plain.targets > task.num_types
+    is_compound = plain.targets > task.config.num_types
     assert hinted.supervised.all() and (plain.supervised == is_compound).all()
-    assert not (task.hardest(plain) & ~is_compound).any() and task.hardest(plain).any()
+    assert not (plain.scored & ~is_compound).any() and plain.scored.any()
 
 
 @pytest.mark.parametrize("form", forms(["pair", "equal", "graph", "all"]))
 def test_in_each_document_every_answer_is_as_likely_as_the_floor_says(form):
     task = task_of(form)
     hops, count = task.scored_hops[-1:], 2048
-    batch = jax.device_get(task.query_batch(keys_from(0, "floor", 0)[:4], "test", hops, 0.0, count))
-    share = task.floor("test") / (1 - task.null_share)
+    batch = asked_often(task, hops, count)
+    share = task.floor("test") / (1 - task.definition.null_share)
     for targets in batch.targets:
         counts = np.array(list(collections.Counter(targets.tolist()).values()))
         assert len(counts) == round(1 / share)
@@ -77,7 +84,7 @@ def test_in_each_document_every_answer_is_as_likely_as_the_floor_says(form):
 @pytest.mark.slow
 def test_neither_part_alone_says_whether_the_types_are_equal():
     task = task_of("equal")
-    batch = jax.device_get(task.query_batch(keys_from(0, "parts", 0)[:4], "test", (2,), 0.0, 4096))
+    batch = asked_often(task, (2,), 2048)
     for tokens, targets in rows(task, batch):
         reading, by_part = read(tokens), collections.defaultdict(list)
         for position, answer in targets.items():
@@ -118,8 +125,8 @@ def test_a_pair_has_no_split_whose_answers_training_never_gives():
 @pytest.mark.parametrize("form", forms())
 def test_each_corruption_is_small_well_formed_and_labelled_by_role(form):
     task = task_of(form)
-    hops, key_field = task.scored_hops[-1], "CALL" if task.tool_calls else "ID"
-    edits = {"referent_document": 4 if task.tool_calls else 2}
+    hops, key_field = task.scored_hops[-1], "CALL" if task.config.tool_calls else "ID"
+    edits = {"referent_document": 4 if task.config.tool_calls else 2}
     names = task.role_names(hops)
     assert ("pointer" in task.corruptions) == (form != "stack")
     for corruption in task.corruptions:
@@ -148,7 +155,7 @@ def test_each_corruption_is_small_well_formed_and_labelled_by_role(form):
 @pytest.mark.parametrize("form", FORMS)
 def test_the_audit_passes_but_on_a_call_stack(form):
     task = task_of(form)
-    leaks = {rule.name for rule in audit.audit(task, "test", 1, 0, 1024).leaks}
+    leaks = {rule.name for rule in audit.audit(task.definition, "test", 1, 0, 1024).leaks}
     if form == "stack":
         assert {f"best offset from the referent, in {x}" for x in ("calls", "returns")} <= leaks
     else:
@@ -188,7 +195,7 @@ def test_pointer_jumping_is_exact_and_needs_every_layer(form):
         ({"tool_calls": True, "rung_hops": (1,)}, "task.rung_hops"),
         ({"edges": 2, "order": "parents_first"}, "task.order"),
         ({"edges": 4, "hops": (4,)}, "past 128 routes"),
-        ({"question": "pair", "num_types": 100}, "task.num_types"),
+        ({"question": "pair", "num_types": 100}, "task.config.num_types"),
         ({"question": "equal"}, "at least 9 nodes"),
         ({"edges": 3, "hops": (3,), "max_nodes": 9}, "answer on every route"),
     ],

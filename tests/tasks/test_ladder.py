@@ -1,6 +1,7 @@
 """The rungs of a ladder, read from their tokens alone."""
 
 import collections
+from functools import partial
 
 import jax
 import numpy as np
@@ -62,6 +63,12 @@ def test_training_mixes_the_rungs_below_and_gives_the_newest_half():
         assert shares == pytest.approx(wanted[size], abs=0.025)
 
 
+@partial(jax.jit, static_argnums=0)
+def cut_batch(task, share):
+    keys = jax.random.split(jax.random.key(0), 1024)
+    return jax.vmap(lambda key: task.training_example(key, 0.0, {"cut_share": share}))(keys)
+
+
 @pytest.mark.parametrize(
     ("share", "types", "expected"), [(0.0, 4, 0.0), (0.4, 4, 0.4), (0.4, 9, 0.2)]
 )
@@ -69,10 +76,8 @@ def test_some_training_cycles_are_cut_open_and_have_true_answers(share, types, e
     # A chain of 9 records has only 8 parents, so with 9 types that half of the documents is whole.
     fields = {**CYCLES, "num_keys": 9, "num_types": types, "active_types": types}
     task = builders.task(**fields, rung_records=(9, 14)).rung_tasks[-1]
-    keys = jax.random.split(jax.random.key(0), 1024)
-    batch = jax.jit(jax.vmap(lambda key: task.training_example(key, 0.0, {"cut_share": share})))
     answers = {0: [], 1: []}  # By the number of roots.
-    for tokens, targets in solver.rows(task, jax.device_get(batch(keys))):
+    for tokens, targets in solver.rows(task, jax.device_get(cut_batch(task, share))):
         reading = solver.read(tokens)
         assert reading.answers == targets
         assert len(set(reading.parent.values())) == len(reading.type), "no two share a parent"
@@ -178,8 +183,10 @@ def test_a_climb_is_the_same_trial_as_its_rungs_written_out():
 )
 def test_a_climb_ends_on_the_task_itself(fields):
     task, top = builders.task(**fields), climbing(**fields).assembly.task.rung_tasks[-1]
+    assert top.token_names() == task.token_names()
+    task, top = task.definition, top.definition
     assert (top.capacity("train"), top.num_keys) == (task.capacity("train"), task.num_keys)
-    assert top.hops == (max(task.hops),) and top.token_names() == task.token_names()
+    assert top.hops == (max(task.hops),)
 
 
 @pytest.mark.parametrize("fields", [{"name": "flipflop"}, {"tool_calls": True}])

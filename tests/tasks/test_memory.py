@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from atrpp_jax import InputError
-from atrpp_jax.tasks.memory import WithMemory
+from atrpp_jax.running.memory_tokens import WithMemory
 from atrpp_jax.tasks.pairs import draw_pairs
 from tests import builders, solver
 
 
 @pytest.mark.parametrize("where", ["before", "between"])
 def test_memory_tokens_are_all_that_changes(where):
-    plain = builders.task(max_nodes=12)
+    plain = builders.task()
     task = WithMemory(task=plain, count=2, where=where)
     rows = zip(
         *(solver.rows(version, version.examples("test", 0, 32)) for version in (plain, task)),

@@ -145,6 +145,11 @@ def test_any_edit_to_what_training_meets_makes_a_new_trial(monkeypatch):
     assert len({trial_of(kind).identity for kind in others}) == len(others)
 
 
+def test_any_name_but_a_hooks_is_the_users_own():
+    members = dict.fromkeys(("rungs", "roles", "hints", "aids", "config", "examples"), (1, 2))
+    assert trial_of(edited(**members)).task == trial_of(Copy).task
+
+
 def test_an_edit_to_the_analysis_alone_keeps_the_weights_and_not_the_results():
     def other_edit(self, key, tokens, targets, corruption):
         word = tokens[: len(tokens) // 2]
@@ -176,7 +181,14 @@ class Decorated(Copy):
         (type("Empty", (Task,), {"vocabulary": "ab"}), "it has no sample"),
         (Decorated, "remove @dataclass"),
         (edited(floor=lambda *_: 0.5), "define exact_floor"),
-        (edited(examples=5), "Task uses the name examples"),
+        (edited(ladder=("low", "high")), "Task uses the name ladder"),
+        (edited(__annotations__={"lookups": int}, lookups=2), "Task uses the name lookups"),
+        (edited(facts=lambda self, key: {}), r"define it as facts\(self\), or rename yours"),
+        (edited(setup=lambda self: setattr(self, "subsets", [1])), "rename your self.subsets"),
+        (edited(ladder=lambda self: [4, 8]), "its ladder gives a list; .* rename it"),
+        (edited(details=lambda self: "Copying"), "its details gives a str"),
+        (edited(scored_hops=2), "its scored_hops are 2"),
+        (edited(sequence_length=lambda self, split: 7), "is 7 on train, where rows have 8"),
         (edited(vocabulary={"a", "b"}), "its vocabulary is a set"),
         (edited(vocabulary="abca"), "repeats a name"),
         (edited(query_start="SEPP"), "did you mean 'SEP'"),

@@ -1,49 +1,75 @@
-"""The shipped tasks that use the public seam alone, and whose names a user may take."""
+"""A shipped task is a user's task, and a user's task may take its name."""
 
-import json
-import zlib
+import re
+from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import atrpp_jax
 from atrpp_jax import InputError, default_config, register_task
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
-from atrpp_jax.tasks.registry import SHIPPED_TASKS, TASKS, make_task, stored_task
+from atrpp_jax.tasks.base import HOOKS
+from atrpp_jax.tasks.checks import check_examples
+from atrpp_jax.tasks.registry import (
+    SHIPPED_TASKS,
+    TASKS,
+    aids_of,
+    make_task,
+    parse_task,
+    stored_task,
+    traits_of,
+)
+from atrpp_jax.training.program import Program, hyperparameters_of
+from atrpp_jax.training.step import initial_state, train_step
 from tests import builders
-from tests.datasets.test_files import build
 from tests.tasks.own_tasks import Copy
+from tests.tasks.test_released_rows import SETTINGS
 
-# Small settings of each, and a CRC of its first test rows there. Stored trials rely on these rows.
-SMALL = {
-    "mqar": ({"length": 16, "pairs": 3, "vocabulary_size": 18}, 4127082352),
-    "in_context_recall": ({}, 1836509106),
-    "noisy_recall": ({}, 462767587),
-    "fuzzy_recall": ({"length": 48}, 2428839264),
-    "selective_copying": ({}, 2275426639),
-    "depo": ({"max_nodes": 12, "max_hops": 6, "queries": 4, "letters": 4}, 1168947799),
-    "parity": ({}, 1973393434),
-}
-ARORA = ({"rules": "arora"}, 3053049499)
 BRIEF = {
-    "model": {"layers": 1, "width": 8, "heads": 1, "mlp_ratio": 0},
+    "model": {"name": "convolution", "layers": 1, "width": 8, "mlp_ratio": 0},
     "train": {"steps": 0, "warmup_steps": 0, "optimizer": "adamw", "validation_examples": 8},
     "eval": {"examples": 8},
     "signature": {"pairs": 0},
 }
+SMALL = {
+    **SETTINGS,
+    "atrpp": {"num_keys": 8, "num_types": 4, "grammar": "S -> t* S S : 0.9; S -> t : 0.1"},
+    "pointer_chasing": {"num_keys": 6, "num_types": 4, "rung_hops": (1, 2), "cut_share": 0.5},
+}
 
 
-@pytest.mark.parametrize("name", [*SMALL, "treecall"])
-def test_its_rows_stay_as_released(name):
-    fields, crc = SMALL.get(name, ARORA)
-    rows = builders.task(name, **fields).examples("test", 0, 8)
-    listed = json.dumps([rows.tokens.tolist(), rows.targets.tolist(), rows.scored.tolist()])
-    assert zlib.crc32(listed.encode()) == crc
+def test_the_docs_name_every_hook():
+    page = (Path(__file__).parents[2] / "docs/own_task.md").read_text()
+    assert set(HOOKS) <= set(re.findall(r"`(\w+)", page))
 
 
-@pytest.mark.parametrize("name", SMALL)
-def test_it_needs_no_private_door(name):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHIPPED_TASKS)
+def test_a_shipped_class_passes_as_a_users_and_trains(name):
+    """Under another name it gets every check, and the framework reaches it by the hooks alone."""
     register_task("borrowed", SHIPPED_TASKS[name])
+    (trial,) = resolve({**BRIEF, "task": {**SMALL[name], "name": "borrowed"}})
+    task, model, _ = trial.assembly
+    assert len(trial.task.source) == 12
+    check_examples(task, seed=0, with_pairs=True)  # This holds its exact floors to a guess, too.
+
+    program = Program.of(task, model, trial.train).on_rung(-1)
+    settings = hyperparameters_of(trial.train, 0, aids_of(trial.task))
+    state = jax.jit(lambda: train_step(program, settings, initial_state(program, 0)))()
+    assert state.valid_data and state.totals.gradient_norm > 0
+    assert state.totals.loss == pytest.approx(np.log(task.num_answers), abs=0.5)
+
+
+def test_sweeps_over_aids_share_a_program_and_are_ranked_together():
+    sweep = [{"task.zero_hop_share": 0.1}, {"task.referent_first": 0.2}]
+    first, second = resolve({**BRIEF, "sweep": sweep})
+    assert first.identity != second.identity
+    assert len({Program.of(*trial.assembly[:2], trial.train) for trial in (first, second)}) == 1
+    training_only = traits_of(first.assembly.task).training_only
+    assert first.task.evaluated_fields(training_only) == second.task.evaluated_fields(training_only)
 
 
 @pytest.mark.parametrize(
@@ -68,15 +94,15 @@ def test_sizes_that_do_not_fit_are_refused(name, fields, message):
         builders.task(name, **fields)
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", ["atrpp", "treecall", "mqar"])
 def test_a_users_task_takes_the_name_and_stored_trials_keep_their_own_code(name):
     ours = builders.task(name).config
     register_task(name, Copy)
     (trial,) = resolve(with_overrides(default_config(name), {"task.length": 3}))
     theirs = stored_task(trial.task.as_dict())
-    assert len(theirs.source) == 12 and type(make_task(theirs)) is Copy
-    assert type(builders.task(name)) is Copy
-    assert type(make_task(stored_task(ours.as_dict()))) is SHIPPED_TASKS[name]
+    assert len(theirs.source) == 12 and type(make_task(theirs).definition) is Copy
+    assert type(builders.task(name).definition) is Copy
+    assert type(make_task(stored_task(ours.as_dict())).definition) is SHIPPED_TASKS[name]
     TASKS[name] = SHIPPED_TASKS[name]
     with pytest.raises(InputError, match="register a task of your own first"):
         make_task(theirs)
@@ -96,27 +122,6 @@ def test_a_users_task_with_our_name_and_our_fields_is_never_pooled_with_ours(tmp
         atrpp_jax.load_model(theirs)
 
 
-@pytest.mark.slow
-def test_the_two_kinds_of_treecall_are_two_tasks(tmp_path):
-    sweep = [{"task.rules": "levels"}, {"task.rules": "arora"}]
-    table = atrpp_jax.run({**BRIEF, "task": {"name": "treecall"}, "sweep": sweep}, tmp_path).table
-    assert set(table.task) == {"treecall rules=levels", "treecall rules=arora"}
-    assert table.variant.nunique() == 2
-
-
-@pytest.mark.slow
-def test_answers_at_a_few_positions_go_through_a_data_set_training_and_patching(tmp_path):
-    fields = {"length": 8, "pairs": 2, "vocabulary_size": 10}
-    build(builders.task("mqar", **fields), tmp_path / "data", train=2048)
-    config = {
-        "task": {"name": "mqar", **fields},
-        "model": {"layers": 2, "width": 32, "heads": 1, "mlp_ratio": 0},
-        "train": {"steps": 600, "stop_accuracy": 1.0, "data_dir": str(tmp_path / "data")},
-        "eval": {"examples": 20},
-        "signature": {"pairs": 16},
-    }
-    results = atrpp_jax.run(config, tmp_path / "run")
-    test = results.table.set_index("split").loc["test"]
-    assert test["count"] == 40 and test.accuracy > 0.95
-    by_role = results.attributions().isel(trial=0, layer=0)
-    assert by_role.sel(role="edited/anchor") == 0 < by_role.sel(role="edited/token")
+def test_a_config_has_every_field_so_two_kinds_of_treecall_can_be_told_apart():
+    levels, arora = (parse_task({"name": "treecall", **x}) for x in ({}, {"rules": "arora"}))
+    assert levels.as_dict() == {**arora.as_dict(), "rules": "levels"} != arora.as_dict()

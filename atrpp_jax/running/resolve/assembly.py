@@ -13,16 +13,16 @@ from atrpp_jax.models.config import MemoryConfig, ModelConfig
 from atrpp_jax.models.embedding import Vocabulary
 from atrpp_jax.models.mixer import NamedMixer
 from atrpp_jax.models.registry import named_mixers
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.running.memory_tokens import WithMemory
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.config import TaskConfig
-from atrpp_jax.tasks.memory import WithMemory
 from atrpp_jax.tasks.registry import make_task
 
 
 class Assembly(NamedTuple):
     """What a trial's settings stand for."""
 
-    task: Task
+    task: BuiltTask
     model: Backbone
     hand_set: Params | None  # A circuit's weights.
 
@@ -34,14 +34,14 @@ def assemble(task_config: TaskConfig, config: ModelConfig) -> Assembly:
     return _assemble(task, dataclasses.replace(config, source=""), pattern)
 
 
-def task_with_memory(config: TaskConfig, memory: MemoryConfig) -> Task:
+def task_with_memory(config: TaskConfig, memory: MemoryConfig) -> BuiltTask:
     """The task as a model with those memory tokens meets it."""
     task = make_task(config)
     return _with_memory(task, memory) if memory.tokens else task
 
 
 @lru_cache(maxsize=1024)
-def _assemble(task: Task, config: ModelConfig, pattern: tuple[NamedMixer, ...]) -> Assembly:
+def _assemble(task: BuiltTask, config: ModelConfig, pattern: tuple[NamedMixer, ...]) -> Assembly:
     vocabulary = _vocabulary(task)
     if pattern:
         return Assembly(task, Backbone(config, vocabulary, pattern, parent=None), None)
@@ -54,12 +54,12 @@ def _assemble(task: Task, config: ModelConfig, pattern: tuple[NamedMixer, ...]) 
 
 
 @lru_cache(maxsize=256)
-def _with_memory(task: Task, memory: MemoryConfig) -> Task:
-    return WithMemory(task=task, count=memory.tokens, where=memory.where)
+def _with_memory(task: BuiltTask, memory: MemoryConfig) -> BuiltTask:
+    return WithMemory(task, memory.tokens, memory.where)
 
 
 @lru_cache(maxsize=256)
-def _vocabulary(task: Task) -> Vocabulary:
+def _vocabulary(task: BuiltTask) -> Vocabulary:
     lengths = [task.sequence_length(split) for split in task.splits]
     length = max(*lengths, *(rung.sequence_length("train") for rung in task.rung_tasks))
     return Vocabulary(task.token_parts, task.num_answers, length, task.query_marker)

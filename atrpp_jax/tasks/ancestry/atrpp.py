@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from jaxtyping import Float
@@ -11,11 +12,25 @@ from atrpp_jax.settings import option
 from atrpp_jax.tasks.ancestry.derivation import derive
 from atrpp_jax.tasks.ancestry.documents import Graph
 from atrpp_jax.tasks.ancestry.grammar import grammar_tables, load_grammar
-from atrpp_jax.tasks.ancestry.sampler import MAX_NODES, Conditions
+from atrpp_jax.tasks.ancestry.routes import with_more_edges
+from atrpp_jax.tasks.ancestry.sampler import MAX_NODES, TREE_DRAWS, Conditions
 from atrpp_jax.tasks.ancestry.task import AncestryTask
+from atrpp_jax.tasks.base import Details
 from atrpp_jax.tasks.pointers import follow, gather, inverse, namespace, ranks
 
-SPLITS = ("train", "validation", "test", "heldout_bindings", "heldout_structures", "length")
+MOST_ROUTES = 128
+MOST_PAIRED_TYPES = 64
+
+# The fields that give the paper's extensions, and those that any of them rules out.
+_EXTENSIONS = ("question", "edges", "tool_calls")
+_PLAIN_ONLY = (
+    "record_form",
+    "query_form",
+    "distractors",
+    "min_distance",
+    "rung_records",
+    "rung_hops",
+)
 
 
 class Atrpp(AncestryTask):
@@ -49,10 +64,11 @@ class Atrpp(AncestryTask):
     )
     tool_calls: bool = option(False, "Write each record as a call and, later, its return.")
 
-    is_tree = True
+    is_acyclic = True
 
     def setup(self) -> None:
         """Checks the fields, and works out what follows from them."""
+        self._check_extensions()
         super().setup()
         self._fewest_possible = max(self.hops) + self.answering_records_needed
         roomy = min(self.max_nodes, 2 * self._fewest_possible - 2)
@@ -64,17 +80,31 @@ class Atrpp(AncestryTask):
         if not self.can_supply("train"):
             raise self._too_many_hops()
         self._find_missing_splits()
-        self.splits = tuple(split for split in SPLITS if split not in self.missing_splits)
-        if self.order != "shuffled":
-            self.warnings = (
-                f"task.order={self.order!r} leaks the answer through offsets, so a model can "
-                "beat the floor without following a pointer. The audit says by how much.",
-            )
+        self.splits = self.evaluated_on_every_split()
+        if self.tool_calls and self.parents_first:
+            # A call cannot name another than the one that it stands in.
+            self.corruptions = {k: text for k, text in self.corruptions.items() if k != "pointer"}
+
+    def details(self) -> Details:
+        """Any order but a shuffled one leaks."""
+        warning = (
+            f"task.order={self.order!r} leaks the answer through offsets, so a model can "
+            "beat the floor without following a pointer. The audit says by how much."
+        )
+        return dataclasses.replace(
+            super().details(),
+            warnings=() if self.order == "shuffled" else (warning,),
+            idle_fields={} if self.question == "type" else {"null_rate": "in a compound question"},
+        )
+
+    def extensions(self) -> dict[str, Any]:
+        """Compound questions, graphs and tool calls."""
+        return {name: getattr(self, name) for name in _EXTENSIONS}
 
     @property
     def null_share(self) -> float:
-        """How often the answer is NULL."""
-        return self.null_rate
+        """How often the answer is NULL. No part of a compound question is."""
+        return self.null_rate if self.question == "type" else 0.0
 
     @property
     def parents_first(self) -> bool:
@@ -100,8 +130,8 @@ class Atrpp(AncestryTask):
             grammar=self._tables[structures],
         )
 
-    def propose(self, draws: Float[Any, "*batch nodes 6"], conditions: Conditions) -> Graph:
-        """Grows a tree of a random size, and lays out its nodes in `order`."""
+    def propose(self, draws: Float[Any, "*batch nodes draws"], conditions: Conditions) -> Graph:
+        """Grows a tree of a random size, puts its nodes in `order`, and adds any other edges."""
         xp = namespace(draws)
         nodes = xp.arange(draws.shape[-2], dtype=xp.int32)
         most = len(nodes) if conditions.max_nodes is None else conditions.max_nodes
@@ -115,7 +145,27 @@ class Atrpp(AncestryTask):
             place = xp.where(real & (self.order == "yield"), tree.yield_index, nodes)
         node = inverse(place)
         parent = follow(place, gather(tree.parent, node))
-        return self.graph(tree.size, parent, gather(tree.held_out, node), conditions)
+        links = parent[..., None]
+        if self.edges > 1:
+            links = with_more_edges(parent, tree.size, draws[..., TREE_DRAWS:])
+        return self.graph(tree.size, links, gather(tree.held_out, node), conditions)
+
+    def _check_extensions(self) -> None:
+        given = [name for name in _EXTENSIONS if getattr(self, name) != getattr(Atrpp, name)]
+        if not given:
+            return
+        setting = f"task.{given[0]}={getattr(self, given[0])!r}"
+        for name in _PLAIN_ONLY:
+            if (value := getattr(self, name)) != (default := getattr(Atrpp, name)):
+                raise bad_value(f"task.{name}", value, f"{setting} rules it out; use {default!r}")
+        if self.order != "shuffled" and (self.edges > 1 or self.order == "yield"):
+            raise bad_value("task.order", self.order, f"{setting} rules it out; use 'shuffled'")
+        if sum(self.edges**hops for hops in range(max(self.hops, default=0) + 1)) > MOST_ROUTES:
+            remedy = f"with task.edges={self.edges} that is past {MOST_ROUTES} routes; lower either"
+            raise bad_value("task.hops", self.hops, remedy)
+        if self.question == "pair" and self.num_types > MOST_PAIRED_TYPES:
+            remedy = f"each pair of types is an answer; use at most {MOST_PAIRED_TYPES}"
+            raise bad_value("task.num_types", self.num_types, remedy)
 
     def _check_sizes(self) -> None:
         for field, nodes in (("max_nodes", self.max_nodes), ("length_nodes", self._length_nodes)):
@@ -139,6 +189,13 @@ class Atrpp(AncestryTask):
             raise bad_value("task.hops", self.hops, remedy)
 
     def _too_many_hops(self) -> InputError:
+        if self.encoding.is_extended:
+            remedy = (
+                f"almost no graph of up to {self.max_nodes} nodes has "
+                f"{self.answering_records_needed} records that can each be the answer on every "
+                "route; raise task.max_nodes, or use fewer hops, task.edges or task.active_types"
+            )
+            return bad_value("task.hops", self.hops, remedy)
         apart = (
             f" and task.min_distance={self.min_distance} records away" if self.min_distance else ""
         )
@@ -151,6 +208,10 @@ class Atrpp(AncestryTask):
         )
 
     def _find_missing_splits(self) -> None:
+        if self.question == "pair":
+            self.missing_splits["heldout_bindings"] = (
+                "each pair of types is its own answer, and held-out ones would be untrained"
+            )
         if not self._tables[True].held_out.any():
             self.missing_splits["heldout_structures"] = "mark a rule of task.grammar as held_out"
         elif not self.can_supply("heldout_structures"):

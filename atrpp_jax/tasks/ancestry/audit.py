@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from atrpp_jax.tasks.ancestry.extended.roles import paths
-from atrpp_jax.tasks.ancestry.extended.task import ExtendedAtrpp
-from atrpp_jax.tasks.ancestry.task import OTHER_TYPE, AncestryTask
+from atrpp_jax.tasks import sampled
+from atrpp_jax.tasks.ancestry.encoding import Encoding
+from atrpp_jax.tasks.ancestry.roles import paths
+from atrpp_jax.tasks.ancestry.shortcuts import OTHER_TYPE
+from atrpp_jax.tasks.ancestry.task import AncestryTask
 from atrpp_jax.tasks.examples import Example, concatenate, key_batches
 from atrpp_jax.tasks.pointers import ancestors, gather, inverse, ranks
 
@@ -85,50 +87,39 @@ class Sample:
 
 def audit(task: AncestryTask, split: str, hops: int, seed: int, documents: int) -> Audit:
     """Samples that many documents of the split, and scores every shortcut on them."""
-    task.check_split(split)
-    batches = []
-    for keys, used in key_batches(seed, f"audit/{split}/{hops}", documents):
-        batch = task.query_batch(keys, split, (hops,), queries=QUERIES_PER_DOCUMENT)
-        batches.append(task.fetch(batch, used))
-    examples = concatenate(batches)
-    if isinstance(task, ExtendedAtrpp):
-        sample = _extended_sample(task, examples, hops)
-    else:
-        document, queries = examples.hidden
-        sample = Sample(
-            document.size[:, None],
-            document.parent,
-            document.type,
-            queries.referent,
-            examples.targets,
-        )
+    asked = task.asking(split, (hops,), queries=QUERIES_PER_DOCUMENT)
+    batches = [
+        sampled.fetch(task, sampled.batch(task, keys, asked), used)
+        for keys, used in key_batches(seed, f"audit/{split}/{hops}", documents)
+    ]
+    sample = _as_sample(task.encoding, concatenate(batches), hops)
     return Audit(
         split,
         hops,
-        floor=1 / task.active_types if sample.question == "type" else task.floor(split),
+        floor=1 / task.active_types if sample.question == "type" else task.exact_floor(split),
         shortcuts=score_shortcuts(sample, hops),
         information=_information(sample, hops, seed),
     )
 
 
-def _extended_sample(task: ExtendedAtrpp, examples: Example, hops: int) -> Sample:
-    document, questions = examples.hidden
-    path = paths(task.encoding, examples, hops)
+def _as_sample(encoding: Encoding, examples: Example, hops: int) -> Sample:
+    document, queries = examples.hidden
+    path = paths(encoding, examples, hops)
     by_rival_route = places = None
-    if task.edges > 1:
-        rivals = questions._replace(route=task.rival_routes[questions.route])
-        asked_wrongly = examples._replace(hidden=examples.hidden._replace(queries=rivals))
-        by_rival_route = paths(task.encoding, asked_wrongly, hops)[..., -1]
-    if task.tool_calls:
+    if encoding.edges > 1:
+        rivals = queries._replace(route=encoding.routes.rivals[queries.route])
+        asked_wrongly = examples._replace(hidden=examples.hidden._replace(query=rivals))
+        by_rival_route = paths(encoding, asked_wrongly, hops)[..., -1]
+    if encoding.tool_calls:
         calls, returns = ranks(np.moveaxis(document.turns, -1, 0))
         places = {", in calls": calls, ", in returns": returns}
     return Sample(
         size=document.size[:, None],
-        parent=document.links[..., 0],
+        parent=document.parent,
         type=document.type,
         referent=path[..., 0],
         answer=gather(document.type, path[..., -1]),
-        question=task.question,
+        question=encoding.question,
         path=path,
         by_rival_route=by_rival_route,
         places=places,

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from atrpp_jax.tasks.pointers import gather, inverse, namespace, ranks, weighted_index
+from atrpp_jax.tasks.pointers import follow, gather, inverse, namespace, ranks, weighted_index
 
 
 class Graph(NamedTuple):
@@ -20,49 +20,75 @@ class Graph(NamedTuple):
     size: Int[Array, "*batch"]
     parent: Int[Array, "*batch nodes"]
     held_out_rule: Bool[Array, "*batch nodes"]
-    lineage: Int[Array, "*batch hops+1 nodes"]  # Each record's ancestor at each hop count.
-    askable: Bool[Array, "*batch hops+1 nodes"]  # Referents whose answer is a type.
+    lineage: Int[Array, "*batch routes nodes"]  # Where each route leads from each record.
+    askable: Bool[Array, "*batch routes nodes"]  # Referents whose answer is a type.
 
 
 class Document(NamedTuple):
-    """The records in the order in which they are written. Those from `size` on are padding."""
+    """The records in the order in which they are written. Those from `size` on are padding.
+
+    A field is None in the forms of the task that have no use for it.
+    """
 
     size: Int[Array, "*batch"]
-    parent: Int[Array, "*batch nodes"]
+    parent: Int[Array, "*batch nodes"]  # Where the first edge leads, or -1.
     key: Int[Array, "*batch nodes"]
     type: Int[Array, "*batch nodes"]
     distractors: Int[Array, "*batch nodes distractors"]
-    held_out_rule: Bool[Array, "*batch nodes"]
+    held_out_rule: Bool[Array, "*batch nodes"] | None = None
+    more_parents: Int[Array, "*batch nodes edges-1"] | None = None
+    # Of each record's call and of its return, among all of both.
+    turns: Int[Array, "*batch nodes 2"] | None = None
+
+    @property
+    def links(self) -> Int[Any, "*batch nodes edges"]:
+        """The record that each edge leads to, or -1."""
+        if self.more_parents is None:
+            return self.parent[..., None]
+        return namespace(self.parent).concatenate([self.parent[..., None], self.more_parents], -1)
+
+    def with_links(self, links: Int[Array, "nodes edges"]) -> Document:
+        """The same records, with other edges."""
+        more_parents = links[:, 1:] if links.shape[1] > 1 else None
+        return self._replace(parent=links[:, 0], more_parents=more_parents)
 
 
 class Queries(NamedTuple):
-    """What is asked of a document: the type of the ancestor `hops` above the record `referent`."""
+    """What is asked of a document: the type of the record that is `hops` away from `referent`.
+
+    The two parts of a compound question are neighbours here, as two queries.
+    """
 
     referent: Int[Array, "*batch queries"]
     hops: Int[Array, "*batch queries"]
-    chances: Float[Array, "*batch queries nodes"]  # What the referent was drawn from.
+    chances: Float[Array, "*batch queries nodes"] | None = None  # What the referent was drawn from.
+    route: Int[Array, "*batch queries"] | None = None  # Its number, if there are several edges.
+
+    @property
+    def route_number(self) -> Int[Any, "*batch queries"]:
+        """With one edge, that is the hop count."""
+        return self.hops if self.route is None else self.route
 
 
 class Instance(NamedTuple):
-    """A document and its queries, before they are turned into tokens."""
+    """A document and its queries, before they are tokens. Data sets use these fields' names."""
 
-    document: Document
-    queries: Queries
+    tree: Document
+    query: Queries
 
 
-def answering_records(graph: Graph, hops: tuple[int, ...]) -> Bool[Any, "*batch nodes"]:
-    """The records that can be the answer at every one of the hop counts."""
+def answering_records(graph: Graph, routes: Any) -> Bool[Any, "*batch nodes"]:
+    """The records that can be the answer on every one of these routes."""
     xp = namespace(graph.parent)
-    hop_counts = xp.asarray(hops)
-    answers = xp.where(graph.askable, graph.lineage, -1)[..., hop_counts, :]
+    answers = xp.where(graph.askable, graph.lineage, -1)[..., xp.asarray(routes), :]
     records = xp.arange(graph.parent.shape[-1])
-    is_answer = answers[..., None] == records  # [*batch, hop count, referent, record]
+    is_answer = answers[..., None] == records  # [*batch, route, referent, record]
     answers_some_referent = is_answer.any(-2)
     return answers_some_referent.all(-2)
 
 
 def deal_slots(
-    draws: Float[Array, " nodes"], graph: Graph, hops: tuple[int, ...], active_types: int
+    draws: Float[Array, " nodes"], graph: Graph, routes: Any, active_types: int
 ) -> Int[Array, " nodes"]:
     """Each record's slot, which says which of the document's active types it has.
 
@@ -71,7 +97,7 @@ def deal_slots(
     """
     is_padding = jnp.arange(len(draws)) >= graph.size
     # Draws are below 1, so a shift of 2 moves a record before, or after, all the others.
-    turn = ranks(draws - 2 * answering_records(graph, hops) + 2 * is_padding)
+    turn = ranks(draws - 2 * answering_records(graph, routes) + 2 * is_padding)
     return turn % active_types
 
 
@@ -135,15 +161,15 @@ def draw_keys(
 
 def referent_chances(
     graph: Graph, slots: Int[Array, " nodes"], active_types: int, null_rate: float
-) -> Float[Array, "hops+1 nodes"]:
-    """The chance of each referent, at each hop count.
+) -> Float[Array, "routes nodes"]:
+    """The chance of each referent, on each route.
 
     It amounts to drawing the answer's type uniformly, then an ancestor of that type, then a
     referent below it. Drawing the referent first would favour the types of large subtrees.
     """
     nodes = jnp.arange(len(slots))
 
-    def at_hop_count(answer: Array, askable: Array) -> Array:
+    def on_route(answer: Array, askable: Array) -> Array:
         referents_below = (askable & (answer == nodes[:, None])).sum(-1)
         ancestors_of_type = ((referents_below > 0) & (slots == slots[:, None])).sum(-1)
         ways = gather(referents_below * ancestors_of_type, answer) * active_types
@@ -153,12 +179,12 @@ def referent_chances(
         mixed_chances = (1 - null_rate) * typed_chances + null_rate * null_chances
         return jnp.where(answers_null.any(), mixed_chances, typed_chances)
 
-    return jax.vmap(at_hop_count)(graph.lineage, graph.askable)
+    return jax.vmap(on_route)(graph.lineage, graph.askable)
 
 
 def favour_referent_first(
-    chances: Float[Array, "hops+1 nodes"], graph: Graph, strength: ArrayLike
-) -> Float[Array, "hops+1 nodes"]:
+    chances: Float[Array, "routes nodes"], graph: Graph, strength: ArrayLike
+) -> Float[Array, "routes nodes"]:
     """Makes referents that follow their ancestor rarer, by a factor of `1 - strength`.
 
     A Transformer can answer those by a lookup within the document, and often learns nothing else.
@@ -169,10 +195,29 @@ def favour_referent_first(
 
 def draw_queries(
     draws: Float[Array, "2 queries"],
-    chances: Float[Array, "hops+1 nodes"],
-    hop_chances: Float[ArrayLike, " hops+1"],
-) -> Queries:
-    """Draws each query's hop count, and then its referent by the chances at that hop count."""
-    hops = weighted_index(jnp.asarray(hop_chances), draws[0])
-    referent = weighted_index(chances[hops], draws[1])
-    return Queries(referent, hops, chances[hops])
+    chances: Float[Array, "routes nodes"],
+    route_chances: Float[ArrayLike, " routes"],
+) -> tuple[Int[Array, " queries"], Int[Array, " queries"]]:
+    """Draws each query's route, and then its referent by the chances on that route."""
+    route = weighted_index(jnp.asarray(route_chances), draws[0])
+    return route, weighted_index(chances[route], draws[1])
+
+
+def second_referents(
+    draws: Float[Array, " questions"],
+    is_same: Bool[Array, " questions"],
+    first_answer: Int[Array, " questions"],
+    second_route: Int[Array, " questions"],
+    graph: Graph,
+    chances: Float[Array, "routes nodes"],
+    types: Int[Array, " nodes"],
+) -> Int[Array, " questions"]:
+    """For compound questions, in which the two types must be equal just where `is_same` is set.
+
+    The two parts never lead to one record, or comparing their keys would say much of their types.
+    """
+    first = first_answer[:, None]
+    second = graph.lineage[second_route]  # [questions, each possible referent]
+    has_same_type = follow(types, second.ravel()).reshape(second.shape) == types[first]
+    fits = (has_same_type == is_same[:, None]) & (second != first)
+    return weighted_index(chances[second_route] * fits, draws)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -14,10 +15,9 @@ from atrpp_jax.settings import option
 from atrpp_jax.tasks.ancestry.documents import Graph
 from atrpp_jax.tasks.ancestry.sampler import Conditions
 from atrpp_jax.tasks.ancestry.task import AncestryTask
-from atrpp_jax.tasks.curriculum import Aids, aid
+from atrpp_jax.tasks.base import Details
+from atrpp_jax.tasks.curriculum import aid
 from atrpp_jax.tasks.pointers import gather, inverse, namespace, ranks
-
-SPLITS = ("train", "validation", "test", "heldout_bindings")
 
 _NULL_SHARE_IF_CUT = 0.2
 
@@ -48,12 +48,20 @@ class PointerChasing(AncestryTask):
                 f"task.min_distance={self.min_distance}; lower either, or raise {keys}"
             )
             raise bad_value("task.hops", self.hops, remedy)
-        self.splits = tuple(split for split in SPLITS if split not in self.missing_splits)
-        if self.pointers == "function":
-            self.warnings = (
-                "task.pointers='function' has short cycles, so the referent's own type beats the "
-                "floor. The audit says by how much.",
-            )
+        # It never has these two. Listing them gives its Sig the components of ATR++'s.
+        self.missing_splits |= {"heldout_structures": "", "length": ""}
+        self.splits = self.evaluated_on_every_split()
+
+    def details(self) -> Details:
+        """A random function has short cycles, and none that can be cut."""
+        if self.pointers == "cycle":
+            return super().details()
+        warning = (
+            "task.pointers='function' has short cycles, so the referent's own type beats the "
+            "floor. The audit says by how much."
+        )
+        idle = {"cut_share": "with task.pointers='function'"}
+        return dataclasses.replace(super().details(), warnings=(warning,), idle_fields=idle)
 
     def capacity(self, split: str) -> int:
         """Every key has a record."""
@@ -67,24 +75,18 @@ class PointerChasing(AncestryTask):
         """Only the types set a split apart."""
         return Conditions(min_nodes=self.num_keys, one_row=split == "heldout_bindings")
 
-    def idle_fields(self) -> dict[str, str]:
-        """Only a cycle can be cut."""
-        return {} if self.pointers == "cycle" else {"cut_share": "with task.pointers='function'"}
-
     @cached_property
     def can_be_cut(self) -> bool:
         """Whether a cut cycle still has a possible answer of each active type."""
         return self.can_supply("train", is_cut=True)
 
-    def eased(
-        self, conditions: Conditions, key: PRNGKeyArray, aids: Aids
-    ) -> tuple[Conditions, float]:
+    def eased(self, conditions: Conditions, key: PRNGKeyArray) -> tuple[Conditions, float]:
         """Cuts some cycles open. Telling NULL at k hops takes one lookup fewer than a type does.
 
         So it is a half step from k - 1 hops to k, which a whole cycle lacks.
         """
         own_key = jax.random.fold_in(key, 2)  # The rest of the example splits it into 0 and 1.
-        is_cut = jax.random.uniform(own_key) < aids.get("cut_share", 0.0)
+        is_cut = jax.random.uniform(own_key) < self.cut_share
         forms: Sequence[PointerChasing] = self.rungs_so_far or [self]
         for form in forms:
             if not form.can_be_cut:
@@ -104,4 +106,4 @@ class PointerChasing(AncestryTask):
             parent = xp.minimum((draws[..., 0] * count).astype(xp.int32), count - 1)
         parent = xp.where(is_padding, -1, parent)
         size = xp.full(parent.shape[:-1], count, xp.int32)
-        return self.graph(size, parent, xp.zeros(parent.shape, bool), conditions)
+        return self.graph(size, parent[..., None], xp.zeros(parent.shape, bool), conditions)

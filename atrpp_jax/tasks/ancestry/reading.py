@@ -5,11 +5,18 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
+from atrpp_jax.tasks.ancestry.task import AncestryTask
+from atrpp_jax.tasks.base import Task
 from atrpp_jax.tasks.examples import Diagram
 
 
-def diagram_of(tokens: Sequence[str]) -> Diagram:
-    """For an example with one query. A fused token is several fields joined by `+`."""
+def diagram_of(task: Task, tokens: Sequence[str]) -> Diagram | None:
+    """For an example with one query. None unless the task has plain ancestor queries.
+
+    A fused token is several fields joined by `+`.
+    """
+    if not isinstance(task, AncestryTask) or task.encoding.is_extended:
+        return None
     end = tokens.index("EOS")
     fields = collections.defaultdict(list)
     for field in "+".join(tokens[:end]).split("+"):

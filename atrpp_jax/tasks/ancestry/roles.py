@@ -10,66 +10,76 @@ from jaxtyping import Int
 
 from atrpp_jax.tasks.ancestry.encoding import Encoding
 from atrpp_jax.tasks.examples import Example
-from atrpp_jax.tasks.pointers import ancestors
 
 Labels = Int[np.ndarray, "batch time"]
 
 
 def role_names(encoding: Encoding, hops: int) -> tuple[str, ...]:
     """The name of every role, such as `answer/T`, in the order that `label_tokens` numbers them."""
-    fields = _field_names(encoding)
-    in_document = [f"{record}/{field}" for record in record_names(hops) for field in fields]
-    in_query = [f"query/{field}" for field in ("EOS", *encoding.query_fields)]
-    return (*in_document, *in_query)
+    records, fields = _record_names(encoding, hops), _field_names(encoding)
+    in_document = [f"{record}/{field}" for record in records for field in fields]
+    return (*in_document, *(f"query/{field}" for field in ("EOS", *encoding.query_fields)))
 
 
 def label_tokens(
     encoding: Encoding, clean: Example, corrupted: Example, hops: int
 ) -> tuple[Labels, Labels]:
-    """Each token's record (-1 after the document), and its role (-1 for padding)."""
-    fields = _field_names(encoding)
-    record_role = _record_roles(clean, corrupted, hops)
-    field_role = np.array([fields.index(name) for name in encoding.record_fields])
-    document_roles = record_role[:, :, None] * len(fields) + field_role
-    document_roles = document_roles.reshape(len(clean.tokens), -1)
+    """Each token's record (-1 after the document), and its role (-1 for padding).
 
-    position = np.arange(clean.tokens.shape[1])
-    tail_length = 1 + len(encoding.query_fields)  # EOS, and the query.
-    place_in_tail = position - (clean.length - tail_length)[:, None]
-    first_tail_role = len(record_names(hops)) * len(fields)
-    tail_roles = np.where(place_in_tail < tail_length, first_tail_role + place_in_tail, -1)
+    A call and its return count as two records, since they may stand far apart.
+    """
+    document, fields = clean.hidden.tree, _field_names(encoding)
+    rows = np.arange(len(clean.tokens))[:, None, None]
+    nodes = np.arange(document.key.shape[1])[:, None]
+    is_real = nodes < document.size[:, None, None]
+    field = np.array([fields.index(name) for name in encoding.record_fields])
+    record = 2 * nodes + (field >= fields.index("RET")) if encoding.tool_calls else nodes
+    role = _record_roles(encoding, clean, corrupted, hops)[:, :, None] * len(fields) + field
 
-    in_document = place_in_tail < 0
-    records = np.where(in_document, position // len(field_role), -1)
-    roles = np.where(in_document, np.pad(document_roles, ((0, 0), (0, tail_length))), tail_roles)
+    records, roles = np.full((2, *clean.tokens.shape), -1)
+    places = encoding.places(document)
+    records[rows, places] = np.where(is_real, record, -1)
+    roles[rows, places] = np.where(is_real, role, -1)
+
+    tail = np.arange(1 + len(encoding.query_fields))  # EOS, and the question.
+    first_tail_role = len(_record_names(encoding, hops)) * len(fields)
+    roles[rows[:, 0], (clean.length - len(tail))[:, None] + tail] = first_tail_role + tail
     return records, roles
 
 
-def _record_roles(clean: Example, corrupted: Example, hops: int) -> Int[np.ndarray, "batch nodes"]:
-    """The part that each record plays, as an index into `record_names`."""
-    names = record_names(hops)
-    rows = np.arange(len(clean.tokens))
-    path = _path(clean, hops)
-    rival_path = _path(corrupted, hops)
-    first_difference = (rival_path != path).argmax(-1)
-    roles = np.full(clean.hidden.document.parent.shape, names.index("other"))
+def paths(
+    encoding: Encoding, examples: Example, hops: int
+) -> Int[np.ndarray, "batch queries hops+1"]:
+    """For each query, the records from its referent to its answer."""
+    document, queries = examples.hidden
+    reached = encoding.routes.destinations(document.links)
+    routes_so_far = encoding.routes.after_hops[queries.route_number, : hops + 1]
+    rows = np.arange(len(reached))[:, None, None]
+    return reached[rows, routes_so_far, queries.referent[..., None]]
+
+
+def _record_roles(
+    encoding: Encoding, clean: Example, corrupted: Example, hops: int
+) -> Int[np.ndarray, "batch nodes"]:
+    """The part that each record plays, as an index into `_record_names`."""
+    names, rows = _record_names(encoding, hops), np.arange(len(clean.tokens))
+    clean_paths, rival_paths = (paths(encoding, examples, hops) for examples in (clean, corrupted))
+    path, rival_path = clean_paths[:, 0], rival_paths[:, 0]
+    roles = np.full(clean.hidden.tree.key.shape, names.index("other"))
+    if encoding.question_parts == 2:
+        for second_path in (clean_paths[:, 1], rival_paths[:, 1]):
+            roles[rows[:, None], second_path] = names.index("second path")
     roles[rows[:, None], rival_path] = names.index("rival path")
-    roles[rows, rival_path[rows, first_difference]] = names.index("rival")
+    roles[rows, rival_path[rows, (rival_path != path).argmax(-1)]] = names.index("rival")
     roles[rows[:, None], path] = np.arange(hops + 1)
     return roles
 
 
-def _path(examples: Example, hops: int) -> Int[np.ndarray, "batch hops+1"]:
-    """The records from the query's referent up to its answer."""
-    document, queries = examples.hidden
-    rows = np.arange(len(examples.tokens))
-    return ancestors(document.parent, hops)[rows, :, queries.referent[:, 0]]
-
-
-def record_names(hops: int) -> list[str]:
+def _record_names(encoding: Encoding, hops: int) -> list[str]:
     """The parts that a record can play. Those on the clean path come first, in its order."""
     between = [f"hop {hop}" for hop in range(1, hops)]
-    return ["referent", *between, "answer", "rival", "rival path", "other"]
+    second = ["second path"] * (encoding.question_parts - 1)
+    return ["referent", *between, "answer", "rival", "rival path", *second, "other"]
 
 
 def _field_names(encoding: Encoding) -> list[str]:

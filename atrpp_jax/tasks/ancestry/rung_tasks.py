@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.tasks.ancestry import rungs
 from atrpp_jax.tasks.ancestry.sampler import Conditions
-from atrpp_jax.tasks.ladder import Ladder, Rung, mixture
+from atrpp_jax.tasks.ladder import Ladder, mixture
 from atrpp_jax.tasks.pointers import weighted_index
 
 AncestryTask = Any  # Its module imports this one.
@@ -27,7 +27,7 @@ def ladder_of(task: AncestryTask, sizes: Sequence[rungs.Size]) -> Ladder:
     for size in sizes:
         forms.append(_at_size(task, size))
         forms[-1].rungs_so_far = tuple(forms)
-    return Ladder(unit, tuple(map(Rung, levels, forms)))
+    return Ladder(unit, dict(zip(levels, forms, strict=True)), mixes_itself=True)
 
 
 def is_possible(task: AncestryTask, size: rungs.Size) -> bool:
@@ -75,5 +75,5 @@ def _at_size(task: AncestryTask, size: rungs.Size) -> AncestryTask:
         field = "rung_hops" if task.rung_hops else "rung_records"
         problem = f"no rung can have {size.records} records and {size.hops} hops, since {error}"
         raise bad_value(f"task.{field}", getattr(task, field), problem) from None
-    form.config, form.encoding = task.config, task.encoding
+    form.encoding = task.encoding
     return form

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from atrpp_jax.errors import bad_value
-
-MOST_RUNGS = 32
+from atrpp_jax.tasks.ladder import MOST_RUNGS
 
 # From one rung's records to the next one's, on the way to the task's own size. A model that has
 # passed 4 hops on a cycle of 10 records falls to the floor on one of 16.

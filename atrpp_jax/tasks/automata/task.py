@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +13,14 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.settings import check_distinct, option
-from atrpp_jax.tasks.automata import algebra, catalogue, edits, holonomy
+from atrpp_jax.tasks import sampled
+from atrpp_jax.tasks.automata import algebra, catalogue, edits
 from atrpp_jax.tasks.automata.automaton import FREE, simulate
-from atrpp_jax.tasks.base import Task
-from atrpp_jax.tasks.curriculum import Aids
+from atrpp_jax.tasks.base import MAIN_SPLITS, Details, Split, Task, Tokens
 from atrpp_jax.tasks.examples import Example, PairBatch, Subset, host_random, last_answer
 from atrpp_jax.tasks.pointers import weighted_index
 
+SPLITS = (*MAIN_SPLITS, "shifted", "length")
 _POSITION_BINS = 10
 
 
@@ -62,15 +63,11 @@ class Automata(Task):
     )
     scratchpad: bool = option(False, "Follow each input with its state.")
 
-    splits = ("train", "validation", "test", "shifted", "length")
     training_only = ("reveal",)
-    named_by = ("automaton",)
-    independent_errors = False  # A wrong state spoils the rest of its row.
     corruptions = edits.DESCRIPTIONS
 
     def setup(self) -> None:
         """Checks the fields, and works out what follows from them."""
-        self.feeds_back = self.scratchpad
         if self.table and self.actions:
             raise bad_value("task.actions", self.actions, "a table has its own; leave it None")
         if self.table:
@@ -92,38 +89,28 @@ class Automata(Task):
             raise bad_value("task.test_length", self.test_length, f"use more than {self.length}")
         check_distinct("task.shift", self.shift)
         self.label = labels[self.labels].astype(np.int32)
+        self.num_labels = int(self.label.max()) + 1
+        numbers = [*range(self.num_labels), *range(self.machine.table.shape[1])]  # Then the inputs.
+        self.vocabulary = Tokens(list(map(str, numbers)), answers=self.num_labels)
+        self.splits = {name: Split(self.chances(name), self.steps(name)) for name in SPLITS}
 
-    @cached_property
-    def token_parts(self) -> Int[np.ndarray, "vocabulary parts"]:
-        """The labels and then the inputs, each with an embedding of its own."""
-        return np.arange(self.num_answers + self.machine.table.shape[1])[:, None]
+    def details(self) -> Details:
+        """A table takes the place of the named automaton."""
+        return Details(
+            idle_fields={"automaton": "with task.table"} if self.table else {},
+            named_by=("automaton",),
+            independent_errors=False,  # A wrong state spoils the rest of its row.
+            feeds_back=self.scratchpad,
+        )
 
-    @cached_property
-    def num_answers(self) -> int:
-        """The number of labels."""
-        return int(self.label.max()) + 1
-
-    @cached_property
     def facts(self) -> dict[str, Any]:
         """The automaton's name and its algebra."""
         name = "own table" if self.table else self.automaton
         return {"automaton": name, **algebra.describe(self.machine.table)}
 
-    def details(self) -> dict[str, Any]:
-        """The automaton's Krohn-Rhodes cascade."""
-        return {"cascade": holonomy.describe(self.machine.table)}
-
     def exact_floor(self, split: str) -> float:
         """A guess at the likeliest label at each position."""
         return round(float(_blind_guesses(self, split).mean()), 12)
-
-    def token_name(self, token: int) -> str:
-        """The number of the label, or of the input."""
-        return str(token if token < self.num_answers else token - self.num_answers)
-
-    def idle_fields(self) -> dict[str, str]:
-        """A table takes the place of the named automaton."""
-        return {"automaton": "with task.table"} if self.table else {}
 
     def steps(self, split: str) -> int:
         """The inputs in a row of the split."""
@@ -131,7 +118,7 @@ class Automata(Task):
 
     def sequence_length(self, split: str) -> int:
         """A token for each input, and on a scratchpad one for each state between them."""
-        return 2 * self.steps(split) - 1 if self.feeds_back else self.steps(split)
+        return 2 * self.steps(split) - 1 if self.scratchpad else self.steps(split)
 
     def chances(self, split: str) -> Float[np.ndarray, "distributions states inputs"]:
         """The chance of each input in each state, for each distribution that the split mixes."""
@@ -143,15 +130,15 @@ class Automata(Task):
         chances = weights[:, None] * self.machine.legal
         return chances / chances.sum(-1, keepdims=True)
 
-    def training_example(self, key: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
+    def sample(self, key: PRNGKeyArray, split: Split) -> Example:
+        """A word with every label asked for."""
+        return self._example(key, split.numbers, split.size)
+
+    def training_example(self, key: PRNGKeyArray) -> Example:
         """A word in which each label is shown with the chance `reveal`."""
         example = self._example(key, self.chances("train"), self.length)
         shown = jax.random.uniform(jax.random.fold_in(key, 9), example.scored.shape) < self.reveal
         return example._replace(supervised=shown, scored=shown)
-
-    def evaluation_batch(self, keys: PRNGKeyArray, split: str) -> Example:
-        """Words with every label asked for."""
-        return self._batch(keys, self.chances(split), self.steps(split))
 
     def subsets(self, examples: Example, split: str) -> Iterator[Subset]:
         """By position, and in the shifted split by the chance of the last input."""
@@ -168,18 +155,18 @@ class Automata(Task):
 
     def pair_batch(self, keys: PRNGKeyArray, split: str, corruption: str, hops: int) -> PairBatch:
         """One input changes, and with it the last label."""
-        clean = self.fetch(self.evaluation_batch(keys, split), len(keys))
+        clean = sampled.draw(self, keys, split)
         random, run = host_random(keys), clean.hidden
         inputs, at, possible = edits.edit_one_input(self.machine, self.label, run, random)
         corrupted = jax.device_get(self._rerun(run._replace(inputs=inputs)))._replace(
             valid=possible
         )
-        records, roles = edits.label_tokens(at, clean.tokens.shape[1], 1 + self.feeds_back)
+        records, roles = edits.label_tokens(at, clean.tokens.shape[1], 1 + self.scratchpad)
         return PairBatch(last_answer(clean), last_answer(corrupted), records, roles, 0 * at)
 
     def role_names(self, hops: int) -> tuple[str, ...]:
         """Where each token stands in relation to the edited input."""
-        return edits.role_names(1 + self.feeds_back)
+        return edits.role_names(1 + self.scratchpad)
 
     def _example(self, key: PRNGKeyArray, chances: Any, steps: int) -> Example:
         automaton, draws = self.machine, jax.random.uniform(key, (3, steps))
@@ -201,17 +188,13 @@ class Automata(Task):
         return self._encode(Run(inputs, states, distribution))
 
     def _encode(self, run: Run) -> Example:
-        targets, tokens = jnp.asarray(self.label)[run.states], run.inputs + self.num_answers
-        if self.feeds_back:
+        targets, tokens = jnp.asarray(self.label)[run.states], run.inputs + self.num_labels
+        if self.scratchpad:
             tokens = jnp.stack([tokens, targets], -1).ravel()[:-1]
         everywhere: Bool[Array, " steps"] = jnp.ones(len(targets), bool)
-        positions = jnp.arange(len(targets)) * (1 + self.feeds_back)
+        positions = jnp.arange(len(targets)) * (1 + self.scratchpad)
         length, valid = jnp.int32(len(tokens)), jnp.ones((), bool)
         return Example(tokens, length, positions, targets, everywhere, everywhere, valid, run)
-
-    @partial(jax.jit, static_argnames=("self", "steps"))
-    def _batch(self, keys: PRNGKeyArray, chances: Any, steps: int) -> Example:
-        return jax.vmap(lambda key: self._example(key, chances, steps))(keys)
 
     @partial(jax.jit, static_argnames="self")
     def _rerun(self, runs: Run) -> Example:
@@ -226,7 +209,7 @@ def _blind_guesses(task: Automata, split: str) -> Float[np.ndarray, "distributio
     best = []
     count, inputs = automaton.table.shape
     for chances in task.chances(split):
-        labels = np.zeros((steps, task.num_answers))
+        labels = np.zeros((steps, task.num_labels))
         for weight, script in automaton.scripts(steps):
             # A reset makes all states equally likely, and a permutation leaves them so.
             spread = (
@@ -239,6 +222,6 @@ def _blind_guesses(task: Automata, split: str) -> Float[np.ndarray, "distributio
                     chances if symbol == FREE else np.arange(inputs) == symbol
                 )
                 spread = np.bincount(automaton.table.ravel(), flow.ravel(), count)
-                labels[step] += weight * np.bincount(task.label, spread, task.num_answers)
+                labels[step] += weight * np.bincount(task.label, spread, task.num_labels)
         best.append(labels.max(-1))
     return np.array(best)

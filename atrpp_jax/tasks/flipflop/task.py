@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -14,9 +13,8 @@ from jaxtyping import Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value
 from atrpp_jax.settings import option
-from atrpp_jax.tasks.base import Task
-from atrpp_jax.tasks.config import EvalConfig
-from atrpp_jax.tasks.curriculum import Aids
+from atrpp_jax.tasks import sampled
+from atrpp_jax.tasks.base import Details, Split, Task, Tokens
 from atrpp_jax.tasks.examples import (
     Example,
     PairBatch,
@@ -57,9 +55,7 @@ class FlipFlop(Task):
     p_dense: float = _chance(0.1, "That in the dense split.")
     mixture: tuple[float, ...] = _chance((), "If given, each training row takes one of these.")
 
-    splits = ("train", "validation", "test", "sparse", "dense")
     training_only = ("mixture",)
-    independent_errors = True
     corruptions = MappingProxyType(
         {
             "written_value": "The last write's value changes, and the reads that repeat it",
@@ -72,40 +68,42 @@ class FlipFlop(Task):
         if self.length % 2:
             raise bad_value("task.length", self.length, "tokens come in pairs; use an even number")
         self._generative = self.mode == "generative"
+        names = [*map(str, range(self.values)), *INSTRUCTIONS]
+        self.vocabulary = Tokens(names, answers=len(names) if self._generative else self.values)
+        chances_of_an_ignore = {
+            "train": self.mixture or (self.p_ignore,),
+            "validation": (self.p_ignore,),
+            "test": (self.p_ignore,),
+            "sparse": (self.p_sparse,),
+            "dense": (self.p_dense,),
+        }
+        self.splits = {
+            name: Split(np.array(chances, np.float32))
+            for name, chances in chances_of_an_ignore.items()
+        }
 
-    @cached_property
-    def token_parts(self) -> Int[np.ndarray, "vocabulary parts"]:
-        """The values and then the instructions, each with an embedding of its own."""
-        return np.arange(self.values + len(INSTRUCTIONS))[:, None]
+    def details(self) -> Details:
+        """As in the paper, an interval treats the reads as independent."""
+        return Details(independent_errors=True)
 
-    @cached_property
-    def num_answers(self) -> int:
-        """The values, and in generative mode the instructions too."""
-        return len(self.token_parts) if self._generative else self.values
-
-    def exact_floor(self, split: str) -> float:
-        """Written values are uniform, so any guess is right this often."""
-        return 1 / self.values
-
-    def token_name(self, token: int) -> str:
-        """The value's number, or `w`, `r` or `i`."""
-        return str(token) if token < self.values else INSTRUCTIONS[token - self.values]
+    def sample(self, key: PRNGKeyArray, split: Split) -> Example:
+        """A row with one of the split's chances of an ignore."""
+        chances, draws = split.numbers, jax.random.uniform(key, (2, self.length // 2))
+        # The first instruction is fixed, which frees its draw to choose from the mixture.
+        ignore = jnp.asarray(chances)[(draws[0, 0] * len(chances)).astype(jnp.int32)]
+        instructions = jnp.where(draws[0] < (1 + ignore) / 2, WRITE, READ)
+        instructions = (
+            jnp.where(draws[0] < ignore, IGNORE, instructions).at[0].set(WRITE).at[-1].set(READ)
+        )
+        return self._encode(instructions, (draws[1] * self.values).astype(jnp.int32))
 
     def sequence_length(self, split: str) -> int:
         """Every split has rows of one length."""
         return self.length
 
-    def training_example(self, key: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
-        """A row with the training split's chance of an ignore, or one from `mixture`."""
-        return self._example(key, self._ignore_chances("train"))
-
-    def evaluation_batch(self, keys: PRNGKeyArray, split: str) -> Example:
-        """Rows with the split's chance of an ignore."""
-        return self._batch(keys, self._ignore_chances(split))
-
-    def evaluation_count(self, split: str, config: EvalConfig) -> int:
-        """Sparse rows have few reads, so that split may have more rows."""
-        return (config.sparse_examples or config.examples) if split == "sparse" else config.examples
+    def exact_floor(self, split: str) -> float:
+        """Written values are uniform, so any guess is right this often."""
+        return 1 / self.values
 
     def read_file(self, path: str) -> Example:
         """Rows in the public data set's format, padded to the longest."""
@@ -118,13 +116,13 @@ class FlipFlop(Task):
         distance = np.arange(tape.values.shape[1]) - tape.last_write
         distance = np.repeat(distance, 2, 1)[:, :-1] if self._generative else distance
         for value, near in doubling_ranges(distance, tape.values.shape[1]):
-            # A file's values need not be uniform.
-            floor = best_constant_guess(examples, near) if split == "file" else self.floor(split)
+            is_uniform = split != "file"  # A file's values need not be.
+            floor = self.exact_floor(split) if is_uniform else best_constant_guess(examples, near)
             yield Subset("distance", value, examples.scored & near, floor)
 
     def pair_batch(self, keys: PRNGKeyArray, split: str, corruption: str, hops: int) -> PairBatch:
         """The last write is edited, and the answer is that of the last read."""
-        clean = self.fetch(self.evaluation_batch(keys, split), len(keys))
+        clean = sampled.draw(self, keys, split)
         instructions, values, last_write = clean.hidden
         pair, last = np.arange(values.shape[1]), last_write[:, -1:]
         earlier = np.where(last > 0, gather(last_write, last - 1), -1)
@@ -151,28 +149,6 @@ class FlipFlop(Task):
             *(f"{record}/{field}" for record in _RECORDS for field in ("op", "value")),
             "query/r",
         )
-
-    def _ignore_chances(self, split: str) -> np.ndarray:
-        chances = {
-            "train": self.mixture,
-            "sparse": (self.p_sparse,),
-            "dense": (self.p_dense,),
-        }
-        return np.array(chances.get(split) or (self.p_ignore,), np.float32)
-
-    def _example(self, key: PRNGKeyArray, chances: Any) -> Example:
-        draws = jax.random.uniform(key, (2, self.length // 2))
-        # The first instruction is fixed, which frees its draw to choose from the mixture.
-        ignore = jnp.asarray(chances)[(draws[0, 0] * len(chances)).astype(jnp.int32)]
-        instructions = jnp.where(draws[0] < (1 + ignore) / 2, WRITE, READ)
-        instructions = (
-            jnp.where(draws[0] < ignore, IGNORE, instructions).at[0].set(WRITE).at[-1].set(READ)
-        )
-        return self._encode(instructions, (draws[1] * self.values).astype(jnp.int32))
-
-    @partial(jax.jit, static_argnames="self")
-    def _batch(self, keys: PRNGKeyArray, chances: Any) -> Example:
-        return jax.vmap(lambda key: self._example(key, chances))(keys)
 
     def _encode(self, instructions: Any, values: Any) -> Example:
         """Gives each read its right value. It takes NumPy or JAX arrays, with any batch axes."""

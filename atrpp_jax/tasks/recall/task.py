@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value
 from atrpp_jax.settings import option
-from atrpp_jax.tasks.base import Task
-from atrpp_jax.tasks.curriculum import Aids
+from atrpp_jax.tasks import sampled
+from atrpp_jax.tasks.base import MAIN_SPLITS, Details, Split, Task, Tokens
 from atrpp_jax.tasks.examples import (
     Example,
     Lookups,
@@ -25,6 +24,7 @@ from atrpp_jax.tasks.examples import (
     host_random,
 )
 from atrpp_jax.tasks.pointers import gather, namespace
+from atrpp_jax.tasks.rows import numbered
 
 CORRUPTIONS = MappingProxyType(
     {
@@ -51,13 +51,10 @@ class Recall(Task):
     num_values: int = option(32, "Values in the vocabulary.", minimum=3, maximum=65536)
     queries: int = option(8, "Queries after each training document.", minimum=1, maximum=2048)
 
-    shifted_splits = ("length",)
     corruptions = CORRUPTIONS
-    query_corruptions = ("referent_query",)
     training_only = ("queries",)
-    shares_documents = True
+    query_start = "EOS"
     has_anchors = True
-    independent_errors = True
 
     def setup(self) -> None:
         """Checks the fields, and works out what follows from them."""
@@ -65,57 +62,53 @@ class Recall(Task):
             if getattr(self, field) < least:
                 remedy = f"task.pairs={self.pairs} needs at least {least}"
                 raise bad_value(f"task.{field}", getattr(self, field), remedy)
-        self.query_marker = self.num_values + self.num_keys
         self._longest = min(2 * self.pairs, self.num_keys, self.num_values - 1)
-        if self._longest > self.pairs:
-            self.splits = (*self.splits, "length")
-        else:
-            self.missing_splits = {"length": "raise task.num_keys and task.num_values"}
+        self.splits = {name: Split(size=self._pairs(name)) for name in (*MAIN_SPLITS, "length")}
 
-    @cached_property
-    def token_parts(self) -> Int[np.ndarray, "vocabulary parts"]:
-        """The values, the keys and EOS, each with an embedding of its own."""
-        return np.arange(self.num_values + self.num_keys + 1)[:, None]
+    @property
+    def vocabulary(self) -> Tokens:  # type: ignore[override]
+        """The values, which are the answers, then the keys and EOS."""
+        names = [*numbered("V", 0, self.num_values), *numbered("K", 0, self.num_keys), "EOS"]
+        return Tokens(names, answers=self.num_values)
 
-    @cached_property
-    def num_answers(self) -> int:
-        """Any value can be an answer."""
-        return self.num_values
+    def details(self) -> Details:
+        """Training asks several queries of a document, and evaluation one."""
+        can_be_longer = self._longest > self.pairs
+        remedy = "raise task.num_keys and task.num_values"
+        return Details(
+            missing_splits={} if can_be_longer else {"length": remedy},
+            independent_errors=True,
+            shares_documents=True,
+            query_corruptions=("referent_query",),
+        )
 
-    def exact_floor(self, split: str) -> float:
-        """A guess at one of the document's values."""
-        return 1 / self._pairs(split)
+    def sample(self, key: PRNGKeyArray, split: Split) -> Example:
+        """A document with one query."""
+        return self._example(key, split.size, 1)
 
-    def token_name(self, token: int) -> str:
-        """`V:5`, `K:3` or EOS."""
-        key = token - self.num_values
-        if token == self.query_marker:
-            return "EOS"
-        return f"V:{token}" if key < 0 else f"K:{key}"
+    def training_example(self, key: PRNGKeyArray) -> Example:
+        """A document with `queries` queries."""
+        return self._example(key, self.pairs, self.queries)
 
     def sequence_length(self, split: str) -> int:
         """The pairs, EOS, and the queries: several in training, and otherwise one."""
         return 2 * self._pairs(split) + 1 + (self.queries if split == "train" else 1)
 
-    def training_example(self, key: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
-        """A document with `queries` queries."""
-        return self._example(key, self.pairs, self.queries)
-
-    def evaluation_batch(self, keys: PRNGKeyArray, split: str) -> Example:
-        """Documents with one query each."""
-        return self._batch(keys, self._pairs(split))
+    def exact_floor(self, split: str) -> float:
+        """A guess at one of the document's values."""
+        return 1 / self._pairs(split)
 
     def subsets(self, examples: Example, split: str) -> Iterator[Subset]:
         """By the pairs from the queried one to the end."""
         pairs = self._pairs(split)
-        yield Subset("pairs", str(pairs), np.asarray(examples.scored), self.floor(split))
+        yield Subset("pairs", str(pairs), np.asarray(examples.scored), self.exact_floor(split))
         for value, near in doubling_ranges(pairs - examples.hidden.asked, pairs + 1):
             places = len(np.unique(examples.hidden.asked[near]))
             yield Subset("distance", value, near, 1 / max(places, 1))
 
     def pair_batch(self, keys: PRNGKeyArray, split: str, corruption: str, hops: int) -> PairBatch:
         """The rival is another pair of the document, and a new value is one that it lacks."""
-        clean = self.fetch(self.evaluation_batch(keys, split), len(keys))
+        clean = sampled.draw(self, keys, split)
         random = host_random(keys)
         bindings, place = clean.hidden, np.arange(self._pairs(split))
         referent = bindings.asked
@@ -146,10 +139,10 @@ class Recall(Task):
             "query/K",
         )
 
-    def lookups(self, examples: Example) -> Lookups:
+    def lookups(self, features: Bindings) -> Lookups:
         """No pair points at another."""
-        keys, values, asked = examples.hidden
-        return Lookups(keys, np.full_like(keys, -1), values, asked[:, 0])
+        keys, values, asked = features
+        return Lookups(keys, jnp.full_like(keys, -1), values, asked[0])
 
     def _pairs(self, split: str) -> int:
         return self._longest if split == "length" else self.pairs
@@ -160,15 +153,11 @@ class Recall(Task):
         keys, values = (jax.lax.top_k(scores, pairs)[1] for scores in (for_keys, for_values))
         return self._encode(Bindings(keys, values, (asked * pairs).astype(jnp.int32)))
 
-    @partial(jax.jit, static_argnames=("self", "pairs"))
-    def _batch(self, keys: PRNGKeyArray, pairs: int) -> Example:
-        return jax.vmap(lambda key: self._example(key, pairs, 1))(keys)
-
     def _encode(self, bindings: Any) -> Example:
         xp, batch = namespace(bindings.keys), bindings.keys.shape[:-1]
         keys = bindings.keys + self.num_values
         document = xp.stack([keys, bindings.values], -1).reshape(*batch, -1)
-        end = xp.full((*batch, 1), self.query_marker)
+        end = xp.full((*batch, 1), self.num_values + self.num_keys)
         tokens = xp.concatenate([document, end, gather(keys, bindings.asked)], -1).astype(xp.int32)
         queries, yes = bindings.asked.shape[-1], xp.ones(bindings.asked.shape, bool)
         positions = yes * (document.shape[-1] + 1 + xp.arange(queries, dtype=xp.int32))

@@ -6,43 +6,31 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import ArrayLike, Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltLadder, BuiltTask
 from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import Example, PairBatch
-from atrpp_jax.tasks.ladder import Ladder
 from atrpp_jax.tasks.pointers import gather, namespace
 
-_SHARED = (
-    "config", "splits", "shifted_splits", "missing_splits", "warnings", "corruptions",
-    "query_corruptions", "scored_hops", "has_anchors", "has_aids", "feeds_back", "query_marker",
-    "facts", "num_answers", "feature_names", "floor", "exact_floor", "idle_fields",
-    "hardest", "evaluation_count", "subsets", "check_valid", "diagram", "lookups",
-    "shares_documents",
-)  # fmt: skip
 
+class WithMemory(BuiltTask):
+    """A task as a model with `model.memory` meets it.
 
-class WithMemory(Task):
-    """The same examples, with tokens put before the document or between it and the query.
-
+    Its examples are the task's, with tokens put before the document or between it and the query.
     Under a causal mask, only those between can see the document.
     """
 
-    task: Task
-    count: int
-    where: str
-
-    def setup(self) -> None:
-        """Takes over all that the extra tokens leave as it is."""
-        if self.where == "between" and self.task.query_marker is None:
-            remedy = f"{self.task.config.name} has no separate query; use 'before'"
-            raise bad_value("model.memory.where", self.where, remedy)
-        self._between = self.where == "between"
-        self._first_token = len(self.task.token_parts)
-        for name in _SHARED:
-            setattr(self, name, getattr(self.task, name))
+    def __init__(self, task: BuiltTask, count: int, where: str) -> None:
+        if where == "between" and task.query_marker is None:
+            remedy = f"{task.config.name} has no separate query; use 'before'"
+            raise bad_value("model.memory.where", where, remedy)
+        super().__init__(task.definition, task.config)
+        self.task, self.count, self.where = task, count, where
+        self.measured_floors = task.measured_floors  # The extra tokens change no floor.
+        self._between = where == "between"
+        self._first_token = len(task.token_parts)
 
     @cached_property
     def token_parts(self) -> Int[np.ndarray, "vocabulary parts"]:
@@ -53,12 +41,12 @@ class WithMemory(Task):
         return np.concatenate([parts, own])
 
     @cached_property
-    def ladder(self) -> Ladder | None:
+    def ladder(self) -> BuiltLadder | None:
         """The task's ladder, with the memory tokens on every rung."""
         if not (ladder := self.task.ladder):
             return None
         rungs = [
-            rung._replace(task=WithMemory(task=rung.task, count=self.count, where=self.where))
+            rung._replace(task=WithMemory(rung.task, self.count, self.where))
             for rung in ladder.rungs
         ]
         return ladder._replace(rungs=tuple(rungs))
@@ -72,9 +60,13 @@ class WithMemory(Task):
         """The task's length, and the memory tokens."""
         return self.task.sequence_length(split) + self.count
 
-    def training_example(self, key: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
+    def training_example(self, key: PRNGKeyArray, hint_rate: ArrayLike, aids: Aids) -> Example:
         """The task's example, with the memory tokens in it."""
         return self.extended(self.task.training_example(key, hint_rate, aids))
+
+    def plain_example(self, key: PRNGKeyArray) -> Example:
+        """The task's example, with the memory tokens in it."""
+        return self.extended(self.task.plain_example(key))
 
     def evaluation_batch(self, keys: PRNGKeyArray, split: str) -> Example:
         """The task's examples, with the memory tokens in them."""
