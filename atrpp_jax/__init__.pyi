@@ -20,6 +20,9 @@ from .settings import SHARED as SHARED
 from .settings import option as option
 from .tasks.automata.table_files import read_table as read_table
 from .tasks.base import Task as Task
+from .tasks.curriculum import aid as aid
+from .tasks.examples import Lookups as Lookups
+from .tasks.ladder import Ladder as Ladder
 from .tasks.registry import register_task as register_task
 
 __version__: str

@@ -15,7 +15,7 @@ from atrpp_jax.models.registry import SHIPPED
 from atrpp_jax.running.resolve.trials import SeededSettings
 from atrpp_jax.running.trained import TrainedModel
 from atrpp_jax.settings import SHARED
-from atrpp_jax.tasks.base import HOOKS
+from atrpp_jax.tasks.base import HOOKS, Details, Example, PairBatch, Split, Subset, Tokens
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, task_options
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -30,7 +30,11 @@ SECTIONS = {
         "Task",
         "register_task",
         "option",
+        "aid",
+        "Ladder",
+        "Lookups",
     ),
+    "Types in `atrpp_jax.tasks.base`": (Tokens, Split, Details, Example, Subset, PairBatch),
     "Opening results": ("load", Results, "load_model", TrainedModel, "over_training"),
     "Patching": ("Pairs", "attribution", "Inspector", "At", Subspace, "patch_module"),
 }

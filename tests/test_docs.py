@@ -55,7 +55,7 @@ def test_the_docs_take_a_trained_model_apart(tmp_path):
 
 @pytest.mark.slow
 def test_the_task_in_the_docs_is_learned_and_its_optional_parts_give_a_signature(tmp_path):
-    first, fuller = examples("own_task.md")
+    first, fuller, _ = examples("own_task.md")
     (tmp_path / "copying.py").write_text(first)
     command = ["atrpp_jax", "run", "--config.eval.examples=256"]
     assert "The floor is measured" in run(*command, "--config=copying.py", cwd=tmp_path).stdout

@@ -16,7 +16,7 @@ from atrpp_jax.interventions.signature.measurement import LayerPatcher
 from atrpp_jax.interventions.signature.patching import patcher
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.progress import progress_bar
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.config import EvalConfig
 from atrpp_jax.training.evaluation import (
     Batches,
@@ -33,7 +33,7 @@ from atrpp_jax.training.trained_contract import check_trained
 class Analyses:
     """Each shows its progress under the `title`, and calls `check_stop` as it goes."""
 
-    task: Task
+    task: BuiltTask
     model: Backbone
     params: Params
     title: str

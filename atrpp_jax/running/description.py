@@ -16,7 +16,7 @@ from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.models.translated import hides_its_state
 from atrpp_jax.running import task_code
 from atrpp_jax.running.resolve.trials import Trial
-from atrpp_jax.tasks.ladder import Rung
+from atrpp_jax.tasks.built import Rung
 from atrpp_jax.tasks.registry import make_task, traits_of
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")

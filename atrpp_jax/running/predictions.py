@@ -18,7 +18,7 @@ from atrpp_jax.errors import bad_value
 from atrpp_jax.running.outside import OutsideTrial, check_workdir
 from atrpp_jax.running.prediction_files import Answers, Line, read_lines
 from atrpp_jax.running.resolve.trials import Trial
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.tasks.registry import make_task
 from atrpp_jax.training.evaluation import score_split
@@ -64,7 +64,7 @@ def score_files(
     OutsideTrial(workdir, like, name, "", origin).store(evaluation, cautions=cautions)
 
 
-def named_rows(task: Task, rows: Example) -> Iterator[tuple[tuple[str, ...], Answers]]:
+def named_rows(task: BuiltTask, rows: Example) -> Iterator[tuple[tuple[str, ...], Answers]]:
     """Each row's tokens and its target at each token, as `atrpp data sample` prints them."""
     for tokens, length, positions, targets, supervised in zip(*rows[:5], strict=True):
         names = map(task.token_name, targets[supervised].tolist())
@@ -86,7 +86,7 @@ def _check_count(lines: Sequence[Line], path: str) -> None:
             raise bad_value("predictions", path, remedy)
 
 
-def _split_of(task: Task, lines: Sequence[Line], seed: int, path: str) -> str:
+def _split_of(task: BuiltTask, lines: Sequence[Line], seed: int, path: str) -> str:
     """Leaving out the hard rows would raise a score, so a file must have all of the first ones."""
     given = collections.Counter(line.tokens for line in lines)
     for split in task.splits:
@@ -104,7 +104,7 @@ def _split_of(task: Task, lines: Sequence[Line], seed: int, path: str) -> str:
     raise bad_value("predictions", path, remedy)
 
 
-def _check_targets(task: Task, split: str, lines: Sequence[Line], seed: int) -> None:
+def _check_targets(task: BuiltTask, split: str, lines: Sequence[Line], seed: int) -> None:
     """Two tasks can have the same tokens, and ask for other answers."""
     pages = task.plain_batches(split, seed, len(lines))
     ours = {row for rows in pages for row in named_rows(task, rows)}
@@ -118,7 +118,7 @@ def _check_targets(task: Task, split: str, lines: Sequence[Line], seed: int) -> 
 
 
 def _scores(
-    task: Task, split: str, lines: Sequence[Line], seed: int
+    task: BuiltTask, split: str, lines: Sequence[Line], seed: int
 ) -> tuple[Any, Any, list[str | None]]:
     """The split's row, its rows of the breakdown, and the predictions that are no answer."""
     waiting = collections.defaultdict(list)
@@ -150,7 +150,9 @@ def _scores(
     return whole, parts, unknown
 
 
-def _of_unknown_answers(task: Task, scores: Any, unknown: Sequence[str | None]) -> Iterator[str]:
+def _of_unknown_answers(
+    task: BuiltTask, scores: Any, unknown: Sequence[str | None]
+) -> Iterator[str]:
     if not unknown:
         return
     problem = f"{len(unknown)} of {scores['count']} on {scores['split']} are no answer of the task"

@@ -18,8 +18,7 @@ from atrpp_jax.running.resolve.cautions import cautions, warn_of
 from atrpp_jax.running.resolve.trials import Trial, stored_trial
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage import workdir
-from atrpp_jax.tasks.examples import DRAW_SIZE
-from atrpp_jax.tasks.pairs import pair_pages
+from atrpp_jax.tasks.checks import check_examples
 from atrpp_jax.tasks.registry import make_task
 
 
@@ -74,13 +73,7 @@ def warn_of_checkpoints_not_kept(runs: Sequence[TrialRun]) -> None:
 
 
 def _check_own_task(trial: Trial) -> None:
-    task = make_task(trial.task)
-    for split in task.splits:
-        task.floor(split)  # It refuses wrong numbers, and a task that a guess would solve.
-    for name in task.corruptions if trial.signature.pairs else ():
-        if not next(pair_pages(task, "test", name, 0, trial.signature.seed, DRAW_SIZE), None):
-            problem = f"its corruption {name} never changes an answer after the edit; mend corrupt"
-            raise bad_value("task.name", trial.task.name, problem)
+    check_examples(make_task(trial.task), trial.signature.seed, bool(trial.signature.pairs))
 
 
 def _check_model(trial: Trial) -> None:

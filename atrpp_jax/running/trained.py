@@ -21,7 +21,7 @@ from atrpp_jax.models import behaviour
 from atrpp_jax.models.attention_maps import maps_in
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.layers import MAPS
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import MAX_SEQUENCE_LENGTH
 from atrpp_jax.tasks.pairs import draw_pairs
 from atrpp_jax.training.trained_contract import check_trained
@@ -45,7 +45,7 @@ class TrainedModel(Inspector):
     module: Backbone
 
     def __init__(
-        self, task: Task, module: Backbone, params: Params, step: int, stored_steps: list[int]
+        self, task: BuiltTask, module: Backbone, params: Params, step: int, stored_steps: list[int]
     ) -> None:
         super().__init__(module, {"params": params})
         self.vocabulary = task.token_names()

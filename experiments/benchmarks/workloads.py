@@ -19,7 +19,7 @@ from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.running.resolve.assembly import assemble
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.config import TaskConfig
 from atrpp_jax.tasks.registry import parse_task
 from atrpp_jax.training.config import TrainConfig
@@ -38,7 +38,9 @@ MAMBA2 = dataclasses.replace(MAMBA, name="mamba2")
 GATED_DELTANET = ModelConfig(name="gated_deltanet", mlp_ratio=0.0, expand=2, **_SIZES)
 
 
-def build(config: ModelConfig, task_config: TaskConfig = TASK) -> tuple[Task, Backbone, Params]:
+def build(
+    config: ModelConfig, task_config: TaskConfig = TASK
+) -> tuple[BuiltTask, Backbone, Params]:
     """A task, and an untrained model for it."""
     task, model, _ = assemble(task_config, config)
     params = jax.jit(model.init)(jax.random.key(0), np.zeros((1, 2), np.int32))["params"]
@@ -76,7 +78,7 @@ def sizes(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def even_pairs(task: Task, count: int) -> Pairs:
+def even_pairs(task: BuiltTask, count: int) -> Pairs:
     """One token of each document changes, at positions spread evenly over it."""
     examples = task.examples("test", 0, count)
     clean, rows = np.asarray(examples.tokens), np.arange(count)

@@ -17,16 +17,16 @@ def assembled(circuit, length=12, missing_layers=0, **fields):
 def largest_error(circuit, **fields):
     """Of any logit, against a plain loop. Some rows favour one input, to give the largest sums."""
     task, model, params = assembled(circuit, **fields)
-    table, random = task.machine.table, np.random.RandomState(0)
+    table, random = task.definition.machine.table, np.random.RandomState(0)
     chances = random.dirichlet(np.full(table.shape[1], 0.5), 24)
-    words = [random.choice(len(p), task.steps("length"), p=p) for p in chances]
+    words = [random.choice(len(p), task.definition.steps("length"), p=p) for p in chances]
     words += [np.full_like(words[0], symbol) for symbol in (0, table.shape[1] - 1)]
     wanted = np.zeros((len(words), len(words[0]), task.num_answers))
     for row, word in zip(wanted, words, strict=True):
-        state = task.machine.start
+        state = task.definition.machine.start
         for position, symbol in enumerate(word):
             state = table[state, symbol]
-            row[position, task.label[state]] = ANSWER_LOGIT
+            row[position, task.definition.label[state]] = ANSWER_LOGIT
     logits = jax.jit(model.apply)({"params": params}, np.array(words) + task.num_answers)
     return abs(logits - wanted).max()
 

@@ -16,6 +16,7 @@ from atrpp_jax.interventions.attribution import attribution
 from atrpp_jax.interventions.pairs import Patched
 from atrpp_jax.running.resolve.assembly import task_with_memory
 from atrpp_jax.storage import workdir
+from atrpp_jax.tasks.ancestry.reading import diagram_of
 from atrpp_jax.tasks.examples import Diagram
 from atrpp_jax.tasks.registry import make_task
 
@@ -32,7 +33,7 @@ def example(
     trial, found = measurements(results.comparable()[:1], corruption, hops, "block_input")[0]
     clean, corrupted, grid = _stored_pair(trial, found, index)
     is_shipped = not trial.trial.task.source
-    diagram = make_task(trial.trial.task).diagram(clean) if is_shipped else None
+    diagram = diagram_of(make_task(trial.trial.task).definition, clean) if is_shipped else None
     heights = [0.6 + 0.17 * len(grid)]
     if diagram:
         heights.insert(0, 2.6)

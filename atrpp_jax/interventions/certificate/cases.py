@@ -10,13 +10,13 @@ from functools import lru_cache
 import numpy as np
 from jaxtyping import Int
 
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import DRAW_SIZE, PairBatch, concatenate, select
 from atrpp_jax.tasks.pairs import pair_attempts
 
 
 @lru_cache(maxsize=64)
-def document_length(task: Task, seed: int) -> int:
+def document_length(task: BuiltTask, seed: int) -> int:
     """The commonest among the longer half of the test documents. 0 if there are no pairs."""
     for corruption in task.document_corruptions:
         lengths = np.empty(0, int)
@@ -32,7 +32,7 @@ def document_length(task: Task, seed: int) -> int:
 
 
 @lru_cache(maxsize=64)  # Every trial of a sweep meets the same pairs.
-def draw(task: Task, corruption: str, hops: int, seed: int, count: int) -> PairBatch | None:
+def draw(task: BuiltTask, corruption: str, hops: int, seed: int, count: int) -> PairBatch | None:
     """Up to `count` test pairs of that length, without the padding after their last answer."""
     kept = []
     for batch in pair_attempts(task, "test", corruption, hops, seed, count):

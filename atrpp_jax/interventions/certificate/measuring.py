@@ -23,7 +23,7 @@ from atrpp_jax.interventions.signature.positions import CLASSES, position_classe
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.contract import check_contracts
 from atrpp_jax.models.translated import hides_its_state
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 
 FEWEST_DRAWN, MOST_DRAWN = 128, 1024
 _FIRST_SCREENED = 32
@@ -35,12 +35,12 @@ def pairs_drawn(config: SignatureConfig) -> int:
 
 
 def measure_certificate(
-    task: Task,
+    task: BuiltTask,
     model: Backbone,
     params: Params,
     config: SignatureConfig,
     on_progress: Callable[[float], object] = lambda parts: None,
-    rungs: Sequence[Task] = (),
+    rungs: Sequence[BuiltTask] = (),
 ) -> dict[str, Any]:
     """What a certificate's file holds. `reading.Certificate` turns that into answers.
 
@@ -93,7 +93,7 @@ def _on_enough_pairs(
 
 
 def _binding(
-    task: Task,
+    task: BuiltTask,
     reader: Reader,
     config: SignatureConfig,
     on_progress: Callable[[float], object],
@@ -119,7 +119,7 @@ def _binding(
 
 
 def _store(
-    task: Task,
+    task: BuiltTask,
     reader: Reader,
     config: SignatureConfig,
     on_progress: Callable[[float], object],
@@ -139,7 +139,7 @@ def _store(
 
 
 def _program(
-    task: Task, reader: Reader, config: SignatureConfig, on_progress: Callable[[float], object]
+    task: BuiltTask, reader: Reader, config: SignatureConfig, on_progress: Callable[[float], object]
 ) -> list[Score]:
     scores = []
     # Any clean examples will do, and the last corruption leaves the fewest out.

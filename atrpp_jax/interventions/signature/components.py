@@ -30,7 +30,7 @@ from atrpp_jax.interventions.signature.measurement import (
     measure,
 )
 from atrpp_jax.interventions.signature.positions import CLASSES
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 
 _RESTORATIVE = 0.25  # A single site counts as restorative from here.
 _ARRIVED = 0.5  # The edit has reached the query once that restores this much.
@@ -42,7 +42,7 @@ _NEED_EVERY_POSITION = ("anchor_mass", "query_mass", "top_mass")
 class Measurements:
     """The residual-stream measurements of one model, to select from and pool."""
 
-    def __init__(self, task: Task, measurements: Sequence[Measurement]) -> None:
+    def __init__(self, task: BuiltTask, measurements: Sequence[Measurement]) -> None:
         self.corruptions = task.document_corruptions
         self.main = self.corruptions[0]
         self._all = [
@@ -82,7 +82,7 @@ class Measurements:
 
 
 def measure_signature(
-    task: Task, patcher: LayerPatcher, config: SignatureConfig, conditions: Sequence[Condition]
+    task: BuiltTask, patcher: LayerPatcher, config: SignatureConfig, conditions: Sequence[Condition]
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The patching grids' summaries and components, and their arrays, as their files hold them."""
     used = config
@@ -103,7 +103,7 @@ def measure_signature(
     return summary, {name: array for part in measured for name, array in part.arrays().items()}
 
 
-def _pairs_that_decide(task: Task, patcher: LayerPatcher, config: SignatureConfig) -> int:
+def _pairs_that_decide(task: BuiltTask, patcher: LayerPatcher, config: SignatureConfig) -> int:
     """Enough for the anchor score's interval to cover neither threshold of the verdict."""
 
     def interval_on(pairs: int) -> tuple[float, float]:
@@ -123,7 +123,7 @@ def _pairs_that_decide(task: Task, patcher: LayerPatcher, config: SignatureConfi
     return screening.until_decided(interval_on, decides, screening.FIRST_PAIRS, config.pairs)[0]
 
 
-def signature(task: Task, measurements: Sequence[Measurement]) -> dict[str, float]:
+def signature(task: BuiltTask, measurements: Sequence[Measurement]) -> dict[str, float]:
     """Every component of Sig, by name."""
     found = Measurements(task, measurements)
     components = {
@@ -144,7 +144,7 @@ def signature(task: Task, measurements: Sequence[Measurement]) -> dict[str, floa
     return {name: float(value) for name, value in components.items()}
 
 
-def anchor_interval(task: Task, measurements: Sequence[Measurement]) -> tuple[float, float]:
+def anchor_interval(task: BuiltTask, measurements: Sequence[Measurement]) -> tuple[float, float]:
     """A 95% interval over pairs."""
     found = Measurements(task, measurements)
     return anchor_estimate(found.by_pool(found.main))[1:]

@@ -19,7 +19,7 @@ from atrpp_jax.interventions.pairs import Masks, Pairs, Patched
 from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.interventions.signature import screening
 from atrpp_jax.interventions.signature.positions import CLASSES, position_classes
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import PairBatch, concatenate, select
 from atrpp_jax.tasks.pairs import pair_pages
 
@@ -110,7 +110,7 @@ class Measurement:
         return {f"{prefix}/{name}": np.asarray(array) for name, array in arrays.items()}
 
 
-def conditions(task: Task, sites: Sequence[str]) -> list[Condition]:
+def conditions(task: BuiltTask, sites: Sequence[str]) -> list[Condition]:
     """Each site under each corruption on `test`, and the block inputs on the shifted splits."""
     all_sites = dict.fromkeys(("block_input", *sites))
     wanted = [("test", name, site) for site in all_sites for name in task.corruptions]
@@ -124,7 +124,7 @@ def conditions(task: Task, sites: Sequence[str]) -> list[Condition]:
     ]
 
 
-def swaps_per_pair(task: Task, condition: Condition) -> int:
+def swaps_per_pair(task: BuiltTask, condition: Condition) -> int:
     """How many masks `measure` gives the patcher for each pair, without screening."""
     single_positions = task.sequence_length("test") if condition.split == "test" else 0
     return len(POOLS) + single_positions
@@ -145,7 +145,7 @@ def control_positions(
 
 
 def measure(
-    task: Task,
+    task: BuiltTask,
     patcher: LayerPatcher,
     config: SignatureConfig,
     condition: Condition,
@@ -187,7 +187,7 @@ def measure(
 
 
 def _batches(
-    task: Task, config: SignatureConfig, condition: Condition
+    task: BuiltTask, config: SignatureConfig, condition: Condition
 ) -> Iterator[tuple[PairBatch, float]]:
     """Pages of pairs, cut so that their masks stay small."""
     split, corruption, hops, _ = condition

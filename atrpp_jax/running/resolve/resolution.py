@@ -30,7 +30,7 @@ from atrpp_jax.running.resolve.ignored import Variant, check_own_mixers, check_s
 from atrpp_jax.running.resolve.overrides import Overridden, with_overrides, with_values
 from atrpp_jax.running.resolve.trials import Trial, parse_trials
 from atrpp_jax.settings import parse
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.config import TaskConfig
 from atrpp_jax.tasks.curriculum import NO_CURRICULUM
 from atrpp_jax.tasks.examples import MAX_SEQUENCE_LENGTH
@@ -147,7 +147,7 @@ def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
 
 
 @lru_cache(maxsize=256)
-def _check_length(task: Task) -> None:
+def _check_length(task: BuiltTask) -> None:
     for split in task.splits:
         if (length := task.sequence_length(split)) > MAX_SEQUENCE_LENGTH:
             remedy = f"the {split} split is past the limit of {MAX_SEQUENCE_LENGTH}; shorten it"
