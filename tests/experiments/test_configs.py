@@ -29,27 +29,17 @@ def test_a_published_result_has_the_same_task_and_model_size_at_either_budget(na
 
 @pytest.mark.slow
 def test_the_certificates_come_out_as_documented(tmp_path):
-    run(
-        "experiments.run",
-        "--config=certificates",
-        "--config.signature.pairs=8",
-        "--config.task.hops=1",
-        "--config.task.max_nodes=8",
-        "--config.eval.examples=128",
-        f"--workdir={tmp_path}",
-    )
-    columns = ("model", "errors", "mechanism", "binding", "store")
+    """Through the command, for two circuits. tests/interventions measures the other four."""
+    two = [{"model.name": name} for name in ("pointer_jumping", "streaming_table")]
+    assert all(entry in load_config(find_config("certificates")).sweep for entry in two)
+    flags = ["--config=certificates:1", f"--config.sweep={two}", "--config.task.max_nodes=8"]
+    flags += ["--config.signature.pairs=8", "--config.eval.examples=128"]
+    run("experiments.run", *flags, f"--workdir={tmp_path}", devices=1)
+    columns = ("model", "errors", "mechanism", "binding", "store", "program")
     assert {tuple(map(row.get, columns)) for row in results(tmp_path)} == {
-        ("pointer_jumping", "0", "bind_then_read", "residual", "cache"),
-        ("streaming_table", "0", "direct_retrieval", "in_mixer", "state"),
-        ("position_lookup", "0", "direct_retrieval", "none", "cache"),
-        ("convolved_lookup", "0", "direct_retrieval", "in_mixer", "cache"),
-        ("split_memory", "0", "direct_retrieval", "in_mixer", "both"),
-        ("sealed_table", "0", "direct_retrieval", "unseen", "state"),
+        ("pointer_jumping", "0", "bind_then_read", "residual", "cache", "key0 key1 answer"),
+        ("streaming_table", "0", "direct_retrieval", "in_mixer", "state", "key0 key1 answer"),
     }
-    for row in results(tmp_path):
-        stages = "key0 place0 key1 place1" if row["model"] == "position_lookup" else "key0 key1"
-        assert row["program"] == f"{stages} answer"
 
 
 @pytest.mark.parametrize(

@@ -5,18 +5,37 @@ import pytest
 
 from atrpp_jax import storage
 from atrpp_jax.interventions import cone
+from atrpp_jax.models.registry import SHIPPED
 from experiments import doctor, machine_checks
 from tests.commands import run
 
+# tests/interventions holds the patchers to a plain loop for every mixer, so one is enough here.
+SOME_MODELS = [*machine_checks.CIRCUITS, "gated_deltanet", "transformer, bfloat16"]
+SHORTER_DOCTOR = f"""
+from atrpp_jax.__main__ import main
+from experiments import machine_checks
+
+checks = machine_checks.of_the_models()
+machine_checks.of_the_models = lambda: {{name: checks[name] for name in {SOME_MODELS}}}
+main()
+"""
+
 
 @pytest.mark.slow
-def test_a_healthy_machine_passes_every_check_and_keeps_no_file(tmp_path):
-    printed = run("atrpp_jax", "doctor", "--workdir=new", cwd=tmp_path, devices=1).stdout
-    names = ["devices", "storage", *machine_checks.of_the_models()]
+def test_a_healthy_machine_passes_its_checks_and_keeps_no_file(tmp_path):
+    (tmp_path / "shorter.py").write_text(SHORTER_DOCTOR)
+    printed = run("shorter", "doctor", "--workdir=new", cwd=tmp_path, devices=1).stdout
     rows = [line.split("|") for line in printed.splitlines() if line.startswith("|")][2:]
-    assert [(row[1].strip(), row[2].strip()) for row in rows] == [(name, "ok") for name in names]
-    assert {"gated_deltanet", "lstm", "pointer_jumping"} <= set(names)
-    assert not list(tmp_path.iterdir())
+    found = [(row[1].strip(), row[2].strip()) for row in rows]
+    assert found == [(name, "ok") for name in ("devices", "storage", *SOME_MODELS)]
+    assert {path.name for path in tmp_path.iterdir()} <= {"shorter.py", "__pycache__"}
+
+
+@pytest.mark.slow
+def test_every_trained_mixer_has_a_check_whose_model_can_be_built():
+    for name in SHIPPED.keys() - {"table"}:
+        assert name in machine_checks.of_the_models()
+        assert machine_checks._first_state(machine_checks._trial(name)).params
 
 
 def test_each_failure_gets_its_row_and_the_exit_code_says_so(tmp_path, monkeypatch, capsys):
