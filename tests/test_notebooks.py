@@ -31,6 +31,7 @@ SMALLER = {
     "steps=100)": "steps=2)",
     "in (2, 8, 16)": "in (2,)",
     "pairs = 32": "pairs = 8",
+    ', "transformer"])': "])",
 }
 
 
