@@ -2,17 +2,14 @@
 
 import collections
 import json
-import os
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from atrpp_jax.running.plan import Machine, make_plan
-from tests.commands import FLIPFLOP, ROOT, run
+from tests.commands import FLIPFLOP, run, start
 from tests.running import pod_worker
 
 
@@ -37,14 +34,8 @@ def test_four_processes_of_64_devices_each_train_a_quarter_of_a_thousand_trials(
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": "64"}
     processes = [
-        subprocess.Popen(
-            [sys.executable, pod_worker.__file__, f"{address},4,{index}"],
-            env=environment,
-            stdout=subprocess.PIPE,
-        )
-        for index in range(4)
+        start("tests.running.pod_worker", f"{address},4,{index}", devices=64) for index in range(4)
     ]
     try:
         printed = [process.communicate(timeout=600)[0] for process in processes]

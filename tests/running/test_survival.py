@@ -24,8 +24,7 @@ def test_a_trial_gives_one_result_on_every_topology_and_resumes_on_another(tmp_p
     run(
         "experiments.run", *flags, "--config.seeds=0,1,2", f"--workdir={tmp_path}/packed", devices=1
     )
-    on_two_hosts = ["--processes=2", "--config.signature.pairs=8", f"--workdir={tmp_path}/hosts"]
-    run("launch.submit", *flags, *on_two_hosts, devices=2)
+    run("launch.submit", *flags, "--processes=2", f"--workdir={tmp_path}/hosts", devices=2)
     (trial,) = (tmp_path / "hosts/trials").iterdir()
     assert json.loads((trial / "trial.json").read_text())["versions"]["devices"].startswith("4 x")
     for name in ("four", "packed", "hosts"):
@@ -48,7 +47,7 @@ def test_a_sweep_survives_sigterm_sigkill_and_the_loss_of_one_process(tmp_path):
     flags = [*FLIPFLOP, f"--config.sweep={rates}", "--config.seeds=0,1,2,3"]
     flags += ["--config.train.steps=60", "--config.plan.trials_per_device=2"]
     whole, broken, moments = tmp_path / "whole", tmp_path / "broken", random.Random(0)
-    run("launch.submit", *flags, f"--workdir={whole}", devices=1)
+    run("experiments.run", *flags, f"--workdir={whole}", devices=1)
 
     for blow in ("term", "kill all", "kill one"):
         known = set(broken.glob("trials/*/checkpoints/*/complete"))
