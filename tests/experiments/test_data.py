@@ -26,7 +26,8 @@ def test_an_unknown_split_lists_the_valid_ones():
 @pytest.mark.slow
 @pytest.mark.parametrize("config", ["atrpp", "pointer_chasing"])
 def test_the_audit_passes_on_every_split(config):
-    printed = run("experiments.data", "audit", f"--config={config}", "--count=2048").stdout
+    flags = [f"--config={config}", "--count=2048"]
+    printed = run("experiments.data", "audit", *flags, env={"XLA_FLAGS": ""}).stdout
     assert "PASS" in printed and "heldout_bindings, 4 hop" in printed
 
 
