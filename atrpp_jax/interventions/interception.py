@@ -1,34 +1,78 @@
-"""Reads and replaces the output of any Linen module, by its path.
+"""How the arrays that a Linen model's modules return are reached, without a change to the model.
+
+Flax lets an interceptor replace what a module returns. That is not enough inside `nn.remat`,
+`nn.jit` or `nn.vmap`, since JAX lets no value out of a transformation. There the interceptor only
+puts a mark on each array. The model is traced to a program, and we run that program's operations
+ourselves, stopping at each mark.
 
 Call these inside the jitted function. One that is already traced ignores an outer interceptor.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from flax.core.tracers import current_trace
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend import core
+from jaxtyping import Array
 
-from atrpp_jax.errors import bad_value, choose_from
+from atrpp_jax.models.programs import inner_programs, needed_equations, traced_afresh
 
 Result = TypeVar("Result")
-# Where an output has its batch, its tokens and, if one head is patched, its heads.
-Axes = tuple[int, ...]
+# From a module's path, an array's place in its output and that array, to the array to go on with.
+Change = Callable[[str, str, Array], Array]
+
+# Operations that run their inner program just once, unlike a loop or a branch.
+_CALLS = ("jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call")
 
 
-class Replacement(NamedTuple):
-    """Values to put in place of a module's output, where the mask is True."""
+class Output(NamedTuple):
+    """An array that a module returns, in a traced program."""
 
-    mask: Bool[Array, "batch time"]
-    source: Float[Array, "batch time ..."]  # As `record` gives it.
-    axes: Axes
+    module: nn.Module
+    place: str  # Within the module's output, if that is a tuple or another tree.
+    seen: Any  # Its shape and type as the module saw them. None if the module gave no array.
+    is_enclosed: bool  # By any transformation.
+    shape: tuple[int, ...] = ()  # With the axes that an enclosing `vmap` hides from the module.
+    is_in_loop: bool = False
+    is_used: bool = True  # Whether the model's result depends on it.
+
+    @property
+    def path(self) -> str:
+        """The module's names from the root, joined by slashes."""
+        return "/".join(self.module.path)
 
 
-def after_each_call(run: Callable[[], Result], change: Callable[[nn.Module, Any], Any]) -> Result:
-    """Calls `run`, passing the output of every module through `change(module, output)`."""
+def outputs_of(function: Callable[..., Any], *arguments: Any) -> list[Output]:
+    """Every module's arrays, in the order in which they are computed. It compiles nothing."""
+    program, _, marks = _marked_program(function, arguments, paths=None)
+    return list(_outputs_in(program.jaxpr, marks))
+
+
+def intercept(run: Callable[[], Result], paths: Collection[str], change: Change) -> Result:
+    """Calls `run`, passing the arrays of the modules at these paths through `change`."""
+
+    def change_output(module: nn.Module, output: Any) -> Any:
+        if (path := "/".join(module.path)) not in paths:
+            return output
+        return _map_arrays(lambda place, array: change(path, place, array), output)
+
+    return _after_each_call(run, change_output)
+
+
+def intercept_enclosed(run: Callable[[], Result], paths: Collection[str], change: Change) -> Result:
+    """Like `intercept`, for modules of which some are inside a transformation."""
+    program, structure, marks = _marked_program(run, (), paths)
+    return jax.tree.unflatten(structure, _run_program(program, [], marks, change))
+
+
+def _after_each_call(run: Callable[[], Result], change: Callable[[nn.Module, Any], Any]) -> Result:
     open_calls: list[tuple[str, ...]] = []
 
     def interceptor(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -46,49 +90,94 @@ def after_each_call(run: Callable[[], Result], change: Callable[[nn.Module, Any]
         return run()
 
 
-def rewrite(
-    run: Callable[[], Result], paths: Collection[str], change: Callable[[str, Any], Any]
-) -> Result:
-    """Calls `run`, passing the output of the module at each of `paths` through `change`."""
-    called: dict[str, None] = {}
+def _map_arrays(change: Callable[[str, Array], Array], output: Any) -> Any:
+    def change_leaf(place: Any, leaf: Any) -> Any:
+        return change(jax.tree_util.keystr(place), leaf) if _is_array(leaf) else leaf
 
-    def change_output(module: nn.Module, output: Any) -> Any:
-        path = "/".join(module.path)
-        called[path] = None
-        return change(path, output) if path in paths else output
-
-    result = after_each_call(run, change_output)
-    if missing := set(paths) - called.keys():
-        path, known = min(missing), filter(None, called)
-        raise bad_value("path", path, f"no such module was called; {choose_from(path, known)}")
-    return result
+    return jax.tree.map_with_path(change_leaf, output)
 
 
-def record(run: Callable[[], Result], axes: Mapping[str, Axes]) -> tuple[Result, dict[str, Array]]:
-    """Calls `run`, and also gives the output of the module at each path, with those axes first."""
-    seen: dict[str, Array] = {}
-
-    def keep(path: str, activation: Array) -> Array:
-        seen[path] = jnp.moveaxis(activation, axes[path], range(len(axes[path])))
-        return activation
-
-    return rewrite(run, axes, keep), seen
+def _is_array(leaf: Any) -> bool:
+    """A random key does not count."""
+    return isinstance(leaf, jax.Array) and not jnp.issubdtype(leaf.dtype, jax.dtypes.extended)
 
 
-def swap(
-    run: Callable[[], Result], replacements: Mapping[str, Replacement], head: Any = None
-) -> Result:
-    """Calls `run` with other outputs at the masked positions, and only in one `head` if given."""
+def _marked_program(
+    function: Callable[..., Any], arguments: Sequence[Any], paths: Collection[str] | None
+) -> tuple[core.ClosedJaxpr, Any, dict[str, Output]]:
+    """The traced program, the tree of its results, and what each of its marks stands for."""
+    marks: dict[str, Output] = {}
 
-    def change(path: str, activation: Array) -> Array:
-        mask, source, axes = replacements[path]
-        if head is not None:
-            mask = mask[..., None] & (jnp.arange(source.shape[2]) == head)
-        mask = jnp.expand_dims(mask, range(mask.ndim, source.ndim))
-        mask, source = (jnp.moveaxis(x, range(len(axes)), axes) for x in (mask, source))
-        if source.shape != activation.shape:
-            remedy = f"it gives {activation.shape} where {source.shape} was expected; keep one form"
-            raise bad_value("site", path, remedy)
-        return jnp.where(mask, source, activation)
+    def marked(*inputs: Any) -> Any:
+        outermost = current_trace()
 
-    return rewrite(run, replacements, change)
+        def mark_output(module: nn.Module, output: Any) -> Any:
+            is_enclosed = current_trace() != outermost
+            if is_enclosed:  # Or the next `nn.jit` of this class would reuse this one's marks.
+                fresh_traces.enter_context(traced_afresh())
+            if not module.path or (paths is not None and "/".join(module.path) not in paths):
+                return output
+
+            def mark(place: str, array: Array | None) -> Array:
+                name = f"tap {len(marks)}"
+                seen = None if array is None else jax.ShapeDtypeStruct(array.shape, array.dtype)
+                marks[name] = Output(module, place, seen, is_enclosed)
+                return checkpoint_name(jnp.zeros(()) if array is None else array, name)
+
+            if not any(map(_is_array, jax.tree.leaves(output))):
+                mark("", None)  # So that the module is known, and can be refused with a reason.
+                return output
+            return _map_arrays(mark, output)
+
+        # A part under `nn.jit` would otherwise reuse a trace that has no marks.
+        with traced_afresh(), contextlib.ExitStack() as fresh_traces:
+            return _after_each_call(lambda: function(*inputs), mark_output)
+
+    program, results = jax.make_jaxpr(marked, return_shape=True)(*arguments)
+    return program, jax.tree.structure(results), marks
+
+
+def _mark_of(equation: Any, marks: dict[str, Output]) -> Output | None:
+    return marks.get(equation.params["name"]) if equation.primitive.name == "name" else None
+
+
+def _outputs_in(
+    program: core.Jaxpr, marks: dict[str, Output], is_in_loop: bool = False, is_used: bool = True
+) -> Iterator[Output]:
+    needed = set(map(id, needed_equations(program))) if is_used else set()
+    for equation in program.eqns:
+        is_needed = id(equation) in needed
+        if output := _mark_of(equation, marks):
+            shape = equation.outvars[0].aval.shape  # type: ignore[attr-defined]
+            yield output._replace(shape=shape, is_in_loop=is_in_loop, is_used=is_needed)
+        for inner in inner_programs(equation):
+            loops = is_in_loop or equation.primitive.name not in _CALLS
+            yield from _outputs_in(inner, marks, loops, is_needed)
+
+
+def _run_program(
+    closed: Any, inputs: Sequence[Any], marks: dict[str, Output], change: Change
+) -> list[Any]:
+    """Evaluates a `Jaxpr` or a `ClosedJaxpr`, and steps into each call that holds a mark."""
+    program = getattr(closed, "jaxpr", closed)
+    values = dict(zip(program.constvars, getattr(closed, "consts", ()), strict=True))
+    values.update(zip(program.invars, inputs, strict=True))
+
+    def read(variables: Sequence[Any]) -> list[Any]:
+        return [each.val if isinstance(each, core.Literal) else values[each] for each in variables]
+
+    for equation in program.eqns:
+        holds_marks = any(any(_outputs_in(inner, marks)) for inner in inner_programs(equation))
+        if output := _mark_of(equation, marks):
+            results = [change(output.path, output.place, jnp.asarray(*read(equation.invars)))]
+        elif holds_marks and equation.primitive.name in _CALLS:
+            inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+            results = _run_program(inner, read(equation.invars), marks, change)
+        else:
+            given = list({each: None for each in equation.invars if isinstance(each, core.Var)})
+            alone = program.replace(
+                constvars=[], invars=given, outvars=equation.outvars, eqns=[equation]
+            )
+            results = core.jaxpr_as_fun(core.ClosedJaxpr(alone, []))(*read(given))
+        values.update(zip(equation.outvars, results, strict=True))
+    return read(program.outvars)

@@ -18,8 +18,8 @@ from atrpp_jax.models.backbone import Backbone
 
 
 def logits_of(
-    model: nn.Module, variables: Any, tokens: Int[Array, "1 time"]
-) -> Float[Array, "1 time answers"]:
+    model: nn.Module, variables: Any, tokens: Int[Array, "batch time"]
+) -> Float[Array, "batch time answers"]:
     """The model's output, or the part of it that is the logits."""
     output = model.apply(variables, tokens)
     if isinstance(output, Mapping) and "logits" in output:
@@ -40,7 +40,11 @@ def check_inputs(
     model: nn.Module, variables: Any, tokens: Int[np.ndarray, "rows time"], answers: np.ndarray
 ) -> None:
     """Refuses tokens and answers out of the model's range, which JAX would clamp or wrap."""
-    vocabulary_sizes = [len(model.vocabulary.parts)] if isinstance(model, Backbone) else []
+    if isinstance(model, Backbone):
+        check_range("answer", answers, model.vocabulary.answers)
+        check_range("tokens", tokens, len(model.vocabulary.parts))
+        return
+    vocabulary_sizes = []
 
     def run(variables: Any, row: Array) -> Array:
         def note_vocabulary(call: Any, args: Any, kwargs: Any, context: Any) -> Any:

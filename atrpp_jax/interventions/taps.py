@@ -1,161 +1,248 @@
-"""Finds, reads and replaces every array in a Linen model that has an entry for each token.
+"""Finds the arrays that a Linen model's modules return, and the axis of each that runs over tokens.
 
-A tap is such an array in the output of a module. Sites are taps, and so are the outputs of a
-mixer's own layers. The model always gets one row here; callers batch it with `jax.vmap`.
+Such an array is a tap. A site is a tap with a name, and the outputs of a mixer's own layers are
+taps too.
+
+Sizes can agree by chance, so the model is traced at two lengths. The token axis is the first one
+that is as long as the input and changes with it. Attention weights `[batch, heads, queries, keys]`
+have two, and so position t stands for the row of query t, with all its keys.
 """
 
 from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.core.tracers import current_trace
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Shaped
 
-from atrpp_jax.interventions.interception import after_each_call
+from atrpp_jax.errors import bad_value, choose_from
+from atrpp_jax.interventions.interception import Output, intercept, intercept_enclosed, outputs_of
 from atrpp_jax.models.layers import Site
 
 Result = TypeVar("Result")
-View = Float[Array, "time heads channels"]  # A tap without heads has one.
-
-
-class Address(NamedTuple):
-    """Which array of which module's output."""
-
-    path: str  # The module's names from the root, joined by slashes.
-    call: int  # A module may run several times.
-    place: str  # Within its output, if that is a tuple or another tree.
+View = Shaped[Array, "batch time heads channels"]  # A tap without heads has one.
+Address = tuple[str, str, int]  # A tap's path, place and call.
 
 
 class Tap(NamedTuple):
-    """An array with an axis over the tokens, and how to see it as a `View`."""
+    """One array of one module's output."""
 
-    address: Address
-    axes: tuple[int, ...]  # Over the tokens and, if it has them, the heads.
-    heads: int
-    channels: int
-    is_site: bool
-    is_complex: bool
+    path: str  # The module's names from the root, joined by slashes.
+    shape: tuple[int, ...]  # In a batch of one row.
+    token_axis: int | None  # None for an array such as a final state.
+    head_axis: int | None = None
+    growing_axes: tuple[int, ...] = ()  # Others that change with the length, as attention's keys.
+    dtype: Any = np.dtype(np.float32)
+    place: str = ""  # Within the module's output, if that is a tuple or another tree.
+    call: int = 0  # A module may run several times.
+    calls: int = 1
+    is_site: bool = False
+    is_enclosed: bool = False  # By a transformation such as `nn.remat`.
+    is_used: bool = True  # Whether the model's result depends on it.
+    problem: str = ""  # Why a user cannot name its module, with the remedy.
 
     @property
     def has_heads(self) -> bool:
         """Whether it is a site with a `head_axis`."""
-        return len(self.axes) == 2
+        return self.head_axis is not None
+
+    @property
+    def heads(self) -> int:
+        """1 if it has none."""
+        return 1 if self.head_axis is None else self.shape[self.head_axis]
+
+    @property
+    def channels(self) -> int:
+        """The numbers that it holds for one token and head."""
+        others = set(range(len(self.shape))) - {self.token_axis, self.head_axis}
+        return math.prod(self.shape[axis] for axis in others)
 
     def view(self, array: Array) -> View:
-        """The array by token, head and channel."""
-        moved = jnp.moveaxis(array, self.axes, range(len(self.axes)))
-        return moved.reshape(len(moved), self.heads, -1)
+        """The array by row, token, head and channel. Without a token axis, it is one token's."""
+        batch_axes, front = self._front_axes(array)
+        rows = math.prod(array.shape[axis] for axis in batch_axes)
+        time = 1 if self.token_axis is None else array.shape[self.token_axis]
+        return jnp.moveaxis(array, front, range(len(front))).reshape(rows, time, self.heads, -1)
 
     def restore(self, view: View, like: Array) -> Array:
         """Undoes `view`."""
-        front = range(len(self.axes))
-        shape = jnp.moveaxis(like, self.axes, front).shape
-        return jnp.moveaxis(view.reshape(shape), front, self.axes).astype(like.dtype)
+        _, front = self._front_axes(like)
+        order = [*front, *(axis for axis in range(like.ndim) if axis not in front)]
+        moved = view.reshape([like.shape[axis] for axis in order])
+        return jnp.moveaxis(moved, range(len(front)), front).astype(like.dtype)
 
-
-def intercept(
-    run: Callable[[], Result], change: Callable[[Address, nn.Module, Array], Array]
-) -> Result:
-    """Calls `run`, and passes each array that a module returns through `change`.
-
-    It leaves out modules inside a transformation such as `scan`, from which no value can be read.
-    """
-    calls: collections.Counter[str] = collections.Counter()
-    outermost = current_trace()
-
-    def change_output(module: nn.Module, output: Any) -> Any:
-        path = "/".join(module.path)
-        if not path or current_trace() != outermost:
-            return output
-        number = calls[path]
-        calls[path] += 1
-
-        leaves, structure = jax.tree.flatten_with_path(output)
-        changed = [
-            change(Address(path, number, jax.tree_util.keystr(place)), module, leaf)
-            if isinstance(leaf, jax.Array)
-            else leaf
-            for place, leaf in leaves
+    def _front_axes(self, array: Array) -> tuple[list[int], list[int]]:
+        """The batch's axis, which is the one that is larger than for one row, and then the rest."""
+        batch = [
+            axis
+            for axis, (size, for_one_row) in enumerate(zip(array.shape, self.shape, strict=False))
+            if size != for_one_row and axis not in (self.token_axis, *self.growing_axes)
         ]
-        is_same = all(new is old for new, (_, old) in zip(changed, leaves, strict=True))
-        return output if is_same else jax.tree.unflatten(structure, changed)
-
-    return after_each_call(run, change_output)
+        named = [axis for axis in (self.token_axis, self.head_axis) if axis is not None]
+        return batch, [*batch, *named]
 
 
-def find_taps(apply: Callable[[Any, Array], Any], variables: Any, time: int) -> list[Tap]:
-    """In the order in which the model reaches them. It traces the model, and compiles nothing.
+def find_taps(
+    apply: Callable[[Any, Array], Any], variables: Any, row: jax.ShapeDtypeStruct
+) -> list[Tap]:
+    """All the arrays of `apply(variables, row)`, in the order in which it computes them.
 
-    Sizes can agree by chance, so the token axis is the one that follows the length in a second
-    trace. If the model takes only one length, the usual layout `[1, time, ...]` is assumed.
+    `row` is the model's input, `[1, time, ...]`. The model is traced, and nothing is compiled.
     """
-    seen = _outputs(apply, variables, time)
-    other_time = time - 1 if time > 2 else time + 1
-    try:
-        other_seen = _outputs(apply, variables, other_time)
-    except Exception:  # Whatever a model raises for a length that it cannot take.
-        other_seen = None
+    time = row.shape[1]
+    outputs = _by_address(outputs_of(apply, variables, row))
+    other_shapes = _shapes_at_another_length(apply, variables, row)
+    calls = collections.Counter(address[:2] for address in outputs)
+    arrays = collections.Counter(path for path, _ in calls)
+    enclosed = {output.path for output in outputs.values() if output.is_enclosed}
 
     taps = []
-    for address, output in seen.items():
-        if other_seen is None:
-            axis = 1 if output.shape[:2] == (1, time) and len(output.shape) > 2 else None
+    for address, output in outputs.items():
+        path, place, call = address
+        tap = Tap(
+            path,
+            output.shape,
+            token_axis=None,
+            place=place,
+            call=call,
+            calls=calls[path, place],
+            is_site=isinstance(output.module, Site),
+            is_enclosed=path in enclosed,
+            is_used=output.is_used,
+        )
+        if output.seen is None:
+            tap = tap._replace(problem="it gives no array that JAX can find; choose another module")
+        elif output.is_in_loop:
+            tap = tap._replace(problem="it is in a scan or a cond; choose a module around or after")
         else:
-            other_shape = other_seen[address].shape if address in other_seen else ()
-            axis = _token_axis(output.shape, other_shape, (time, other_time))
-        if axis is not None:
-            taps.append(_tap(address, output, axis))
+            tap = tap._replace(dtype=output.seen.dtype)
+            tap = _with_token_axis(tap, time, other_shapes.get(address), arrays[path] == 1)
+            tap = _with_head_axis(tap, output)
+        taps.append(tap)
     return taps
 
 
-class _Output(NamedTuple):
-    shape: tuple[int, ...]
-    is_site: bool
-    is_complex: bool
-    head_axis: int | None
+def why_not_patchable(of_module: Sequence[Tap]) -> str:
+    """Given all the taps of one module, why it cannot be patched by position. Empty if it can."""
+    if problems := [tap.problem for tap in of_module if tap.problem]:
+        return problems[0]
+    if any(tap.calls > 1 for tap in of_module):
+        return "it runs more than once; choose a module around or after it, or give each use a site"
+    if all(tap.token_axis is None for tap in of_module):
+        gives = ", ".join(str(tap.shape) for tap in of_module)
+        return f"it gives {gives} for one row, and needs one axis over the tokens; choose another"
+    return ""
 
 
-def _outputs(
-    apply: Callable[[Any, Array], Any], variables: Any, time: int
-) -> dict[Address, _Output]:
-    seen = {}
-
-    def note(address: Address, module: nn.Module, array: Array) -> Array:
-        if jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool:
-            head_axis = module.head_axis if isinstance(module, Site) else None
-            is_site = isinstance(module, Site)
-            seen[address] = _Output(array.shape, is_site, jnp.iscomplexobj(array), head_axis)
-        return array
-
-    def run(variables: Any, tokens: Array) -> None:
-        intercept(lambda: apply(variables, tokens), note)
-
-    jax.eval_shape(run, variables, jax.ShapeDtypeStruct((1, time), jnp.int32))
-    return seen
+def taps_at(taps: Sequence[Tap], path: str, field: str) -> list[Tap]:
+    """That module's arrays that have a token axis. `field` names the user's argument in errors."""
+    of_module = [tap for tap in taps if tap.path == path]
+    if not of_module:
+        valid = dict.fromkeys(tap.path for tap in taps if tap.token_axis is not None)
+        raise bad_value(field, path, f"no such module was called; {choose_from(path, valid)}")
+    if problem := why_not_patchable(of_module):
+        raise bad_value(field, path, problem)
+    return [tap for tap in of_module if tap.token_axis is not None]
 
 
-def _token_axis(
-    shape: tuple[int, ...], other_shape: tuple[int, ...], times: tuple[int, int]
-) -> int | None:
-    """The one axis that changes with the length, if its size is the length."""
-    if len(shape) != len(other_shape):
-        return None
-    sizes = list(zip(shape, other_shape, strict=True))
-    changing = [axis for axis, (size, other_size) in enumerate(sizes) if size != other_size]
-    return changing[0] if len(changing) == 1 and sizes[changing[0]] == times else None
+def with_taps(
+    run: Callable[[], Result], taps: Sequence[Tap], change: Callable[[int, View], View]
+) -> tuple[Result, list[View]]:
+    """Calls `run` with each tap passed through `change(index, view)`, and gives those views too."""
+    views = {}
+
+    def change_view(index: int, array: Array) -> Array:
+        view = taps[index].view(array)
+        views[index] = change(index, view)
+        return array if views[index] is view else taps[index].restore(views[index], array)
+
+    return with_arrays(run, taps, change_view), [views[index] for index in range(len(taps))]
 
 
-def _tap(address: Address, output: _Output, token_axis: int) -> Tap:
-    shape, head_axis = output.shape, output.head_axis
-    per_token = math.prod(shape) // shape[token_axis]
-    has_head_axis = head_axis is not None and -len(shape) <= head_axis < len(shape)
-    if head_axis is None or not has_head_axis or head_axis % len(shape) == token_axis:
-        return Tap(address, (token_axis,), 1, per_token, output.is_site, output.is_complex)
-    heads, axes = shape[head_axis], (token_axis, head_axis % len(shape))
-    return Tap(address, axes, heads, per_token // heads, True, output.is_complex)
+def with_arrays(
+    run: Callable[[], Result], taps: Sequence[Tap], change: Callable[[int, Array], Array]
+) -> Result:
+    """Calls `run` with each tap, in its own layout, passed through `change(index, array)`."""
+    index_of = {(tap.path, tap.place, tap.call): index for index, tap in enumerate(taps)}
+    calls: collections.Counter[tuple[str, str]] = collections.Counter()
+
+    def change_array(path: str, place: str, array: Array) -> Array:
+        index = index_of.get((path, place, calls[path, place]))
+        calls[path, place] += 1
+        return array if index is None else change(index, array)
+
+    reach = intercept_enclosed if any(tap.is_enclosed for tap in taps) else intercept
+    result = reach(run, {tap.path for tap in taps}, change_array)
+    for tap in taps:
+        if calls[tap.path, tap.place] != tap.calls:
+            remedy = "it is not called once in every pass; give each use a site"
+            raise bad_value("site", tap.path, remedy)
+    return result
+
+
+def _by_address(outputs: Sequence[Output]) -> dict[Address, Output]:
+    calls: collections.Counter[tuple[str, str]] = collections.Counter()
+    by_address = {}
+    for output in outputs:
+        by_address[output.path, output.place, calls[output.path, output.place]] = output
+        calls[output.path, output.place] += 1
+    return by_address
+
+
+def _shapes_at_another_length(
+    apply: Callable[[Any, Array], Any], variables: Any, row: jax.ShapeDtypeStruct
+) -> dict[Address, tuple[int, ...]]:
+    """Empty if the model takes only this length. Twice it comes first: no padding hides that."""
+    batch, time, *rest = row.shape
+    for length in (2 * time, time - 1):
+        other_row = jax.ShapeDtypeStruct((batch, length, *rest), row.dtype)
+        try:
+            outputs = _by_address(outputs_of(apply, variables, other_row))
+        except Exception:  # Whatever a model raises for a length that it cannot take.
+            continue
+        shapes = {address: output.shape for address, output in outputs.items()}
+        if length > time:
+            return shapes
+        # A module that has no axis of the shorter length may have been given a padded input.
+        following = {path for (path, _, _), shape in shapes.items() if length in shape}
+        return {address: shape for address, shape in shapes.items() if address[0] in following}
+    return {}
+
+
+def _with_token_axis(
+    tap: Tap, time: int, other_shape: tuple[int, ...] | None, is_only_array: bool
+) -> Tap:
+    shape = tap.shape
+    if other_shape is not None and len(other_shape) == len(shape):
+        changing = [axis for axis, size in enumerate(shape) if size != other_shape[axis]]
+        token_axis = next((axis for axis in changing if shape[axis] == time), None)
+        growing = tuple(axis for axis in changing if axis != token_axis)
+        return tap._replace(token_axis=token_axis, growing_axes=growing)
+    if shape[:2] == (1, time) and (len(shape) > 2 or is_only_array):  # The usual layout.
+        return tap._replace(token_axis=1)
+    if time not in shape:
+        return tap
+    problem = (
+        f"its output{tap.place} is {shape}, and the model takes only {time} tokens, so that may or "
+        "may not run over them; choose a module that gives [batch, time, width]"
+    )
+    return tap._replace(problem=problem)
+
+
+def _with_head_axis(tap: Tap, output: Output) -> Tap:
+    head_axis = output.module.head_axis if isinstance(output.module, Site) else None
+    if head_axis is None or tap.token_axis is None:
+        return tap
+    if output.seen.shape != tap.shape:
+        return tap._replace(problem="a vmap around it hides which axis is head_axis; move it out")
+    rank = len(tap.shape)
+    valid = [axis for axis in range(rank) if axis not in (tap.token_axis, *tap.growing_axes)]
+    if -rank <= head_axis < rank and head_axis % rank in valid:
+        return tap._replace(head_axis=head_axis % rank)
+    others = [axis for axis in valid if tap.shape[axis] > 1]
+    return tap._replace(problem=f"head_axis={head_axis} is no axis over heads; use {others}")

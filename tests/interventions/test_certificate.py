@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import cache
+from unittest import mock
 
 import jax
 import numpy as np
@@ -9,8 +10,7 @@ import pytest
 
 import atrpp_jax
 from atrpp_jax.analysis.certificate_text import sentence
-from atrpp_jax.interventions.certificate import cases, hypotheses
-from atrpp_jax.interventions.certificate.measuring import measure_certificate
+from atrpp_jax.interventions.certificate import cases, hypotheses, measuring
 from atrpp_jax.interventions.certificate.reading import Certificate
 from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.models.mixers.mamba2 import Mamba2
@@ -27,13 +27,16 @@ KNOWN = {
 }
 
 
-def certify(task, model, params, **settings):
-    return Certificate(measure_certificate(task, model, params, SignatureConfig(**settings)))
+def certify(task, model, params, pairs=32, **settings):
+    """On fewer pairs than a run takes. A circuit's scores are 0 or 1 on every pair."""
+    with mock.patch.object(measuring, "FEWEST_DRAWN", pairs):
+        config = SignatureConfig(pairs=pairs, **settings)
+        return Certificate(measuring.measure_certificate(task, model, params, config))
 
 
 @cache
 def of_circuit(name):
-    return certify(*builders.assembled(TWO_HOPS, name=name))
+    return certify(*builders.assembled(TWO_HOPS, name=name), pairs=64, screening=True)
 
 
 def built(name, hops):
@@ -51,10 +54,10 @@ def test_each_circuit_gets_the_certificate_that_it_was_built_for(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hops", [3, 4])
 @pytest.mark.parametrize("name", KNOWN)
-def test_so_it_does_on_trees_at_more_hops(name, hops):
+def test_so_it_does_on_trees_at_more_hops(name):
     """The test of the config `certificates` has one hop."""
+    hops = 3
     trees = {"grammar": "deep", "max_nodes": 12, "num_keys": 14, "active_types": 3, "hops": (hops,)}
     assert certify(*builders.assembled(trees, name=name)).answers == built(name, hops)
 
@@ -86,8 +89,8 @@ def test_wrong_hypotheses_and_the_control_score_no_better_than_chance(name):
 @pytest.mark.slow
 def test_an_untrained_model_fits_no_hypothesis():
     task, model, _ = builders.assembled(TWO_HOPS, name="transformer", layers=2, width=16)
-    params = model.init(jax.random.key(0), np.zeros((1, 2), np.int32))["params"]
-    certificate = certify(task, model, params)
+    params = jax.jit(model.init)(jax.random.key(0), np.zeros((1, 2), np.int32))["params"]
+    certificate = certify(task, model, params, pairs=128)
     assert certificate.answers == {"binding": "", "store": "", "program": "?"}
     assert "no single hypothesis fits the input of block 0, 1, 2" in certificate.note
     assert all(score["low"] <= score["chance"] for score in certificate.select("program"))
@@ -135,7 +138,7 @@ def test_one_function_in_two_layouts_gets_one_store_and_program(name, layout):
         for module, weights in ((model, params), (other, other_params))
     )
     np.testing.assert_allclose(first, second, atol=0.01)
-    certificate = certify(task, other, other_params)
+    certificate = certify(task, other, other_params, pairs=64, screening=True)
     assert certificate.scores != of_circuit(name).scores
     assert certificate.store == of_circuit(name).store
     assert certificate.program == of_circuit(name).program

@@ -12,6 +12,7 @@ import atrpp_jax
 from atrpp_jax.interventions.certificate import cases
 from atrpp_jax.interventions.certificate.reader import Reader
 from atrpp_jax.interventions.certificate.store import cache_arrays
+from atrpp_jax.interventions.patcher import Patcher, tapped
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.mixer import NamedMixer
 from tests import builders
@@ -61,6 +62,7 @@ def test_a_users_mixer_needs_no_site_and_is_never_said_not_to_bind(hidden, bindi
         mixer["input"]["kernel"][:, -rows:] = mixer["input"]["kernel"][:, -2 * rows : -rows]
         mixer["convolution"] = {"kernel": mixer["convolution"]["taps"][:, None]}
     kind = type("Mine", (PlainTable,), {"__annotations__": {"hidden": bool}, "hidden": hidden})
+    kind = nn.remat(kind)  # That hides nothing.
     config = dataclasses.replace(model.config, name="mine")
     mine = Backbone(config, model.vocabulary, (NamedMixer("mine", kind),), parent=None)
     assert certify(task, mine, params).answers == built("streaming_table", 2) | {"binding": binding}
@@ -82,6 +84,11 @@ def test_a_record_that_is_gathered_one_token_after_its_end_counts_as_bound():
     certificate = certify(task, late, params)
     assert certificate.answers == built("streaming_table", 2)
     assert "it binds at a token after the record" in certificate.note
+
+
+def cache_after_40_tokens(model, params):
+    reader = Reader(model, Patcher(tapped(model), {"params": params}), 40)
+    return cache_arrays(reader, builders.random_tokens(4, 43))
 
 
 class Reserved(atrpp_jax.Mixer):
@@ -113,7 +120,7 @@ class Reserved(atrpp_jax.Mixer):
 def test_a_cache_is_what_has_an_entry_for_each_token(name, fields, indexed_by_token):
     atrpp_jax.register_mixer("reserved", Reserved)
     model, params = builders.random_model(builders.small_config(name, layers=1, **fields))
-    found = cache_arrays(Reader(model, params, 40, 1.0), builders.random_tokens(4, 43))
+    found = cache_after_40_tokens(model, params)
     assert found == [False, False, *indexed_by_token]  # The embedding's come first.
 
 
@@ -125,34 +132,38 @@ def test_scores_equal_a_plain_loop_whatever_the_memory():
     )
     model, params = builders.random_model(model.config, model.vocabulary)
     params = {**params, "readout": jax.tree.map(lambda kernel: 30 * kernel, params["readout"])}
-    certificate = certify(task, model, params, memory_gb=0.001)
+    certificate = certify(task, model, params, pairs=128, memory_gb=0.002)
     batch = cases.draw(task, "referent_document", 0, 0, 128)
 
-    def run(tokens, carry=None, change=lambda path, value: value):
+    @jax.jit
+    def run(tokens, carry=None, source=None, mask=None):
+        seen = []
+
         def interceptor(call, args, kwargs, context):
             output = call(*args, **kwargs)
-            is_site = isinstance(context.module, atrpp_jax.Site)
-            return change("/".join(context.module.path), output) if is_site else output
+            if context.module.path != ("blocks_1", "block_input"):
+                return output
+            seen.append(output)
+            return output if source is None else jnp.where(mask, source, output)
 
         with nn.intercept_methods(interceptor):
             logits, carry = model.apply({"params": params}, tokens, carry, method="stream")
-        return jax.nn.log_softmax(logits[:, -1])[np.arange(128), batch.clean.targets[:, 0]], carry
+        scores = jax.nn.log_softmax(logits[:, -1])[np.arange(128), batch.clean.targets[:, 0]]
+        return scores, carry, seen[0]
 
-    clean, corrupted, seen = batch.clean.tokens, batch.corrupted.tokens, {}
-    top, bottom = run(clean, change=seen.setdefault)[0], run(corrupted)[0]
+    clean, corrupted = batch.clean.tokens, batch.corrupted.tokens
+    top, _, source = jax.device_get(run(clean))
+    bottom = np.asarray(run(corrupted)[0])
 
     def restoration(scores):
-        return float(((scores - bottom) / (top - bottom))[top - bottom >= 0.5].mean())
+        return float(((np.asarray(scores) - bottom) / (top - bottom))[top - bottom >= 0.5].mean())
 
     anchors = np.roll(clean != corrupted, 1, 1)[..., None]  # A value follows its key.
-
-    def at_anchors(path, value):
-        return jnp.where(anchors, seen[path], value) if path == "blocks_1/block_input" else value
 
     (score,) = certificate.select("binding", hypothesis="residual", block=1, tokens="anchors")
     assert score["count"] > 20 and abs(score["score"]) > 0.01
     assert score["score"] == pytest.approx(
-        restoration(run(corrupted, change=at_anchors)[0]), abs=1e-3
+        restoration(run(corrupted, None, source, anchors)[0]), abs=1e-3
     )
 
     (first, state, cache), (_, old_state, old_cache) = (
@@ -169,5 +180,5 @@ def test_scores_equal_a_plain_loop_whatever_the_memory():
 @pytest.mark.parametrize("name", [name for name in PLAIN if name not in ("window", "convolution")])
 def test_only_softmax_attention_has_a_cache(name):
     model, params = builders.random_model(dataclasses.replace(PLAIN[name], layers=1))
-    found = cache_arrays(Reader(model, params, 40, 1.0), builders.random_tokens(4, 43))
+    found = cache_after_40_tokens(model, params)
     assert any(found) == (name in GROWING)

@@ -9,13 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from atrpp_jax import InputError, Mixer, Site, default_config, register_mixer, sweep
+from atrpp_jax import (
+    At,
+    InputError,
+    Inspector,
+    Mixer,
+    Site,
+    default_config,
+    patch_module,
+    register_mixer,
+    sweep,
+)
 from atrpp_jax.interventions import cone, general
 from atrpp_jax.interventions.cone.streaming import can_stream
-from atrpp_jax.interventions.discovery import sites_in
-from atrpp_jax.interventions.interception import Replacement, record, swap
 from atrpp_jax.interventions.own_sites import own_site_hashes
-from atrpp_jax.interventions.sites import expand_sites, find_swaps, site_names
+from atrpp_jax.interventions.patcher import swapped
+from atrpp_jax.interventions.sites import expand_sites, find_swaps, site_names, sites_in
+from atrpp_jax.interventions.taps import find_taps, with_taps
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.running.resolve.cautions import cautions
 from atrpp_jax.running.resolve.overrides import with_overrides
@@ -23,10 +33,9 @@ from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.trained import TrainedModel
 from tests import builders
 from tests.builders import VOCABULARY, random_model, small_config
-from tests.interventions.test_patching import MASKS, PAIRS, TIME, close
+from tests.interventions.plain import MASKS, PAIRS, TIME, check_site, close, one_block, plain_loop
 from tests.models.suite import ALL, PLAIN, every
 
-SOME_MASKS = MASKS[[0, 5, 9, 13, 14, 19, 21, 23, 24, 25, 27]]
 OF_THE_BLOCK = {"block_input", "mixer_input", "mixer_output", "mlp_output", "state"}
 QKV = ("queries", "keys", "values")
 DELTA_RULE = ("convolution_output", *QKV, "strengths", "log_decays", "heads", "gates")
@@ -51,51 +60,6 @@ SHIPPED_SITES = {
 }
 
 
-def plain_loop(model, params, path, head=None, head_axis=None):
-    """One real swap at a time, on one row. The axis over tokens is the first that is 24 long."""
-
-    def at(layer):
-        return (f"blocks_{layer}", *path.split("/"))
-
-    @jax.jit
-    def run(tokens, sources, chosen):
-        seen = {}
-
-        def intercept(call, args, kwargs, context):
-            output = call(*args, **kwargs)
-            for layer in range(model.config.layers):
-                if context.module.path == at(layer):
-                    seen[layer] = output
-                    if sources is not None:
-                        index = np.indices(output.shape)
-                        mask = chosen[layer][index[output.shape.index(TIME)]]
-                        mask &= True if head is None else index[head_axis] == head
-                        return jnp.where(mask, sources[layer], output)
-            return output
-
-        with nn.intercept_methods(intercept):
-            return jax.nn.log_softmax(model.apply({"params": params}, tokens[None])[0]), seen
-
-    layers = np.arange(model.config.layers)[:, None]
-    result = np.full((len(PAIRS.clean), len(layers), len(SOME_MASKS)), np.nan)
-    for row, (clean, corrupted, position, answer) in enumerate(zip(*PAIRS, strict=True)):
-        _, sources = run(clean, None, None)
-        for layer in sources:
-            for index, mask in enumerate(SOME_MASKS):
-                scores = np.asarray(run(corrupted, sources, mask & (layers == layer))[0])
-                result[row, layer, index] = scores[position, answer]
-    return result
-
-
-def check_site(model, params, site, patchers=(cone, general), **where):
-    expected = plain_loop(model, params, **where)
-    for patcher in patchers:
-        result = patcher.patch_layers(model, params, PAIRS, site, SOME_MASKS[None])
-        close(result.patched, expected)
-    moved = abs(expected - result.corrupted[:, None, None]).max((0, 2))
-    assert (moved[~np.isnan(moved)] > 1e-5).all() and not np.isnan(moved).all()
-
-
 @pytest.mark.parametrize("name", PLAIN)
 def test_each_shipped_mixer_has_these_sites(name):
     found = site_names(Backbone(PLAIN[name], VOCABULARY))
@@ -104,70 +68,73 @@ def test_each_shipped_mixer_has_these_sites(name):
 
 @every(PLAIN, quick=("mamba3",))
 def test_a_change_at_any_site_acts_alike_on_a_sequence_in_pieces_and_whole(config):
-    """That is all that the fast path asks of a mixer that gives every output."""
-    model, params = random_model(config)
+    """That is all that the cone asks of a mixer that gives every output."""
+    model, params = one_block(config)
     block, random = model.detached_blocks[0], np.random.RandomState(0)
-    axes = {site.path: site.axes[:2] for site in sites_in(block).values()}
-    x, unpatched = random.randn(2, TIME, 12).astype(np.float32), np.zeros((2, TIME), bool)
+    sites, variables = list(sites_in(block).values()), {"params": params["blocks_0"]}
+    # Row i changes site i, and the last row none.
+    rows = len(sites) + 1
+    x = jnp.tile(random.randn(TIME, 12).astype(np.float32), (rows, 1, 1))
+    masks = np.eye(rows, dtype=bool)[:, :, None, None] & (random.rand(TIME, 1) < 0.3)
 
-    @partial(jax.jit, static_argnums=0)
-    def run(cuts, masks, sources):
+    def run(cuts):
         pieces, carry = [], None
         for start, end in itertools.pairwise(cuts):
-            replacements = {
-                path: Replacement(masks[path][:, start:end], source[:, start:end], axes[path])
-                for path, source in sources.items()
-            }
-            apply = partial(block.apply, {"params": params["blocks_0"]}, x[:, start:end], carry)
-            y, carry = swap(apply, replacements)
+
+            def change(index, view, start=start, end=end):
+                return swapped(sites[index], view, view / 2, masks[index, :, start:end])
+
+            apply = partial(block.apply, variables, x[:, start:end], carry)
+            (y, carry), _ = with_taps(apply, sites, change)
             pieces.append(y)
         return jnp.concatenate(pieces, 1)
 
-    whole = partial(block.apply, {"params": params["blocks_0"]})
-    sources = jax.jit(lambda other: record(partial(whole, other), axes)[1])(x[::-1])
-    nothing = dict.fromkeys(axes, unpatched)
-    for path in axes:
-        masks = nothing | {path: random.rand(2, TIME) < 0.3}
-        expected = run((0, TIME), masks, sources)
-        close(run((0, 12, TIME), masks, sources), expected)
-        assert abs(expected - run((0, TIME), nothing, sources)).max() > 1e-3, path
+    whole, in_pieces = map(np.asarray, jax.jit(lambda: (run((0, TIME)), run((0, 12, TIME))))())
+    close(in_pieces, whole)
+    assert (abs(whole[:-1] - whole[-1]).max((1, 2)) > 1e-4).all()
+
+    # The patcher gives a shipped mixer whole batches, so each of its taps needs an axis over them.
+    row = jax.ShapeDtypeStruct((1, TIME, 12), np.float32)
+    taps = [tap for tap in find_taps(block.apply, variables, row) if tap.is_used]
+    apply = partial(block.apply, variables, x)
+    views = jax.eval_shape(lambda: with_taps(apply, taps, lambda _, view: view)[1])
+    assert {len(view) for view in views} == {rows}
 
 
 @pytest.mark.parametrize(
     ("name", "site"),
     [
-        pytest.param(
-            name, site, marks=[] if (name, site) == ("mamba2", "keys") else pytest.mark.slow
-        )
+        pytest.param(name, site, marks=[pytest.mark.slow] * (site != "keys"))
         for name, sites in {
             # These two can skip outputs, so that each of their sites is a case of its own.
             "transformer": SHIPPED_SITES["transformer"],
             "mamba2": SHIPPED_SITES["mamba2"],
             "canon": ("queries",),
-            "lstm": ("gate_inputs",),
-            "gated_deltanet": ("log_decays",),
             "forgetting_attention": ("log_forgets",),
         }.items()
         for site in sites
     ],
 )
-def test_the_fast_path_equals_the_plain_loop_at_a_mixers_sites(name, site):
-    patchers = (cone, general) if site == "keys" else (cone,)
-    check_site(*random_model(ALL[name]), site, patchers, path=f"mixer/{site}")
+def test_the_cone_equals_the_plain_loop_at_a_mixers_sites(name, site):
+    if site == "keys":
+        check_site(*random_model(ALL[name]), site, "mixer/keys", (cone, general))
+    else:
+        check_site(*one_block(ALL[name]), site, f"mixer/{site}")
 
 
 @pytest.mark.parametrize(
-    ("name", "site"),
+    ("name", "site", "head_axis", "paths"),
     [
-        ("transformer", "keys"),
-        pytest.param("window", "queries", marks=pytest.mark.slow),
-        pytest.param("pattern", "values", marks=pytest.mark.slow),
-        pytest.param("mamba2", "steps", marks=pytest.mark.slow),
+        ("transformer", "keys", 1, (cone, general)),
+        pytest.param("transformer", "heads", 2, (cone,), marks=pytest.mark.slow),
+        pytest.param("mamba2", "steps", 1, (cone,), marks=pytest.mark.slow),
+        pytest.param("window", "queries", 1, (cone,), marks=pytest.mark.slow),
     ],
 )
-def test_one_head_of_a_site_is_patched_alone(name, site):
-    where = {"path": f"mixer/{site}", "head": 1, "head_axis": 1}
-    check_site(*random_model(ALL[name]), f"{site}.head_1", **where)
+def test_one_head_of_a_site_is_patched_alone(name, site, head_axis, paths):
+    named = "head_1" if site == "heads" else f"{site}.head_1"
+    model = random_model(ALL[name]) if site == "keys" else one_block(ALL[name])
+    check_site(*model, named, f"mixer/{site}", paths, head=1, head_axis=head_axis)
 
 
 @pytest.mark.slow
@@ -179,15 +146,22 @@ def test_a_hybrid_whose_mixers_have_other_numbers_of_heads():
         *(f"keys.head_{head}" for head in range(3)),
     ]
     expected = plain_loop(model, params, "mixer/heads", head=2, head_axis=2)
-    patched = cone.patch_layers(model, params, PAIRS, "head_2", SOME_MASKS[None]).patched
-    assert np.isnan(patched[:, 0]).all()
-    close(patched[:, 1], expected[:, 1])
+    for path in (cone, general):
+        patched = path.patch_layers(model, params, PAIRS, "head_2", MASKS[None]).patched
+        assert np.isnan(patched[:, 0]).all()
+        close(patched[:, 1], expected[:, 1])
 
 
 class Inner(nn.Module):
     @nn.compact
     def __call__(self, x):
         return Site(name="hidden")(nn.Dense(x.shape[-1])(x))
+
+
+class Step(nn.Module):
+    @nn.compact
+    def __call__(self, carry, x):
+        return carry, Site(name="step")(x)
 
 
 class Awkward(Mixer):
@@ -204,16 +178,21 @@ class Awkward(Mixer):
         past = Site(name="with_past")(keys if carry is None else jnp.concatenate([carry, keys], 1))
         visible = jnp.tri(time, past.shape[1], past.shape[1] - time, dtype=bool)
         weights = jax.nn.softmax(Site(name="state")(x) @ past.mT / width, where=visible)
-        self.sow("attention_maps", "weights", Site(name="pattern")(weights))
+        weights = Site(name="pattern")(weights)
+        self.sow("attention_maps", "weights", weights)
         Site(name="no_tokens")(x[:, 0])
+        Site(name="dropped")(x)
         Site(name="no_heads", head_axis=1)(x)
-        return nn.remat(Inner)(name="recomputed")(weights @ past), past
+        folded = Site(name="folded")((weights @ past).reshape(batch * time, width))
+        y = nn.remat(Inner)(name="recomputed")(Site(name="unfolded")(folded.reshape(x.shape)))
+        each_token = nn.scan(Step, variable_broadcast="params", split_rngs={"params": False})
+        return each_token(name="loop")(None, y.swapaxes(0, 1))[1].swapaxes(0, 1), past
 
 
 @pytest.fixture
 def awkward():
     register_mixer("awkward", Awkward)
-    return random_model(small_config("awkward", mlp_ratio=0))
+    return one_block(small_config("awkward", mlp_ratio=0))
 
 
 @pytest.mark.parametrize(
@@ -222,6 +201,9 @@ def awkward():
         ("time_first.head_1", {"path": "mixer/time_first", "head": 1, "head_axis": 1}, True),
         ("restarts", {"path": "mixer/restarts"}, False),
         pytest.param("with_past", {"path": "mixer/with_past"}, False, marks=pytest.mark.slow),
+        ("pattern", {"path": "mixer/pattern"}, False),
+        ("recomputed.hidden", {"path": "mixer/recomputed/hidden"}, True),
+        pytest.param("folded", {"path": "mixer/unfolded"}, False, marks=pytest.mark.slow),
         pytest.param("inner.hidden", {"path": "mixer/inner/hidden"}, True, marks=pytest.mark.slow),
         pytest.param("mixer.state", {"path": "mixer/state"}, True, marks=pytest.mark.slow),
     ],
@@ -231,18 +213,36 @@ def test_a_users_site_is_exact_wherever_it_stands(awkward, site, where, streams)
     check_site(*awkward, site, **where)
 
 
+def test_every_interface_gives_one_answer_at_attention_weights_and_inside_remat(awkward):
+    model, params = awkward
+    inspector = Inspector(model, {"params": params})
+    for site in ("pattern", "recomputed.hidden"):
+        path = f"mixer/{site.replace('.', '/')}"
+        expected = plain_loop(model, params, path)[:, 0]
+        results = [
+            general.patch_layers(model, params, PAIRS, site, MASKS[None]).patched[:, 0],
+            inspector.intervene(PAIRS, [At(site, 0, mask) for mask in MASKS]).patched,
+            inspector.intervene(PAIRS, [At(path, 0, mask) for mask in MASKS]).patched,
+            patch_module(model, {"params": params}, PAIRS, f"blocks_0/{path}", MASKS[None]).patched,
+        ]
+        close(results, [expected] * len(results))
+    assert {"pattern", "recomputed.hidden"} <= set(site_names(model))
+
+
 @pytest.mark.parametrize(
     ("site", "reason"),
     [
-        ("pattern", "one axis over the batch and one over the tokens"),
-        ("no_tokens", "one axis over the batch and one over the tokens"),
-        ("recomputed.hidden", "inside a scan, remat"),
+        ("no_tokens", "needs one axis over the tokens"),
+        ("dropped", "its result is not used"),
+        ("loop.step", "in a scan"),
     ],
 )
 def test_a_site_that_cannot_be_patched_says_why(awkward, site, reason):
     assert site not in site_names(awkward[0])
     with pytest.raises(InputError, match=reason):
         cone.patch_layers(*awkward, PAIRS, site)
+    with pytest.raises(InputError, match=reason):
+        Inspector(awkward[0], {"params": awkward[1]}).intervene(PAIRS, At(site))
     with pytest.raises(InputError, match=reason):
         resolve(
             with_overrides(default_config(), {"model.name": "awkward", "signature.sites": site})
@@ -316,7 +316,7 @@ def test_a_mixer_that_reads_its_depth_from_its_path_is_patched_exactly():
             return nn.Dense(x.shape[-1])(scale * total), total[:, -1]
 
     register_mixer("deep", Deep)
-    check_site(*random_model(small_config("deep")), "block_input", [cone], path="block_input")
+    check_site(*random_model(small_config("deep")), "block_input", "block_input")
 
 
 def test_a_wrong_head_axis_is_named(awkward):

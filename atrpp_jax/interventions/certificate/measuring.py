@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from atrpp_jax import devices
 from atrpp_jax.interventions.certificate import cases
 from atrpp_jax.interventions.certificate.binding import measure_binding, unseen_blocks
 from atrpp_jax.interventions.certificate.program import measure_program
@@ -16,6 +15,7 @@ from atrpp_jax.interventions.certificate.reader import Reader
 from atrpp_jax.interventions.certificate.reading import Certificate
 from atrpp_jax.interventions.certificate.scores import COLUMNS, Score
 from atrpp_jax.interventions.certificate.store import cache_arrays, measure_store
+from atrpp_jax.interventions.patcher import Patcher, tapped
 from atrpp_jax.interventions.protocol import BINDING_FROM, CERTIFICATE_VERSION, SignatureConfig
 from atrpp_jax.interventions.signature import screening
 from atrpp_jax.interventions.signature.measurement import as_pairs, control_positions
@@ -58,7 +58,8 @@ def measure_certificate(
     if not cut:
         return certificate
     check_contracts(model, task.sequence_length("test"))
-    reader = Reader(model, devices.replicate(params), cut, config.memory_gb)
+    patcher = Patcher(tapped(model), {"params": params}, config.memory_gb)
+    reader = Reader(model, patcher, cut)
     if task.has_anchors:
         measure = partial(_binding, task, reader, config, on_progress)
         certificate["scores"] += _on_enough_pairs("binding", measure, config)
@@ -73,7 +74,7 @@ def measure_certificate(
     by_hops = {rung.scored_hops[-1]: rung for rung in rungs}
     for hops, rung in by_hops.items():
         if hops > task.scored_hops[-1] and (cut := cases.document_length(rung, config.seed)):
-            reader = Reader(model, reader.params, cut, config.memory_gb)
+            reader = Reader(model, patcher, cut)
             certificate["scores"] += _program(rung, reader, config, lambda _: on_progress(0))
             certificate["own_hops"] = task.scored_hops[-1]
     return certificate
@@ -106,14 +107,14 @@ def _binding(
     pairs = as_pairs(batch)
     classes = dict(zip(CLASSES, position_classes(pairs, batch.records).swapaxes(0, 1), strict=True))
     controls = control_positions(task.role_names(hops), batch.roles)
-    measure = partial(measure_binding, reader.model, reader.params, pairs)
-    at_anchors = measure(classes["anchor"], controls, config.memory_gb, on_progress)
+    measure = partial(measure_binding, reader.model, reader.patcher, pairs)
+    at_anchors = measure(classes["anchor"], controls, on_progress)
     scores = _labelled(at_anchors, tokens="anchors")
     *found, _control = at_anchors
     if max(score["score"] for score in found) < BINDING_FROM:
         # A convolution that is wider than a record can gather it at a token of the next one.
         unedited = classes["anchor"] | classes["document"]
-        found = measure(unedited, None, config.memory_gb, on_progress)
+        found = measure(unedited, None, on_progress)
         scores += _labelled(found, tokens="unedited")
     return _labelled(scores, measurement="binding", hops=hops, edit=corruption)
 

@@ -11,7 +11,6 @@ These sum to 1. Each is a half if either kind is enough alone, and also if neith
 
 from __future__ import annotations
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -20,6 +19,7 @@ from atrpp_jax.interventions.attribution import attribution
 from atrpp_jax.interventions.certificate.reader import Reader
 from atrpp_jax.interventions.certificate.scores import Score, restoration_score
 from atrpp_jax.interventions.pairs import Pairs, Patched
+from atrpp_jax.interventions.patcher import with_arrays_of
 
 
 def cache_arrays(reader: Reader, tokens: Int[np.ndarray, "rows time"]) -> list[bool]:
@@ -51,18 +51,13 @@ def _restorations(
     reader: Reader, in_cache: list[bool], pairs: Pairs
 ) -> Float[np.ndarray, "pairs 2"]:
     """From copying the cache alone, and the state alone."""
-    in_state = [not is_cache for is_cache in in_cache]
-    copies = [True] * len(in_cache), [False] * len(in_cache), in_cache, in_state
+    everything, cache = set(range(len(in_cache))), set(np.flatnonzero(in_cache).tolist())
+    copies = everything, set(), cache, everything - cache
     scores = np.empty((len(pairs.clean), len(copies)), np.float32)
     for rows in reader.chunks(*pairs.clean.shape):
-        clean, structure = jax.tree.flatten(reader.read(pairs.clean[rows]))
-        corrupted = jax.tree.leaves(reader.read(pairs.corrupted[rows]))
+        clean, corrupted = reader.read(pairs.clean[rows]), reader.read(pairs.corrupted[rows])
         for run, copied in enumerate(copies):
-            arrays = [
-                new if is_copied else old
-                for is_copied, new, old in zip(copied, clean, corrupted, strict=True)
-            ]
-            carry = jax.tree.unflatten(structure, arrays)
+            carry = with_arrays_of(clean, corrupted, copied)
             answers = reader.answer(carry, pairs.corrupted[rows], pairs.position[rows])
             scores[rows, run] = answers.log_probabilities[np.arange(len(rows)), pairs.answer[rows]]
     return attribution(Patched(scores[:, 0], scores[:, 1], scores[:, 2:]))

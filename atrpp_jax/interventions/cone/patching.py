@@ -1,4 +1,4 @@
-"""The fast path: recompute only what a patch can reach.
+"""The causal cone, the patcher's fast path: recompute only what a patch can reach.
 
 That is the rest of its block and the blocks above, from its position on. Earlier tokens enter
 through the carries of the corrupted run. Start positions are rounded down to a few fixed ones, to
@@ -23,7 +23,8 @@ from atrpp_jax.interventions.cone import steps
 from atrpp_jax.interventions.cone.sizes import Sizes, choose_sizes
 from atrpp_jax.interventions.cone.steps import Rows, Trace
 from atrpp_jax.interventions.cone.streaming import can_stream
-from atrpp_jax.interventions.pairs import Masks, Pairs, Patched, check_range, checked, padded_chunks
+from atrpp_jax.interventions.model_outputs import check_inputs
+from atrpp_jax.interventions.pairs import Masks, Pairs, Patched, checked, padded_chunks
 from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.interventions.sites import SiteSwaps, Swap, find_swaps
 from atrpp_jax.models.backbone import Backbone, Params
@@ -59,12 +60,11 @@ def patch_layers(
     """
     pairs, masks = checked(pairs, masks)
     swaps = find_swaps(model, site, masks)
-    check_range("answer", pairs.answer, model.vocabulary.answers)
-    check_range("tokens", np.stack(pairs[:2]), len(model.vocabulary.parts))
+    check_inputs(model, {"params": params}, np.concatenate(pairs[:2]), pairs.answer)
     check_contracts(model, masks.shape[-1])
     sizes = choose_sizes(model, masks.shape[-1], memory_gb, swaps.size)
     if not can_stream(model, swaps, sizes.starts, masks.shape[-1]):
-        return general.patch_layers(model, params, pairs, site, masks, on_progress)
+        return general.patch_layers(model, params, pairs, site, masks, memory_gb, on_progress)
     cone = _Cone(model, devices.replicate(params), swaps, sizes)
     groups = []
     with jax.default_matmul_precision("highest"):
@@ -205,7 +205,7 @@ class _Cone:
         self, layer: int, bucket: int, traces: list[Trace], in_query: Array, rows: Rows
     ) -> Array:
         blocks = self.model.detached_blocks
-        head = None if self.site.head is None else np.int32(self.site.head)
+        head = np.int32(steps.ALL_HEADS if self.site.head is None else self.site.head)
         x = steps.first_inputs(traces[layer].inputs, rows)
         for above in range(layer, len(blocks)):
             trace = traces[above]

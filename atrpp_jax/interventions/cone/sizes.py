@@ -9,6 +9,7 @@ import jax
 
 from atrpp_jax import devices
 from atrpp_jax.errors import bad_value
+from atrpp_jax.interventions.patcher import tokens_per_call
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone
 
@@ -30,11 +31,6 @@ class Sizes:
     def rows(self, suffix: int) -> int:
         """How many patches of this many tokens make one call."""
         return devices.shareable(self.tokens // suffix)
-
-
-def tokens_per_call() -> int:
-    """For each device. A CPU is fastest while a call fits its cache; an accelerator needs more."""
-    return 768 if jax.default_backend() == "cpu" else 32768
 
 
 @lru_cache(maxsize=64)

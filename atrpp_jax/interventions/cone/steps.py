@@ -11,19 +11,22 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from atrpp_jax import devices
-from atrpp_jax.interventions.interception import Replacement, record, swap
+from atrpp_jax.interventions.patcher import swapped
 from atrpp_jax.interventions.sites import Swap
+from atrpp_jax.interventions.taps import View, with_taps
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.block import Block
 from atrpp_jax.models.layers import at_positions
 from atrpp_jax.models.mixer import Carry
+
+ALL_HEADS = -1
 
 
 class Trace(NamedTuple):
     """One block's part in a run."""
 
     inputs: Float[Array, "pairs time width"]
-    sources: dict[str, Float[Array, "pairs time ..."]]  # By path.
+    sources: dict[str, Float[Array, "pairs time heads channels"]]  # By path.
     carries: tuple[Carry, ...]  # On reaching each start position.
     clean_carries: tuple[Carry, ...] = ()
     differs: Any = None  # Where a patch can change anything.
@@ -43,9 +46,9 @@ class Inputs(NamedTuple):
     """What the rows draw on, for each pair."""
 
     carry: Carry
-    sources: dict[str, Float[Array, "pairs time ..."]]
+    sources: dict[str, Float[Array, "pairs time heads channels"]]
     in_query: Bool[Array, "pairs time"]
-    head: Int[Any, ""] | None
+    head: Int[Any, ""]
     layer: Int[Any, ""]
 
 
@@ -69,7 +72,7 @@ def trace_block(
     in_query: Array,
 ) -> tuple[Array, Trace]:
     """The block's output, fed in pieces so that the trace has a carry at each start position."""
-    axes = {site.path: site.axes for site, _ in swaps}
+    sites = [site for site, _ in swaps]
 
     def run(params: Params, rows: tuple[Array, Array]) -> tuple[Array, Trace]:
         x, in_query = rows
@@ -77,8 +80,8 @@ def trace_block(
         for start, end in itertools.pairwise((*starts, x.shape[1])):
             arguments = (x[:, start:end], carries[-1], None, in_query[:, start:end])
             piece: Any = partial(block.apply, {"params": params}, *arguments)
-            (y, carry), seen = record(piece, axes)
-            pieces.append((y, seen))
+            (y, carry), views = with_taps(piece, sites, lambda _, view: view)
+            pieces.append((y, {site.path: view for site, view in zip(sites, views, strict=True)}))
             carries.append(carry)
         y, sources = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), *pieces)
         return y, Trace(x, sources, tuple(carries[:-1]))
@@ -113,15 +116,18 @@ def run_block(
         carry = jax.tree.map(lambda leaf: leaf[rows.pair], inputs.carry)
         positions = rows.position[:, None] if is_last else None
         mask = rows.mask & (rows.layer == inputs.layer)[:, None]
-        replacements = {}
-        for site, _ in swaps:
+
+        def replace(index: int, view: View) -> View:
+            site = swaps[index].site
             # A site that feeds the keys, the values or the state still has every position.
-            seen = positions if site.after_selection else None
+            seen = None if view.shape[1] == x.shape[1] else positions
             source = at_positions(_suffixes(inputs.sources[site.path], rows), seen)
-            replacements[site.path] = Replacement(at_positions(mask, seen), source, site.axes)
+            heads = (jnp.arange(site.heads) == inputs.head) | (inputs.head == ALL_HEADS)
+            return swapped(site, view, source, at_positions(mask, seen)[..., None] & heads)
+
         arguments = (x, carry, positions, _suffixes(inputs.in_query, rows))
         apply: Any = partial(block.apply, {"params": params}, *arguments)
-        y, _ = swap(apply, replacements, inputs.head)
+        (y, _), _ = with_taps(apply, [site for site, _ in swaps], replace)
         return y[:, 0] if is_last else y
 
     return devices.over_rows(run, (params, inputs), (x, rows))

@@ -16,14 +16,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from atrpp_jax.interventions.discovery import FoundSite
-from atrpp_jax.interventions.interception import record
+from atrpp_jax.errors import InputError
 from atrpp_jax.interventions.sites import SiteSwaps
+from atrpp_jax.interventions.taps import Tap, with_taps
 from atrpp_jax.models import costs, programs
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.block import Block
 from atrpp_jax.models.contract import TOLERANCE, perturbed
 from atrpp_jax.models.registry import is_own
+
+_ROWS = 2
 
 
 def can_stream(model: Backbone, site: SiteSwaps, starts: tuple[int, ...], length: int) -> bool:
@@ -62,31 +64,38 @@ def _blocks_can_run_alone(model: Backbone) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _is_alike_in_pieces(
-    block: Block, site: FoundSite, starts: tuple[int, ...], length: int
-) -> bool:
-    if site.covers_the_past:
+def _is_alike_in_pieces(block: Block, site: Tap, starts: tuple[int, ...], length: int) -> bool:
+    if site.growing_axes:  # A row of attention weights has an entry for every other token.
         return False
     random = np.random.RandomState(0)
-    x = random.randn(2, length, block.config.width).astype(np.float32)
+    x = random.randn(_ROWS, length, block.config.width).astype(np.float32)
     params = nn.meta.unbox(jax.jit(block.init)(jax.random.key(0), x[:, :2])["params"])
     params = perturbed(params, random)
 
     @jax.jit
     def feed(piece: Any, carry: Any) -> tuple[Any, Any]:
         run: Any = partial(block.apply, {"params": params}, piece, carry)
-        (_, carry), seen = record(run, {site.path: site.axes})
-        return seen[site.path], carry
+        (_, carry), (view,) = with_taps(run, [site], lambda _, view: view)
+        return view, carry
 
-    def values(cuts: Sequence[int]) -> np.ndarray:
+    def values(cuts: Sequence[int]) -> np.ndarray | None:
+        """None if some piece has other entries than one for each of its rows and tokens."""
         pieces, carry = [], None
         for start, end in itertools.pairwise(sorted({0, *cuts, length})):
-            with jax.default_matmul_precision("highest"):
-                piece, carry = feed(x[:, start:end], carry)
+            try:
+                with jax.default_matmul_precision("highest"):
+                    piece, carry = feed(x[:, start:end], carry)
+            except InputError:  # The site is not called once in this piece.
+                return None
+            if piece.shape != (_ROWS, end - start, site.heads, site.channels):
+                return None
             pieces.append(np.asarray(piece, complex))
         return np.concatenate(pieces, 1)
 
     whole = values(())
-    # A cut after the first token moves every boundary of a mixer that works in chunks.
-    errors = [abs(values(cuts) - whole).max() for cuts in ((1,), starts)]
-    return bool(np.max(errors) <= TOLERANCE * abs(whole).max())
+    for cuts in ((1,), starts):  # A cut after one token moves every boundary between chunks.
+        if whole is None or (in_pieces := values(cuts)) is None:
+            return False
+        if not abs(in_pieces - whole).max() <= TOLERANCE * abs(whole).max():
+            return False
+    return True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
@@ -12,16 +11,15 @@ import numpy as np
 
 from atrpp_jax.errors import InputError, bad_value, choose_from
 from atrpp_jax.interventions.attribution import FEWEST_PAIRS, attribution
-from atrpp_jax.interventions.inspector import swapping
+from atrpp_jax.interventions.inspector import copying, paths
 from atrpp_jax.interventions.inspector.activations import LOGITS, read_activations
 from atrpp_jax.interventions.inspector.at import At
-from atrpp_jax.interventions.inspector.paths import scores_of_paths
 from atrpp_jax.interventions.inspector.places import Places
 from atrpp_jax.interventions.inspector.subspaces import Subspace, search_subspace
 from atrpp_jax.interventions.model_outputs import check_inputs, check_unpatched_scores
 from atrpp_jax.interventions.pairs import Pairs, Patched, checked_pairs
+from atrpp_jax.interventions.patcher import Patcher, Tapped, tapped
 from atrpp_jax.interventions.protocol import SignatureConfig
-from atrpp_jax.interventions.tapped import Tapped, tapped
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.tasks.examples import MAX_SEQUENCE_LENGTH
 
@@ -29,9 +27,6 @@ if TYPE_CHECKING:
     import xarray as xr
 
 Patches = At | Sequence[At | Sequence[At]]
-
-_ABLATIONS = ("zero", "mean", "resample")
-_RUNS = ("corrupted", "clean")
 
 
 class Inspector:
@@ -69,7 +64,7 @@ class Inspector:
         if not all(isinstance(name, str) for name in names):
             raise bad_value("sites", sites, "give a site's name, or a list of names")
         places = self._places(rows, np.zeros(1, int))
-        found = read_activations(places, rows, names, self.memory_gb)
+        found = read_activations(places, rows, names)
         for name, array in found.items():
             array = self._with_token_names(array, rows)
             found[name] = array.squeeze("row") if np.ndim(tokens) == 1 else array
@@ -89,9 +84,8 @@ class Inspector:
           Log-probabilities of the clean answer, for `attribution`. `patched` is `[pairs, runs]`.
         """
         places, pairs = self._opened(pairs)
-        chosen, runs = places.patches("patches", patches, pairs), _runs(pairs, into)
-        scores = swapping.scores_of_patches(places, pairs, chosen, *runs, self.memory_gb)
-        return self._beside_plain_runs(places, pairs, scores)
+        chosen = places.patches("patches", patches, pairs)
+        return self._checked(copying.copy_patches(places.patcher, pairs, chosen, into))
 
     def ablate(self, pairs: Pairs, patches: Patches, kind: str = "mean", seed: int = 0) -> Patched:
         """Removes what chosen places hold, in the clean run.
@@ -107,8 +101,8 @@ class Inspector:
         Returns:
           As `intervene` does.
         """
-        if kind not in _ABLATIONS:
-            raise bad_value("kind", kind, choose_from(kind, _ABLATIONS))
+        if kind not in copying.ABLATIONS:
+            raise bad_value("kind", kind, choose_from(kind, copying.ABLATIONS))
         _check_count("seed", seed, 0, 2**32 - 1)
         places, pairs = self._opened(pairs)
         chosen, count = places.patches("patches", patches, pairs), len(pairs.clean)
@@ -116,16 +110,7 @@ class Inspector:
             raise bad_value(
                 "pairs.count", count, f"{kind} ablation draws on others; give 2 or more"
             )
-        circle = np.random.RandomState(seed).permutation(count)  # Each takes from the next in it.
-        sources: dict[str, Any] = {
-            "zero": partial(swapping.zeros, places),
-            "mean": partial(swapping.means, places, pairs.clean, self.memory_gb),
-            "resample": pairs.clean[np.roll(circle, -1)[np.argsort(circle)]],
-        }
-        scores = swapping.scores_of_patches(
-            places, pairs, chosen, pairs.clean, sources[kind], self.memory_gb
-        )
-        return self._beside_plain_runs(places, pairs, scores)
+        return self._checked(copying.ablate(places.patcher, pairs, chosen, kind, seed))
 
     def patch_heads(
         self, pairs: Pairs, site: str = "heads", positions: Any = None, into: str = "corrupted"
@@ -145,7 +130,7 @@ class Inspector:
             for head in range(tap.heads if tap.has_heads and named_head is None else 0)
         ]
         if not heads:
-            valid = {tap.address.path.split("/")[-1]: None for tap in places.taps if tap.has_heads}
+            valid = {tap.path.split("/")[-1]: None for tap in places.taps if tap.has_heads}
             remedy = choose_from(site, valid) if valid else "give a Site a head_axis"
             raise bad_value("site", site, f"it has no heads to choose among; {remedy}")
         patches = [At(site, layer, positions, head) for layer, head in heads]
@@ -172,14 +157,13 @@ class Inspector:
           Log-probabilities, for `attribution`. `patched` is `[pairs, senders, receivers]`.
         """
         places, pairs = self._opened(pairs)
-        starts, runs = places.patches("senders", senders, pairs), _runs(pairs, into)
+        starts = places.patches("senders", senders, pairs)
         listed = receivers if isinstance(receivers, list | tuple) and receivers else [receivers]
         ends = [
             None if end == LOGITS else places.patches("receivers", [end], pairs)[0]
             for end in listed
         ]
-        scores = scores_of_paths(places, pairs, starts, ends, runs, self.memory_gb)
-        return self._beside_plain_runs(places, pairs, scores)
+        return self._checked(paths.patch_paths(places, pairs, starts, ends, into))
 
     def find_subspace(
         self, pairs: Pairs, at: At, rank: int, steps: int = 200, seed: int = 0
@@ -195,17 +179,17 @@ class Inspector:
         """
         places, pairs = self._opened(pairs)
         (patch,) = places.patches("at", [at], pairs)
-        if len(patch.masked) != 1 or patch.states:
+        if len(patch.masked) != 1 or patch.carried:
             raise bad_value("at", at, "give one site other than state, in one layer")
         if (count := len(pairs.clean)) < 2 * FEWEST_PAIRS:
             raise bad_value(
                 "pairs.count", count, f"half are held out; give {2 * FEWEST_PAIRS} or more"
             )
         (place,) = patch.masked
-        _check_count("rank", rank, 1, int(place.heads.sum()) * place.tap.channels)
+        _check_count("rank", rank, 1, int(np.sum(place.heads)) * place.tap.channels)
         _check_count("steps", steps, 0, 10**6)
         _check_count("seed", seed, 0, 2**32 - 1)
-        return search_subspace(places, pairs, place, rank, steps, seed, self.memory_gb)
+        return search_subspace(places, pairs, place, rank, steps, seed)
 
     def _opened(self, pairs: Pairs) -> tuple[Places, Pairs]:
         pairs = checked_pairs(pairs)
@@ -215,26 +199,17 @@ class Inspector:
     def _places(self, tokens: np.ndarray, answers: np.ndarray) -> Places:
         self._check_code()
         check_inputs(self.module, self.variables, tokens, answers)
-        self._tapped.taps(self.variables, tokens.shape[1])
-        return Places(self._tapped, self.variables, tokens.shape[1])
+        return Places(Patcher(self._tapped, self.variables, self.memory_gb), tokens.shape[1])
 
-    def _beside_plain_runs(self, places: Places, pairs: Pairs, scores: np.ndarray) -> Patched:
-        clean, corrupted = swapping.plain_scores(places, pairs, self.memory_gb)
-        check_unpatched_scores(self.module, clean, corrupted)
-        return Patched(clean, corrupted, scores)
+    def _checked(self, result: Patched) -> Patched:
+        check_unpatched_scores(self.module, result.clean, result.corrupted)
+        return result
 
     def _check_code(self) -> None:
         """A trial's model refuses here code that has changed since it was loaded."""
 
     def _with_token_names(self, array: xr.DataArray, tokens: np.ndarray) -> xr.DataArray:
         return array.assign_coords(token=(("row", "position"), tokens))
-
-
-def _runs(pairs: Pairs, into: str) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens of the run that is patched, and of the one that is copied from."""
-    if not isinstance(into, str) or into not in _RUNS:
-        raise bad_value("into", into, choose_from(into, _RUNS))
-    return (pairs.corrupted, pairs.clean) if into == "corrupted" else (pairs.clean, pairs.corrupted)
 
 
 def _checked_tokens(tokens: Any) -> np.ndarray:

@@ -11,102 +11,77 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
 
 from atrpp_jax.errors import bad_value
-from atrpp_jax.interventions.inspector.places import Patch, Places
-from atrpp_jax.interventions.pairs import Pairs
-from atrpp_jax.interventions.tapped import Chosen, Plan, Rows, Tapped, Values, answer_score
+from atrpp_jax.interventions.inspector.copying import other_run
+from atrpp_jax.interventions.inspector.places import Places
+from atrpp_jax.interventions.pairs import Pairs, Patched
+from atrpp_jax.interventions.patches import Held, Masked, Patch, batches, taps_of
 from atrpp_jax.interventions.taps import Tap
 from atrpp_jax.progress import progress_bar
 
 _ADDITION = re.compile(r"blocks_\d+/(local/mixer|mixer_output|mlp_output)")
 _SUBLAYER = re.compile(r"blocks_\d+/(local|mixer|mlp|block_input)")
-_PASSES = 4
+_RUNS_HELD = 4
 
 
-class _Edge(NamedTuple):
-    sender: list[Bool[Any, "time heads"]]  # For each tap of the plan.
-    held: list[Bool[Any, "time heads"]]
-    receiver: list[Bool[Any, "time heads"]]
-    ends_at_logits: Bool[Any, ""]
-
-
-def scores_of_paths(
+def patch_paths(
     places: Places,
     pairs: Pairs,
     senders: Sequence[Patch],
     receivers: Sequence[Patch | None],
-    runs: tuple[Int[np.ndarray, "pairs time"], Int[np.ndarray, "pairs time"]],
-    memory_gb: float,
-) -> Float[np.ndarray, "pairs senders receivers"]:
-    """The answer's log-probability. `runs` are the tokens and the source, and None the logits."""
+    into: str,
+) -> Patched:
+    """`patched` is `[pairs, senders, receivers]`. A receiver of None stands for the logits."""
+    copied_from, tokens = other_run(into), getattr(pairs, into)
     places.backbone("path patching")
-    ends = [*senders, *filter(None, receivers)]
-    if any(patch.states for patch in ends):
+    inner = [receiver for receiver in receivers if receiver]
+    if any(patch.carried for patch in (*senders, *inner)):
         raise bad_value("site", "state", "a path ends at no state; use keys, values or heads")
-    # A module's first array is its output, and the rest its carry.
-    firsts = {tap.address.path: tap for tap in reversed(places.taps)}
-    additions = [tap for path, tap in firsts.items() if _ADDITION.fullmatch(path)]
-    named = [part.tap for patch in ends for part in patch.masked]
-    plan, time = Plan(tuple(dict.fromkeys([*additions, *named]))), places.time
-    held = [_held(sender, additions) for sender in senders]
-    nothing = Patch([], [], np.empty(0, int))
-    shape = len(pairs.clean), len(senders), len(receivers)
+    additions = [
+        tap
+        for tap in places.taps
+        if _ADDITION.fullmatch(tap.path) and tap.token_axis is not None and tap.is_used
+    ]
+    everywhere = np.ones(tokens.shape, bool)
+    direct_patches = [
+        Patch([*sender.masked, *(Masked(tap, everywhere) for tap in _held(sender, additions))])
+        for sender in senders
+    ]
+    taps = tuple(dict.fromkeys([*additions, *taps_of([*senders, *inner])]))
+    is_inner = np.array([receiver is not None for receiver in receivers])
 
-    def rows_at(numbers: np.ndarray) -> Rows:
-        pair, sender, receiver = np.unravel_index(numbers, shape)
-
-        def masks(patches: Sequence[Patch | None], chosen: np.ndarray) -> list[np.ndarray]:
-            rows = [
-                (patches[index] or nothing, row) for index, row in zip(chosen, pair, strict=True)
-            ]
-            return [
-                np.stack([patch.mask(tap, row, time) for patch, row in rows]) for tap in plan.taps
-            ]
-
-        is_held = [np.array([[[tap in held[index]]] for index in sender]) for tap in plan.taps]
-        at_logits = np.array([receivers[index] is None for index in receiver])
-        edge = _Edge(masks(senders, sender), is_held, masks(receivers, receiver), at_logits)
-        return Rows(runs[0][pair], runs[1][pair], pairs.position[pair], pairs.answer[pair], edge)
-
-    scores = np.empty(np.prod(shape), np.float32)
-    size = places.model.rows_per_call(plan, time, memory_gb, _PASSES)
-    calls = places.model.map_rows(_path_score, plan, places.variables, rows_at, len(scores), size)
-    with progress_bar("Patching paths", len(scores), "run") as advance:
-        for done, values in calls:
-            scores[done] = values
-            advance(len(values))
-    return scores.reshape(shape)
+    clean, corrupted = np.empty((2, len(tokens)), np.float32)
+    patched = np.empty((len(tokens), len(senders), len(receivers)), np.float32)
+    runs = len(tokens) * len(senders) * (1 + len(inner))
+    with progress_bar("Patching paths", runs, "run") as advance:
+        for batch in batches(places.patcher, taps, pairs, max(1, len(inner)), runs=_RUNS_HELD):
+            source, plain = getattr(batch, copied_from).held, getattr(batch, into).held
+            for number, (sender, patch) in enumerate(zip(senders, direct_patches, strict=True)):
+                sent = taps_of([sender])
+                choices = zip(taps, source.values, plain.values, strict=True)
+                values = Held([new if tap in sent else old for tap, new, old in choices])
+                direct = batch.run(tokens, [patch] * batch.repeats, values)
+                advance(len(batch.numbers))
+                scores = np.tile(batch.scores(direct)[:, :1], len(receivers))
+                if inner:
+                    scores[:, is_inner] = batch.patched_scores(tokens, inner, direct.held, advance)
+                patched[batch.numbers, number] = scores
+            clean[batch.numbers], corrupted[batch.numbers] = batch.plain_scores
+    return Patched(clean, corrupted, patched)
 
 
-def _held(sender: Patch, additions: Sequence[Tap]) -> set[Tap]:
+def _held(sender: Patch, additions: Sequence[Tap]) -> list[Tap]:
     """Every addition to the residual stream but the one that the sender acts through."""
     sublayers = {_sublayer(part.tap) for part in sender.masked}
     if len(sublayers) != 1:
         remedy = "a sender lies in one mixer or MLP, or is one block's input; give it one layer"
         raise bad_value("senders", sorted(sublayers), remedy)
-    return {tap for tap in additions if _sublayer(tap) not in sublayers}
+    return [tap for tap in additions if _sublayer(tap) not in sublayers]
 
 
 def _sublayer(tap: Tap) -> str:
-    found = _SUBLAYER.match(tap.address.path)
-    return found[0] if found else tap.address.path
-
-
-def _path_score(model: Tapped, plan: Plan, variables: Any, row: Rows) -> Array:
-    edge: _Edge = row.chosen
-    _, source = model.run(variables, row.source, plan)
-    _, plain = model.run(variables, row.tokens, plan)
-
-    choices = zip(edge.sender, source.taps[0], plain.taps[0], strict=True)
-    values = Values([[jnp.where(sent[..., None], new, old) for sent, new, old in choices]], [])
-    fixed = Chosen([sent | held for sent, held in zip(edge.sender, edge.held, strict=True)], [])
-    direct_logits, received = model.run(variables, row.tokens, plan, values, fixed)
-
-    logits, _ = model.run(variables, row.tokens, plan, received, Chosen(edge.receiver, []))
-    return answer_score(jnp.where(edge.ends_at_logits, direct_logits, logits), row)
+    found = _SUBLAYER.match(tap.path)
+    return found[0] if found else tap.path

@@ -4,89 +4,71 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int
 
-from atrpp_jax.errors import InputError, bad_value, choose_from
+from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.interventions.carries import carry_arrays
 from atrpp_jax.interventions.inspector.at import At, chosen_among, position_mask
 from atrpp_jax.interventions.pairs import Pairs
+from atrpp_jax.interventions.patcher import Patcher
+from atrpp_jax.interventions.patches import Masked, Patch
 from atrpp_jax.interventions.sites import find_swaps, has_site, no_such_site
-from atrpp_jax.interventions.tapped import Tapped
-from atrpp_jax.interventions.taps import Tap
+from atrpp_jax.interventions.taps import Tap, taps_at
 from atrpp_jax.models.backbone import Backbone
 
 
-class Masked(NamedTuple):
-    """Some entries of one tap."""
-
-    tap: Tap
-    layer: int | None
-    positions: Bool[np.ndarray, "pairs time"]
-    heads: Bool[np.ndarray, " heads"]
-
-
-class Patch(NamedTuple):
-    """All that is replaced in one run of each pair."""
-
-    masked: list[Masked]
-    states: list[At]
-    cut: Int[np.ndarray, " pairs"]  # Tokens before the carry is replaced, or 0 if it is not.
-
-    def mask(self, tap: Tap, pair: int, time: int) -> Bool[np.ndarray, "time heads"]:
-        """What it replaces of that tap, in that pair."""
-        mask = np.zeros((time, tap.heads), bool)
-        for part in self.masked:
-            if part.tap == tap:
-                mask |= np.outer(part.positions[pair], part.heads)
-        return mask
+def taps_that_matter(of_module: Sequence[Tap]) -> list[Tap]:
+    """Leaves out the arrays that the logits do not depend on, such as a mixer's carry."""
+    return [tap for tap in of_module if tap.is_used] or list(of_module[:1])
 
 
 @dataclasses.dataclass(frozen=True)
 class Places:
     """The names that one model has, on rows of one length."""
 
-    model: Tapped
-    variables: Any
+    patcher: Patcher
     time: int
 
     @property
     def taps(self) -> list[Tap]:
         """All of them, in the order in which the model reaches them."""
-        return self.model.taps(self.variables, self.time)
+        return self.patcher.taps(self.time)
 
     def backbone(self, purpose: str) -> Backbone:
         """The model, if it is one of this package's. Otherwise it refuses the purpose."""
-        if not isinstance(self.model.module, Backbone):
+        if not isinstance(self.patcher.module, Backbone):
             remedy = f"{purpose} needs the blocks of a model from load_model; use intervene"
-            raise bad_value("model", type(self.model.module).__name__, remedy)
-        return self.model.module
+            raise bad_value("model", type(self.patcher.module).__name__, remedy)
+        return self.patcher.module
 
     def named(self, site: Any) -> tuple[dict[int | None, list[Tap]], int | None]:
         """The site's taps by layer, and its head if the name has one, as `head_0` does."""
-        module = self.model.module
+        module = self.patcher.module
         if not isinstance(site, str):
             raise bad_value("site", site, "give a site's name, or a module's path")
         if not isinstance(module, Backbone):
-            if not (found := self._at_path(site.strip("/"))):
-                raise self._no_such_path(site, [tap.address.path for tap in self.taps])
-            return {None: found}, None
+            return {None: taps_at(self.taps, site.strip("/"), "site")}, None
 
         paths, head = dict.fromkeys(range(module.config.layers), site), None
         if has_site(module, site):
             swaps = find_swaps(module, site)
             paths = {layer: row[0].site.path for layer, row in enumerate(swaps.by_layer) if row}
             head = swaps.head
-        # What follows a module's first array is its carry.
-        taps = {layer: self._at_path(f"blocks_{layer}/{path}")[:1] for layer, path in paths.items()}
-        if not any(taps.values()):
-            in_blocks = [tap.address.path.partition("/")[2] for tap in self.taps if not tap.is_site]
-            if "/" in site:
-                raise self._no_such_path(site, filter(None, in_blocks))
+        known = {tap.path for tap in self.taps}
+        taps: dict[int | None, list[Tap]] = {
+            layer: taps_at(self.taps, f"blocks_{layer}/{path}", "site")
+            for layer, path in paths.items()
+            if f"blocks_{layer}/{path}" in known
+        }
+        if taps:
+            return taps, head
+        if "/" not in site:
             raise no_such_site("site", site, [module])
-        return {layer: found for layer, found in taps.items() if found}, head
+        layers = [tap for tap in self.taps if tap.token_axis is not None and not tap.is_site]
+        in_blocks = dict.fromkeys(filter(None, (tap.path.partition("/")[2] for tap in layers)))
+        raise bad_value("site", site, f"no such module was called; {choose_from(site, in_blocks)}")
 
     def patches(self, field: str, given: Any, pairs: Pairs) -> list[Patch]:
         """One for each item of a list, which is an `At` or a list of those to patch at once."""
@@ -97,7 +79,7 @@ class Places:
             raise bad_value(field, given, remedy)
         return [self._patch(group, pairs) for group in groups]
 
-    def carried(self, states: Sequence[At], cut: int) -> set[int]:
+    def _carried(self, states: Sequence[At], cut: int) -> set[int]:
         """The arrays that these stand for, by their index in the carry after `cut` tokens."""
         arrays = carry_arrays(self.backbone("the site state"), cut)
         found = set()
@@ -121,11 +103,11 @@ class Places:
         return found
 
     def _patch(self, group: Sequence[At], pairs: Pairs) -> Patch:
-        is_backbone = isinstance(self.model.module, Backbone)
+        is_backbone = isinstance(self.patcher.module, Backbone)
         states = [at for at in group if is_backbone and at.site == "state"]
         masked = [part for at in group if at not in states for part in self._masked(at, pairs)]
         if not states:
-            return Patch(masked, [], np.zeros(len(pairs.clean), int))
+            return Patch(masked)
 
         masks = np.stack([position_mask(at.positions, pairs) for at in states])
         if (masks.sum(-1) != 1).any() or (masks != masks[0]).any():
@@ -134,8 +116,9 @@ class Places:
         if with_heads := [at for at in states if at.heads is not None]:
             raise bad_value("heads", with_heads[0].heads, "a state has no heads; choose a part")
         cut = masks[0].argmax(-1) + 1
-        self.carried(states, int(cut[0]))  # Refuses a wrong layer or part.
-        return Patch(masked, states, np.where(cut < self.time, cut, 0))
+        carried = {length: self._carried(states, length) for length in np.unique(cut).tolist()}
+        # A carry that is replaced after the answer has no effect on it.
+        return Patch(masked, np.where(cut <= pairs.position, cut, 0), carried)
 
     def _masked(self, at: At, pairs: Pairs) -> list[Masked]:
         by_layer, named_head = self.named(at.site)
@@ -153,21 +136,10 @@ class Places:
         positions, heads = position_mask(at.positions, pairs), at.heads
         masked = []
         for layer, taps in by_layer.items():
-            for tap in taps:
+            for tap in taps_that_matter(taps):
                 if heads is not None and not tap.has_heads:
                     where = "" if layer is None else f" in layer {layer}"
                     raise bad_value("heads", heads, f"{at.site} has none{where}; leave this out")
                 chosen = chosen_among("heads", named_head if heads is None else heads, tap.heads)
-                masked.append(Masked(tap, layer, positions, chosen))
+                masked.append(Masked(tap, positions, chosen))
         return masked
-
-    def _at_path(self, path: str) -> list[Tap]:
-        found = [tap for tap in self.taps if tap.address.path == path]
-        if any(tap.address.call for tap in found):
-            remedy = "this module runs more than once; choose one around it, or after it"
-            raise bad_value("site", path, remedy)
-        return found
-
-    def _no_such_path(self, site: str, paths: Any) -> InputError:
-        problem = "no such module gives an array by token, outside any scan, remat, vmap or jit"
-        return bad_value("site", site, f"{problem}; {choose_from(site, dict.fromkeys(paths))}")

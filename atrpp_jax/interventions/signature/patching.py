@@ -23,8 +23,7 @@ def patcher(
         def on_pairs(done: float) -> None:
             on_progress(done * masks.shape[1])
 
-        if config.path == "general":
-            return general.patch_layers(model, params, pairs, site, masks, on_pairs)
-        return cone.patch_layers(model, params, pairs, site, masks, config.memory_gb, on_pairs)
+        path = general if config.path == "general" else cone
+        return path.patch_layers(model, params, pairs, site, masks, config.memory_gb, on_pairs)
 
     return LayerPatcher(patch, starts_unmixed=not model.config.local.applies_to("embeddings"))

@@ -1,4 +1,7 @@
-"""Each model is `head(body(embed(tokens)))`, so the plain answer needs no interception at all."""
+"""`patch_module` and `Inspector` on any Linen model.
+
+Each model is `head(body(embed(tokens)))`, so the plain answer needs no interception at all.
+"""
 
 import dataclasses
 from types import SimpleNamespace
@@ -10,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from atrpp_jax import InputError, Pairs, patch_module
+from atrpp_jax import At, InputError, Inspector, Pairs, patch_module
 
 TIME = 4  # Several widths below are 4 too, so no shape gives the time axis away.
 PAIRS = Pairs(
@@ -47,6 +50,35 @@ class Packed(nn.Module):
         return self.pack(nn.Dense(4, name="inner")(x).cumsum(1))
 
 
+class Child(Packed):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+class Nested(nn.Module):
+    """Two modules of one class, since Flax lets those share a trace under `nn.jit`."""
+
+    wrap: Any
+
+    @nn.compact
+    def __call__(self, x):
+        wrapped = self.wrap(Packed)
+        return wrapped(name="second")(jnp.tanh(wrapped(name="first")(x[..., :4])))
+
+
+def over_tokens(module):
+    return nn.vmap(module, {"params": None}, {"params": False}, in_axes=1, out_axes=1)
+
+
+def scores(y):
+    """`[batch, queries, keys]`, and not symmetric."""
+    return y @ jnp.tanh(y + 1).mT
+
+
+def by_query(weights):
+    return weights[..., :1] - 0.5 * weights[..., 1:3]
+
+
 class Both(NamedTuple):
     penalty: float
     hidden: jax.Array
@@ -57,6 +89,14 @@ class Opaque:
     hidden: jax.Array
 
 
+@dataclasses.dataclass
+class Unhashable:
+    scales: list
+
+    def __call__(self, x):
+        return self.scales[0] * x
+
+
 def sharded():
     return nn.Dense(4, kernel_init=nn.with_partitioning(nn.initializers.normal(1), ("model", None)))
 
@@ -64,18 +104,37 @@ def sharded():
 MODELS = {
     "partitioned": Model(sharded),
     "carry first": Model(lambda: nn.RNN(nn.GRUCell(4), return_carry=True), lambda pair: pair[1]),
-    "calls its parent": Model(lambda: nn.SelfAttention(2)),
+    "calls its parent": Model(lambda: Child()),
     "named tuple": Model(lambda: Packed(lambda y: Both(0.0, y)), lambda both: both.hidden),
     "two arrays": Model(lambda: Packed(lambda y: {"a": y, "b": y**2}), lambda x: x["a"] + x["b"]),
     "time first": Model(lambda: Packed(lambda y: y.swapaxes(0, 1)), lambda y: y.swapaxes(0, 1)),
     "time last": Model(lambda: Packed(lambda y: y.swapaxes(1, 2)), lambda y: y.swapaxes(1, 2)),
     "remat": Model(lambda: nn.remat(Packed)()),
     "jit": Model(lambda: nn.jit(Packed)()),
+    "vmap over tokens": Model(lambda: over_tokens(nn.Dense)(4)),
+    "time by time": Model(lambda: Packed(scores), by_query),
+    "heads by time by time": Model(
+        lambda: Packed(lambda y: jnp.stack([scores(y), scores(-y)], 1)),
+        lambda weights: by_query(weights[:, 0] - weights[:, 1] / 2),
+    ),
+    "one length only": Model(lambda: Packed(lambda y: y * jnp.arange(1, TIME + 1)[:, None])),
+    "not hashable": Model(Packed, Unhashable([1.0])),
 }
 
 
+EACH_POSITION = [At("body", positions=at) for at in range(TIME)]
+
+
 def initial(model):
-    return jax.jit(model.init)(jax.random.key(0), PAIRS.clean)
+    """Random weights, with nothing compiled."""
+    shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), PAIRS.clean))
+    random = np.random.RandomState(0)
+
+    def draw(like):
+        is_bias = len(like.shape) == 1  # Its running sum would saturate the head.
+        return (0 if is_bias else 0.35) * random.randn(*like.shape).astype(np.float32)
+
+    return jax.tree.map(draw, shapes)
 
 
 def plain_patches(model, variables):
@@ -98,14 +157,38 @@ def test_a_patch_equals_copying_the_activation_by_hand(name):
     expected = plain_patches(model, variables)  # First, so that a jitted part is traced already.
     result = patch_module(model, variables, PAIRS, "body")
     np.testing.assert_allclose(result.patched, expected, atol=1e-4)
+    result = Inspector(model, variables).intervene(PAIRS, EACH_POSITION)
+    np.testing.assert_allclose(result.patched, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("wrap", [nn.remat, nn.jit])
-def test_a_module_inside_a_wrapped_one_is_reached(wrap):
-    model = Model(lambda: wrap(Packed)())
-    result = patch_module(model, initial(model), PAIRS, "body/inner", np.ones((1, 1, TIME), bool))
-    np.testing.assert_allclose(result.patched[:, 0], result.clean, atol=1e-5)
-    assert abs(result.clean - result.corrupted).min() > 1e-3
+@pytest.mark.parametrize("wrap", [nn.remat, nn.jit, lambda module: nn.jit(nn.remat(module))])
+def test_a_module_inside_a_wrapped_one_is_read_and_patched_as_in_the_bare_one(wrap):
+    bare, wrapped = Model(lambda: Nested(lambda module: module)), Model(lambda: Nested(wrap))
+    variables = initial(bare)
+    jax.eval_shape(wrapped.apply, variables, PAIRS.clean[:1])  # A jitted part is traced already.
+    weights = variables["params"]
+    inner = weights["body"]["first"]["inner"]
+    expected = weights["embed"]["embedding"][PAIRS.clean][..., :4] @ inner["kernel"] + inner["bias"]
+    inspector = Inspector(wrapped, variables)
+    found = inspector.activations(PAIRS.clean, "body/first/inner")
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+    patches = [At("body/second/inner", positions=at) for at in range(TIME)]
+    expected = patch_module(bare, variables, PAIRS, "body/second/inner").patched
+    assert np.ptp(expected, axis=1).min() > 1e-3
+    by_path = patch_module(wrapped, variables, PAIRS, "body/second/inner")
+    for result in (by_path, inspector.intervene(PAIRS, patches)):
+        np.testing.assert_allclose(result.patched, expected, atol=1e-5)
+
+
+def test_ablations_and_the_search_reach_inside_remat():
+    bare, wrapped = (Inspector(model, initial(model)) for model in (Model(Packed), MODELS["remat"]))
+    at, pairs = At("body/inner"), Pairs(*(np.repeat(field, 8, 0) for field in PAIRS))
+    results = [model.ablate(PAIRS, at, "mean") for model in (bare, wrapped)]
+    np.testing.assert_allclose(*(result.patched for result in results), atol=1e-5)
+    assert abs(results[0].patched[:, 0] - results[0].clean).min() > 1e-3
+    bases = [model.find_subspace(pairs, at, 1, steps=3).basis for model in (bare, wrapped)]
+    np.testing.assert_allclose(*bases, atol=1e-4)
 
 
 def test_an_edit_between_two_calls_shows():
@@ -122,6 +205,8 @@ def test_an_output_that_matters_and_cannot_be_patched_is_named():
     model = Model(MODELS["carry first"].make_body, lambda pair: pair[1] + pair[0][:, None])
     with pytest.warns(UserWarning, match=r"also depends on body's output\[0\]"):
         patch_module(model, initial(model), PAIRS, "body")
+    with pytest.warns(UserWarning, match=r"also depends on body's output\[0\]"):
+        Inspector(model, initial(model)).intervene(PAIRS, EACH_POSITION)
 
 
 class Pooled(nn.Module):
@@ -150,6 +235,8 @@ class Twice(nn.Module):
 def test_what_cannot_be_patched_is_refused_with_the_reason(model, path, message):
     with pytest.raises(InputError, match=message):
         patch_module(model, initial(model), PAIRS, path)
+    with pytest.raises(InputError, match=message):
+        Inspector(model, initial(model)).intervene(PAIRS, At(path))
 
 
 class OwnLookup(nn.Module):

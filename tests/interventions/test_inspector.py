@@ -150,7 +150,7 @@ def test_one_part_of_a_carry_is_patched_alone_or_with_a_site():
 
 @pytest.mark.slow
 def test_a_list_of_sites_or_paths_is_patched_at_once_and_memory_changes_nothing():
-    inspector, pairs = hybrid(), random_pairs(3)
+    inspector, pairs = hybrid(), random_pairs()
     module, variables = inspector.module, inspector.variables
     model = TrainedModel(builders.task(), module, variables["params"], 0, [])
     model.memory_gb = 1e-6
@@ -165,7 +165,7 @@ def test_a_list_of_sites_or_paths_is_patched_at_once_and_memory_changes_nothing(
         np.testing.assert_allclose(by_path[:, position], expected, atol=1e-4)
 
     model.memory_gb = 2
-    each_its_own = np.array([[1], [3], [TIME - 1]])
+    each_its_own = np.resize([3, 3, TIME - 1], (TIME, 1))
     states = model.intervene(pairs, [At("state", layer, each_its_own) for layer in (0, 1)]).patched
     by_cone = model.patch(pairs, "state", (np.arange(TIME) == each_its_own)[:, None]).patched
     np.testing.assert_allclose(states, by_cone[..., 0], atol=1e-4)
@@ -192,7 +192,7 @@ def test_activations_are_labelled_and_equal_the_models_own():
 
 @pytest.mark.slow
 def test_paths_equal_a_plain_loop():
-    model, pairs = hybrid(), random_pairs(3)
+    model, pairs = hybrid(), random_pairs()
     sender, receiver = "blocks_0/mixer/heads", "blocks_1/mixer/values"
     clean, corrupted = recorded(model, pairs.clean), recorded(model, pairs.corrupted)
     held = {f"blocks_{path}_output": [EVERY] for path in ("0/mlp", "1/mixer", "1/mlp")}
@@ -257,7 +257,7 @@ def test_the_search_finds_the_channels_that_the_key_was_put_in(name):
     model.variables = {"params": params}
     if name == "streaming_table":
         assert model.find_subspace(pairs, at, rank=5, steps=0).scores.accuracy["learned"] < 0.9
-    basis, scores = model.find_subspace(pairs, at, rank=5)
+    basis, scores = model.find_subspace(pairs, at, rank=5, steps=100)
     np.testing.assert_allclose(basis.T @ basis, np.eye(5), atol=1e-4)
     assert np.square(basis[key_channels]).sum() > 0.9 * 5
     assert (scores["count"] == 128).all()
@@ -270,12 +270,12 @@ class Reader(nn.Module):
     def __call__(self, tokens):
         x = nn.Embed(builders.TOKENS, 8, name="embed")(tokens)
         x = nn.MultiHeadAttention(2, name="attention")(x)
-        return {"logits": nn.remat(nn.Dense)(builders.ANSWERS, name="sealed")(x)}
+        return {"logits": nn.Dense(builders.ANSWERS)(x)}
 
 
 def test_any_linen_model_is_inspected_by_its_paths():
     module, pairs = Reader(), random_pairs(3)
-    variables = module.init(jax.random.key(0), pairs.clean)
+    variables = jax.jit(module.init)(jax.random.key(0), pairs.clean)
     model = Inspector(module, variables)
     embedded = model.activations(pairs.clean[0], "embed")
     assert embedded.dims == ("position", "channel")
@@ -283,10 +283,10 @@ def test_any_linen_model_is_inspected_by_its_paths():
     patched = model.intervene(pairs, At("embed", positions=[0, 2])).patched[:, 0]
     mixed = np.where(np.isin(np.arange(TIME), [0, 2]), pairs.clean, pairs.corrupted)
     np.testing.assert_allclose(
-        patched, score(module.apply(variables, mixed)["logits"], pairs), atol=1e-5
+        patched, score(jax.jit(module.apply)(variables, mixed)["logits"], pairs), atol=1e-5
     )
-    with pytest.raises(InputError, match=r"outside any scan, remat.*attention/value"):
-        model.intervene(pairs, At("sealed"))
+    with pytest.raises(InputError, match=r"no such module.*attention/value"):
+        model.intervene(pairs, At("attention/values"))
     with pytest.raises(InputError, match="needs the blocks"):
         model.patch_paths(pairs, At("embed"), "logits")
 
