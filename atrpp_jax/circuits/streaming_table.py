@@ -11,6 +11,7 @@ import dataclasses
 from typing import Any
 
 import flax.linen as nn
+import jax
 import numpy as np
 
 from atrpp_jax.circuits.blueprint import Circuit, Language, Link
@@ -22,7 +23,20 @@ from atrpp_jax.settings import Values
 
 _OPEN = 32.0  # SiLU and softplus are linear here, to rounding.
 _SHUT = -100.0
-_SEALED = NamedMixer("sealed_mamba2", nn.remat(Mamba2))
+
+
+class _SealedMamba2(Mamba2):
+    """Mamba-2 as the body of a loop that runs once."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        def step(mixer: Mamba2, _carry: None, _input: None) -> tuple[None, Any]:
+            return None, Mamba2.__call__(mixer, *arguments)
+
+        loop = nn.scan(step, variable_broadcast="params", split_rngs={"params": False}, length=1)
+        return jax.tree.map(lambda steps: steps[0], loop(self, None, None)[1])
+
+
+_SEALED = NamedMixer("sealed_mamba2", _SealedMamba2)
 # The weights are set for the tuned layer, whose keys and queries skip the SiLU.
 TUNED = Values({name: {"tuned": True} for name in ("mamba2", _SEALED.name)})
 
@@ -46,7 +60,7 @@ def streaming_table(language: Language, config: CircuitConfig) -> Circuit:
 def sealed_table(language: Language, config: CircuitConfig) -> Circuit:
     """The same function as `streaming_table`, in mixers whose insides cannot be read.
 
-    No value leaves `nn.remat`, so it stands for any mixer that shows nothing to patch.
+    Nothing inside a `scan` can be patched, so it stands for any mixer that shows nothing.
     """
     check_task(language, "sealed_table")
     circuit = streaming_table(language, config)
