@@ -79,7 +79,9 @@ class Tapped:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.taps_by_length: dict[int, list[Tap]] = {}
-        self.forward = jax.jit(partial(_forward, module), static_argnums=0)
+        self.forward = jax.jit(
+            partial(_forward, module), static_argnums=0, compiler_options=devices.COMPILE_MODEL
+        )
 
 
 @lru_cache(maxsize=256)

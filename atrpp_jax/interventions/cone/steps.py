@@ -52,7 +52,7 @@ class Inputs(NamedTuple):
     layer: Int[Any, ""]
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=devices.COMPILE_MODEL)
 def embed(model: Backbone, params: Params, tokens: Array) -> Any:
     """The first block's input, and which tokens belong to the query."""
 
@@ -62,7 +62,7 @@ def embed(model: Backbone, params: Params, tokens: Array) -> Any:
     return devices.over_rows(run, params, tokens)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=devices.COMPILE_MODEL)
 def trace_block(
     block: Block,
     swaps: tuple[Swap, ...],
@@ -95,7 +95,7 @@ def first_inputs(activation: Array, rows: Rows) -> Array:
     return devices.over_rows(_suffixes, activation, rows)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=devices.COMPILE_MODEL)
 def run_block(
     block: Block,
     swaps: tuple[Swap, ...],
@@ -133,7 +133,7 @@ def run_block(
     return devices.over_rows(run, (params, inputs), (x, rows))
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=devices.COMPILE_MODEL)
 def score_rows(model: Backbone, params: Params, x: Any, answer: Array) -> Array:
     """The log-probability of each answer."""
 

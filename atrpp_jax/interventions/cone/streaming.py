@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from atrpp_jax.devices import COMPILE_MODEL
 from atrpp_jax.errors import InputError
 from atrpp_jax.interventions.sites import SiteSwaps
 from atrpp_jax.interventions.taps import Tap, with_taps
@@ -72,7 +73,7 @@ def _is_alike_in_pieces(block: Block, site: Tap, starts: tuple[int, ...], length
     params = nn.meta.unbox(jax.jit(block.init)(jax.random.key(0), x[:, :2])["params"])
     params = perturbed(params, random)
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=COMPILE_MODEL)
     def feed(piece: Any, carry: Any) -> tuple[Any, Any]:
         run: Any = partial(block.apply, {"params": params}, piece, carry)
         (_, carry), (view,) = with_taps(run, [site], lambda _, view: view)

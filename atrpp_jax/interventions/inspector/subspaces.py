@@ -21,6 +21,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float
 
+from atrpp_jax.devices import COMPILE_MODEL
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.certificate.scores import agreement_score
 from atrpp_jax.interventions.inspector.places import Places
@@ -189,12 +190,12 @@ def _outcome(model: Tapped, tap: Tap, shared: Any, row: _Rows) -> tuple[Array, A
     return scores[pair.answer], scores.argmax() == pair.answer, differences[0]
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1), compiler_options=COMPILE_MODEL)
 def _outcomes(model: Tapped, tap: Tap, shared: Any, rows: _Rows) -> tuple[Array, Array, Array]:
     return jax.vmap(partial(_outcome, model, tap, shared))(rows)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1), compiler_options=COMPILE_MODEL)
 def _step(
     model: Tapped,
     tap: Tap,
@@ -208,7 +209,7 @@ def _step(
     def loss(basis: Basis) -> Array:
         orthonormal = jnp.linalg.qr(basis)[0]
         shared = variables, orthonormal @ orthonormal.T, heads
-        return -_outcomes(model, tap, shared, rows)[0].mean()
+        return -jax.vmap(partial(_outcome, model, tap, shared))(rows)[0].mean()
 
     direction, state = optax.scale_by_adam().update(jax.grad(loss)(basis), state)
     return basis - rate * direction, state
