@@ -17,7 +17,7 @@ SIZES = {"max_nodes": 14, "num_keys": 14, "hops": (1, 2), "active_types": 2, "nu
 FORMS = {
     "pair": {"question": "pair", "active_types": 3},
     "equal": {"question": "equal"},
-    "graph": {"edges": 2},
+    "graph": {"edges": 2, "min_nodes": 14, "grammar": "deep"},
     "calls": {"tool_calls": True, "active_types": 4},
     "stack": {"tool_calls": True, "order": "parents_first"},
     "all": {"question": "equal", "edges": 3, "tool_calls": True, "hops": (1,)},
@@ -176,7 +176,9 @@ def test_the_audit_finds_a_leak_planted_in_a_compound_question(question):
 @pytest.mark.parametrize("form", forms())
 def test_pointer_jumping_is_exact_and_needs_every_layer(form):
     fields, task = {**SIZES, **FORMS[form]}, task_of(form)
-    batches = [task.examples("test", 0, 128), next(task.plain_batches("train", 0, 32))]
+    batches = [task.examples("test", 0, 128)]
+    if form in ("all", "pair"):  # With many questions, of which earlier ones must not distract.
+        batches.append(next(task.plain_batches("train", 0, 32)))
 
     def accuracy(batch, **circuit):
         _, model, params = builders.assembled(fields, name="pointer_jumping", circuit=circuit)
@@ -184,7 +186,7 @@ def test_pointer_jumping_is_exact_and_needs_every_layer(form):
         given = np.take_along_axis(np.asarray(logits.argmax(-1)), batch.positions, 1)
         return (given == batch.targets)[batch.supervised].mean()
 
-    assert [accuracy(batch) for batch in batches] == [1, 1]
+    assert all(accuracy(batch) == 1 for batch in batches)
     assert accuracy(batches[0], missing_layers=1) < 0.9
 
 

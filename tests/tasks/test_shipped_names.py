@@ -36,7 +36,7 @@ BRIEF = {
 }
 SMALL = {
     **SETTINGS,
-    "atrpp": {"num_keys": 8, "num_types": 4, "grammar": "S -> t* S S : 0.9; S -> t : 0.1"},
+    "atrpp": {"num_keys": 8, "num_types": 4},
     "pointer_chasing": {"num_keys": 6, "num_types": 4, "rung_hops": (1, 2), "cut_share": 0.5},
 }
 

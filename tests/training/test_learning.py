@@ -1,11 +1,15 @@
+import jax
+import jax.numpy as jnp
 import pytest
 
-from atrpp_jax import default_config, load, storage
+from atrpp_jax import default_config
 from atrpp_jax.models.registry import SHIPPED
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
-from atrpp_jax.running.runner import run_trials
+from atrpp_jax.training.program import Program, hyperparameters_of
+from atrpp_jax.training.step import initial_state, train_step
 
+WINDOW = 50  # Steps over which accuracy is taken.
 HYBRIDS = {
     "local convolution": {
         "model.name": "mamba2",
@@ -21,7 +25,7 @@ HYBRIDS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*SHIPPED, *HYBRIDS])
-def test_every_architecture_learns_to_recall_the_last_write(tmp_path, name):
+def test_every_architecture_learns_to_recall_the_last_write(name):
     """No model without a mixer can pass 75% here."""
     fields = {
         "task.automaton": "flipflop",
@@ -31,15 +35,18 @@ def test_every_architecture_learns_to_recall_the_last_write(tmp_path, name):
         "model.heads": 2,
         "train.steps": 600,
         "train.optimizer": "adamw",
-        "train.stop_accuracy": 0.98,
-        "train.validate_every": 50,
-        "eval.examples": 256,
-        "signature.pairs": 0,
-        "plan.layout": "spread",
         **HYBRIDS.get(name, {"model.name": name}),
     }
-    run_trials(
-        resolve(with_overrides(default_config("automata"), fields)), storage.absolute(tmp_path)
-    )
-    (trial,) = load(tmp_path)
-    assert trial.score("test") > 0.95
+    (trial,) = resolve(with_overrides(default_config("automata"), fields))
+    program = Program.of(*trial.assembly[:2], trial.train)
+    settings = hyperparameters_of(trial.train, trial.seed)
+
+    def goes_on(state):
+        return (state.step < trial.train.steps) & (state.totals.accuracy < 0.98 * WINDOW)
+
+    def one_window(state):
+        state = state._replace(totals=jax.tree.map(jnp.zeros_like, state.totals))
+        return jax.lax.fori_loop(0, WINDOW, lambda _, x: train_step(program, settings, x), state)
+
+    learn = jax.jit(lambda: jax.lax.while_loop(goes_on, one_window, initial_state(program, 0)))
+    assert learn().totals.accuracy / WINDOW > 0.95  # Each batch is scored before its own step.

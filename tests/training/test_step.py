@@ -1,4 +1,5 @@
 import dataclasses
+from functools import cache
 
 import chex
 import jax
@@ -20,8 +21,9 @@ from tests import builders
 CONFIG = TrainConfig(
     steps=8, batch_size=8, warmup_steps=0, curriculum=CurriculumConfig(gate=0, fade_steps=4)
 )
+CYCLES = {"name": "pointer_chasing", "num_keys": 6, "num_types": 4, "hops": (1, 2), "queries": 4}
 SMALL = {"layers": 2, "width": 12, "heads": 2, "state_size": 4, "mlp_ratio": 0}
-TASK, MODEL, _ = builders.assembled({"queries": 4}, name="mamba2+transformer", **SMALL)
+TASK, MODEL, _ = builders.assembled(CYCLES, name="mamba2+transformer", **SMALL)
 AIDS = {"zero_hop_share": 0.5, "referent_first": 0.9}
 PROGRAM = Program.of(TASK, MODEL, CONFIG)
 ALONE, SHARED, PACKED = Layout("none"), Layout("devices"), Layout("none", per_device=2)
@@ -38,6 +40,7 @@ def advance(layout, stops, trials=((CONFIG, 0),), program=PROGRAM):
     return states
 
 
+@cache
 def first_batch():
     config = dataclasses.replace(CONFIG, data_seed=0)
     return jax.jit(training_batch, static_argnums=(0, 1))(TASK, config, AIDS, 0, 0, np.arange(8))
@@ -60,6 +63,7 @@ def test_taking_a_batch_in_parts_changes_nothing(monkeypatch):
     chex.assert_trees_all_close(whole, in_parts, rtol=1e-4, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_packed_trial_equals_one_alone_even_beside_one_that_diverges():
     trials = [
         (dataclasses.replace(CONFIG, learning_rate=rate, weight_decay=decay), seed)
@@ -96,8 +100,8 @@ def test_the_loss_is_the_cross_entropy_of_the_batch():
 
 @pytest.mark.slow
 def test_an_early_exit_is_the_model_cut_off_there_and_ends_with_the_hints():
-    task, model, _ = builders.assembled({"queries": 4}, **SMALL | {"layers": 3})
-    cut = builders.assembled({"queries": 4}, **SMALL)[1]
+    task, model, _ = builders.assembled(CYCLES, **SMALL | {"layers": 3})
+    cut = builders.assembled(CYCLES, **SMALL)[1]
     program, batch = Program.of(task, model, CONFIG), first_batch()
     start = initial_state(program, 0)
     sums = jax.jit(batch_sums, static_argnums=(0, 1))
@@ -108,28 +112,20 @@ def test_an_early_exit_is_the_model_cut_off_there_and_ends_with_the_hints():
         rtol=1e-5,
     )
 
-    train = jax.jit(step.train_step, static_argnums=0)
-    for curriculum_step, differs in ((0, True), (CONFIG.curriculum.fade_steps, False)):
-        with_exits, without = (
-            train(
-                program, settings, start._replace(curriculum_step=np.int32(curriculum_step))
-            ).totals.gradient_norm
-            for share in (0.6, 0.0)
-            for settings in [
-                hyperparameters_of(CONFIG, 0, AIDS)
-                | {"curriculum.early_exit_share": np.float32(share)}
-            ]
+    train, faded = jax.jit(step.train_step, static_argnums=0), CONFIG.curriculum.fade_steps
+
+    def gradient_norm(curriculum_step, early=0.0, lasting=0.0):
+        curriculum = dataclasses.replace(
+            CONFIG.curriculum, early_exit_share=early, lasting_exit_share=lasting
         )
-        assert (with_exits != without) == differs
-
-    def gradient_norm(curriculum_step, field):
-        shares = {"curriculum.early_exit_share": np.float32(0), field: np.float32(0.6)}
+        settings = hyperparameters_of(dataclasses.replace(CONFIG, curriculum=curriculum), 0, AIDS)
         state = start._replace(curriculum_step=np.int32(curriculum_step))
-        return train(program, hyperparameters_of(CONFIG, 0, AIDS) | shares, state, batch).totals[-1]
+        return train(program, settings, state, batch).totals.gradient_norm
 
-    hinted = gradient_norm(0, "curriculum.early_exit_share")
-    assert gradient_norm(CONFIG.curriculum.fade_steps, "curriculum.lasting_exit_share") == hinted
-    assert gradient_norm(0, "curriculum.lasting_exit_share") != hinted
+    with_exits, without = gradient_norm(0, early=0.6), gradient_norm(0)
+    assert with_exits != without == gradient_norm(faded, early=0.6)
+    assert gradient_norm(faded, lasting=0.6) == with_exits
+    assert gradient_norm(0, lasting=0.6) == without
 
 
 @pytest.mark.slow
@@ -137,12 +133,12 @@ def test_the_rate_falls_with_the_hints_and_not_without_them():
     start = initial_state(PROGRAM, 0)._replace(
         curriculum_step=np.int32(CONFIG.curriculum.fade_steps)
     )
-    train = jax.jit(step.train_step, static_argnums=0)
 
     def change(**curriculum):
         settings = {f"curriculum.{name}": np.float32(x) for name, x in curriculum.items()}
-        after = train(PROGRAM, hyperparameters_of(CONFIG, 0, AIDS) | settings, start).params
-        return after["readout"]["kernel"] - start.params["readout"]["kernel"]
+        stretch = Stretch(start, hyperparameters_of(CONFIG, 0, AIDS) | settings, until=1)
+        (after,), _ = Engine(PROGRAM, ALONE).advance([stretch])
+        return after.params["readout"]["kernel"] - start.params["readout"]["kernel"]
 
     whole = change(final_rate_share=1)
     assert abs(whole).max() > 1e-3
@@ -151,9 +147,7 @@ def test_the_rate_falls_with_the_hints_and_not_without_them():
 
 
 def test_the_gate_watches_the_most_hops():
-    task = builders.assembled({"hops": (1, 2), "max_nodes": 12})[0]
-    config = dataclasses.replace(CONFIG, data_seed=0)
-    batch = jax.jit(training_batch, static_argnums=(0, 1))(task, config, AIDS, 0, 0, np.arange(8))
+    task, batch = TASK, first_batch()
     asked = np.take_along_axis(np.asarray(batch.tokens), batch.positions - 1, 1)
     np.testing.assert_array_equal(batch.scored, np.array(task.token_names())[asked] == "HOP:2")
     assert batch.scored.any()
