@@ -35,9 +35,10 @@ def check_class(kind: Any) -> None:
     own_classes = [base for base in kind.__mro__ if base not in Task.__mro__]
     fields = {field.name for field in dataclasses.fields(kind)} if own_classes else set()
     defined = fields.union(*(vars(base) for base in own_classes))
-    for needed in ("vocabulary", "sample"):
-        if needed not in defined:
-            raise refuse(f"it has no {needed}; define it in the class")
+    if not defined & {"vocabulary", "setup"}:
+        raise refuse("it has no vocabulary; define it in the class")
+    if "sample" not in defined:
+        raise refuse("it has no sample; define it in the class")
     if "floor" in defined:
         raise refuse("nothing reads its floor; define exact_floor(self, split) in its place")
     if taken := fields & {*_METHODS, "name", *SOURCE_FIELDS}:

@@ -37,7 +37,7 @@ BRIEF = {
 SMALL = {
     **SETTINGS,
     "atrpp": {"num_keys": 8, "num_types": 4},
-    "pointer_chasing": {"num_keys": 6, "num_types": 4, "rung_hops": (1, 2), "cut_share": 0.5},
+    "pointer_chasing": {"num_keys": 6, "num_types": 4, "cut_share": 0.5},
 }
 
 
@@ -56,7 +56,7 @@ def test_a_shipped_class_passes_as_a_users_and_trains(name):
     assert len(trial.task.source) == 12
     check_examples(task, seed=0, with_pairs=True)  # This holds its exact floors to a guess, too.
 
-    program = Program.of(task, model, trial.train).on_rung(-1)
+    program = Program.of(task, model, trial.train)
     settings = hyperparameters_of(trial.train, 0, aids_of(trial.task))
     state = jax.jit(lambda: train_step(program, settings, initial_state(program, 0)))()
     assert state.valid_data and state.totals.gradient_norm > 0
