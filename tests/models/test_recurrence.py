@@ -49,23 +49,25 @@ def relative_error(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("erases", "decays", "time", "dtype", "tolerance"),
+    ("backend", "erases", "decays", "time", "dtype"),
     [
-        (True, 1, 50, jnp.float32, 1e-5),
-        (True, 1, 7, jnp.float32, 1e-5),
-        (True, 1, 1, jnp.float32, 1e-5),
-        (True, KEYS, 50, jnp.bfloat16, 1e-2),
-        (False, KEYS, 50, jnp.float32, 1e-5),
-        (False, 1, 50, jnp.bfloat16, 1e-2),
+        ("gpu", True, 1, 93, jnp.float32),
+        ("cpu", True, 1, 93, jnp.float32),
+        ("cpu", True, 1, 7, jnp.float32),
+        ("cpu", True, 1, 1, jnp.float32),
+        ("gpu", True, KEYS, 50, jnp.bfloat16),
+        ("gpu", False, KEYS, 50, jnp.float32),
+        ("cpu", False, 1, 50, jnp.bfloat16),
     ],
 )
-def test_chunks_go_on_from_a_state_as_a_loop_does(erases, decays, time, dtype, tolerance):
+def test_chunks_go_on_as_a_loop_does(backend, erases, decays, time, dtype, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
     writes = random_writes(time, decays, dtype)
     state = np.random.RandomState(1).randn(BATCH, HEADS, KEYS, VALUES).astype(np.float32)
-    results = jax.jit(run, static_argnums=(0, 3))(erases, writes, state, 20)
+    results = jax.jit(lambda writes, state: run(erases, writes, state, 20))(writes, state)
     for found, expected in zip(results, by_a_loop(erases, writes, state), strict=True):
         assert found.dtype == jnp.float32
-        assert relative_error(found, expected) < tolerance
+        assert relative_error(found, expected) < (1e-5 if dtype == jnp.float32 else 1e-2)
 
 
 @pytest.mark.parametrize("erases", [False, True])

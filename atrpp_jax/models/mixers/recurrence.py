@@ -7,12 +7,13 @@ The decay is one number for each head, or one for each key channel. Queries and 
 single head, which all heads then share.
 
 `scan_chunks` runs this recurrence and the delta rules. What a chunk of tokens does is linear in the
-state before it, so the `Effect` of every chunk is found at once, by large matrix products. Only
+state before it, so the `Effect` of many chunks is found at once, by large matrix products. Only
 the state then passes from chunk to chunk.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from atrpp_jax.models.mixers.decay import Decay, product
 
 State = Float[Array, "batch heads keys values"]
 Outputs = Float[Array, "batch heads time values"]
+Parts = Float[Array, "parts batch heads time size"]
 
 
 class Remembered(NamedTuple):
@@ -107,18 +109,38 @@ def scan_chunks(
         state, outputs = jax.lax.scan(step, state, by_time)
         return jnp.moveaxis(outputs, 0, 2), state
 
-    chunks = -(-time // chunk_size)
-    effects = chunk(jax.tree.map(lambda x: _chunks_as_rows(x, chunks), inputs), dtype)
-    state, starts = _pass_state(state, effects, dtype)
-    outputs = effects.own_outputs.astype(jnp.float32) + product(effects.readers, starts, dtype)
-    outputs = rearrange(outputs, "(chunks b) h time v -> b h (chunks time) v", chunks=chunks)
-    return outputs[:, :, :time], state
+    # A CPU is fastest on a pair of chunks, which fits its cache, and an accelerator on all at once.
+    # Both cut the same chunks.
+    pairs = math.ceil(time / (2 * chunk_size))
+    stretches = pairs if jax.default_backend() == "cpu" else 1
+    chunks = 1 if time <= chunk_size else 2 * pairs // stretches
+
+    def stretch(state: State, inputs: Any) -> tuple[State, Outputs]:
+        """Its chunks become more rows. On a CPU, jaxlib 0.10.2 can crash on arrays of 7 axes."""
+        rows = jax.tree.map(lambda x: jax.lax.collapse(_split(x, chunks), 0, 2), inputs)
+        effects = chunk(rows, dtype)
+        state, starts = _pass_state(state, effects, dtype)
+        outputs = effects.own_outputs.astype(jnp.float32) + product(effects.readers, starts, dtype)
+        by_chunk = outputs.reshape(chunks, batch, *outputs.shape[1:])
+        return state, _joined(by_chunk, inputs.value.shape[2])
+
+    if stretches == 1:
+        state, outputs = stretch(state, inputs)
+        return outputs, state
+    by_stretch = jax.tree.map(lambda x: _split(x, stretches), inputs)
+    state, outputs = jax.lax.scan(stretch, state, by_stretch)
+    return _joined(outputs, time), state
 
 
-def _chunks_as_rows(x: Float[Array, "batch heads time size"], chunks: int) -> Array:
-    """They get no axis of their own, since jaxlib 0.10.2 can crash on a CPU on arrays of 7 axes."""
-    x = jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % chunks), (0, 0)])
-    return rearrange(x, "b h (chunks time) size -> (chunks b) h time size", chunks=chunks)
+def _split(x: Float[Array, "batch heads time size"], parts: int) -> Parts:
+    """Into equal parts of time. Zeros pad the last."""
+    x = jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % parts), (0, 0)])
+    return rearrange(x, "b h (parts time) size -> parts b h time size", parts=parts)
+
+
+def _joined(x: Parts, time: int) -> Float[Array, "batch heads time size"]:
+    """Undoes `_split`."""
+    return rearrange(x, "parts b h time size -> b h (parts time) size")[:, :, :time]
 
 
 def _pass_state(state: State, effects: Effect, dtype: DTypeLike) -> tuple[State, Array]:
