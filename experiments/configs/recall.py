@@ -8,15 +8,16 @@ writes the key onto the value, and that Mamba retrieves directly.
 
 from ml_collections import ConfigDict
 
-from atrpp_jax import InputError, default_config, sweep
+from atrpp_jax import InputError, default_config
+from experiments.configs._mixers import tuned
 
 
 def get_config(form: str = "pairs") -> ConfigDict:
-    """A sweep over a Transformer and Mamba. The task's `form` is `pairs` or `treecall`."""
+    """A sweep over a Transformer and a tuned Mamba. The task's `form` is `pairs` or `treecall`."""
     if form not in ("pairs", "treecall"):
         raise InputError(f"config='recall:{form}': choose from recall:pairs, recall:treecall")
     config = default_config("recall" if form == "pairs" else form)
     config.model.update(layers=2, heads=1, mlp_ratio=0)
     config.train.update(steps=3000, learning_rate=0.01, stop_accuracy=0.995)
-    config.sweep = sweep.values("model.name", ("transformer", "mamba"))
+    config.sweep = [{"model.name": "transformer"}, tuned("mamba")]
     return config

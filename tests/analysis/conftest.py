@@ -9,6 +9,8 @@ from atrpp_jax.analysis import pages
 from atrpp_jax.analysis.report import write_report
 from experiments import EXAMPLE_RESULTS
 
+SSM = "mamba2 (tuned)"  # The variant of the shipped results that is no Transformer.
+
 
 @pytest.fixture
 def workdir(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from atrpp_jax import InputError, load, plots, stats, storage
 from atrpp_jax.storage import workdir as layout
-from tests.analysis.conftest import edit, trial_files
+from tests.analysis.conftest import SSM, edit, trial_files
 
 
 def test_each_model_is_much_nearer_to_the_circuit_of_its_own_kind(workdir):
@@ -12,7 +12,7 @@ def test_each_model_is_much_nearer_to_the_circuit_of_its_own_kind(workdir):
     alike = stats.reference_similarity(results).groupby(results.signatures.model.to_numpy())
     lowest, highest = alike.min(), alike.max()
     assert lowest.pointer_jumping.transformer > 3 * highest.streaming_table.transformer
-    assert lowest.streaming_table.mamba2 > 3 * highest.pointer_jumping.mamba2
+    assert lowest.streaming_table[SSM] > 3 * highest.pointer_jumping[SSM]
 
 
 def test_stability_counts_the_columns_of_the_table(workdir):
@@ -35,8 +35,8 @@ def test_trials_with_and_without_a_certificate_are_compared_on_what_they_share(w
     lacks = results.signatures.sel(component="store_cache").isnull()
     assert lacks.values.tolist() == [True] + [False] * 5
     assert stats.similarity(results).notna().all(axis=None)
-    assert stats.signature_summary(results).seeds["mamba2", "store_state"] == 2
-    assert stats.stability(results).others["mamba2", "store"] == "1 with none"
+    assert stats.signature_summary(results).seeds[SSM, "store_state"] == 2
+    assert stats.stability(results).others[SSM, "store"] == "1 with none"
     assert len(plots.certificate(results).axes) == 5 and plots.signatures(results).axes
 
 

@@ -12,7 +12,7 @@ import pytest
 from atrpp_jax import InputError, load, plots, stats, storage
 from atrpp_jax.analysis import pages
 from atrpp_jax.analysis.gallery import Gallery
-from tests.analysis.conftest import add_trial, edit
+from tests.analysis.conftest import SSM, add_trial, edit
 
 RATE = "train.learning_rate"
 AWKWARD_LABEL = r"[a_b] 5% & c|d <i>e</i> \f\| $g$ #{h} ~^ *j* `k` --"
@@ -43,7 +43,7 @@ def test_validation_chooses_and_test_is_reported_as_the_summary_gives_it(disagre
     results = load(disagreeing)
     choice = stats.best(results)
     table = choice.table
-    assert table["architecture"].tolist() == ["mamba2", "transformer"]
+    assert table["architecture"].tolist() == [SSM, "transformer"]
     assert table["settings"].tolist() == ["learning_rate=0.02", "learning_rate=0.01"]
     assert table[["tried", "validation", "mean"]].to_numpy() == pytest.approx(
         np.array([[3, 0.9, 0.6]] * 2)
@@ -91,7 +91,10 @@ def test_a_lone_survivor_loses_to_a_complete_variant(tmp_path, report, status, s
     assert row["settings"] == "learning_rate=0.02"
     assert f"the other variants' seeds, 2 {said}" in row["note"]
     assert ("may change" in row["note"]) == (status == "running")
-    assert re.findall(r"<li><b>mamba2 learning_rate=(.*?)<", report(tmp_path)) == ["0.02", "0.01"]
+    assert re.findall(r"<li><b>mamba2 \(tuned\) learning_rate=(.*?)<", report(tmp_path)) == [
+        "0.02",
+        "0.01",
+    ]
     assert "2 of 6 trials" in plots.accuracy_against(load(tmp_path), RATE).axes[0].get_title("left")
 
 
@@ -171,7 +174,7 @@ def test_a_field_may_be_absent_from_some_trials(disagreeing):
     table = stats.best(results, by=[option]).table
     assert table[[option, "tried"]].to_numpy().tolist() == [[None, 3], [1, 1], [2, 2]]
     labels = [line.get_label() for line in plots.accuracy_against(results, option).axes[0].lines]
-    assert "mamba2 learning_rate=0.02 (not swept)" in labels
+    assert "mamba2 (tuned) learning_rate=0.02 (not swept)" in labels
     titles = [figure["title"] for figure in Gallery(storage.absolute(disagreeing)).sweeps(results)]
     assert f"Accuracy against {option}, on validation" in titles
 
@@ -242,9 +245,9 @@ def test_the_report_orders_chooses_and_draws_sweeps_on_validation(disagreeing, r
     monkeypatch.setattr(pages, "as_file", lambda figure: figures.append(figure) or b"")
     monkeypatch.setattr("atrpp_jax.analysis.report._MOST_VARIANTS_PLOTTED", 2)
     page = report(disagreeing)
-    winners = ["mamba2 learning_rate=0.02", "transformer learning_rate=0.01"]
+    winners = ["mamba2 (tuned) learning_rate=0.02", "transformer learning_rate=0.01"]
     assert re.findall(r"<li><b>(.*?)</b>", page) == winners
-    assert "<td>mamba2<td>learning_rate=0.02<td>3<td>3<td>0.900<td>0.600" in page
+    assert "<td>mamba2 (tuned)<td>learning_rate=0.02<td>3<td>3<td>0.900<td>0.600" in page
     (axes,) = [axes for figure in figures for axes in figure.axes if axes.get_xlabel() == RATE]
     assert axes.get_ylabel() == "validation accuracy"
     assert axes.lines[1].get_ydata() == pytest.approx([0.7, 0.9, 0.8])

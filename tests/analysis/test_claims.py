@@ -13,7 +13,7 @@ import atrpp_jax
 from atrpp_jax import load, plots, stats, storage
 from atrpp_jax.analysis import tables
 from atrpp_jax.analysis.copying import copy_trials
-from tests.analysis.conftest import edit, trial_files
+from tests.analysis.conftest import SSM, edit, trial_files
 from tests.commands import ROOT, contents, results
 from tests.running.test_runner import run
 
@@ -41,8 +41,8 @@ def test_a_model_that_always_says_null_is_unsolved_whatever_was_stored(workdir):
 def test_each_split_has_its_own_count_of_solved_seeds(workdir):
     change_rows(workdir, "splits", {"split": "heldout_structures"}, accuracy=0.5)
     loaded = load(workdir).select(model="mamba2")
-    assert stats.summary(loaded).loc["mamba2", "solved"] == 3
-    assert stats.summary(loaded, "heldout_structures").loc["mamba2", "solved"] == 2
+    assert stats.summary(loaded).loc[SSM, "solved"] == 3
+    assert stats.summary(loaded, "heldout_structures").loc[SSM, "solved"] == 2
 
 
 def test_one_pair_gives_no_verdict_and_no_interval(workdir):

@@ -7,7 +7,7 @@ from scipy.spatial import distance
 
 from atrpp_jax import InputError, attribution, load, load_model, plots, stats
 from experiments import EXAMPLE_RESULTS
-from tests.analysis.conftest import edit, trial_files
+from tests.analysis.conftest import SSM, edit, trial_files
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -26,7 +26,7 @@ def test_tables_and_arrays_hold_what_is_stored(workdir):
         np.array(first["by_role"], float),
     )
     scores = results.table.query("split == 'test' and model == 'mamba2'")["accuracy"]
-    summary = stats.summary(results).loc["mamba2"]
+    summary = stats.summary(results).loc[SSM]
     assert (summary["mean"], summary["standard_error"]) == pytest.approx(
         (scores.mean(), scores.sem())
     )
@@ -94,7 +94,7 @@ def test_unfinished_and_failed_trials_stay_in_the_table(workdir):
         edit(
             path, lambda record, status=status: record.update(status=status, files={}, mechanism="")
         )
-    summary = stats.summary(load(workdir)).loc["mamba2"]
+    summary = stats.summary(load(workdir)).loc[SSM]
     assert (summary["seeds"], summary["failed"], summary["running"]) == (2, 1, 1)
 
 
@@ -163,7 +163,7 @@ def test_a_crowded_sweep_still_tells_architectures_apart(workdir, monkeypatch):
     results = load(workdir)
     lines = plots.accuracy_against(results, "train.learning_rate").axes[0].lines
     points = {line.get_label(): len(line.get_xdata()) for line in lines}
-    assert points == {"mamba2": 3, "transformer": 3, "floor": 2}
+    assert points == {SSM: 3, "transformer": 3, "floor": 2}
     grid = plots.accuracy_grid(results, "train.learning_rate", "model.layers")
     assert grid.get_suptitle() == "The first 2 of 6 settings"
 

@@ -28,8 +28,7 @@ def test_a_run_prints_its_table_and_stores_a_row_for_each_split(smoke):
         "seed",
         "accuracy",
         "floor",
-        "anchor score",
-        "mechanism",
+        "outcome",
     ]
     rows = {row["split"]: row for row in results(workdir)}
     assert len(rows) == 6 and f"{float(rows['test']['accuracy']):.3f}" in row
