@@ -12,7 +12,7 @@ def test_each_model_is_much_nearer_to_the_circuit_of_its_own_kind(workdir):
     alike = stats.reference_similarity(results).groupby(results.signatures.model.to_numpy())
     lowest, highest = alike.min(), alike.max()
     assert lowest.pointer_jumping.transformer > 3 * highest.streaming_table.transformer
-    assert lowest.streaming_table[SSM] > 3 * highest.pointer_jumping[SSM]
+    assert lowest.streaming_table.mamba2 > 3 * highest.pointer_jumping.mamba2
 
 
 def test_stability_counts_the_columns_of_the_table(workdir):

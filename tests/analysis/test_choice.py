@@ -174,7 +174,7 @@ def test_a_field_may_be_absent_from_some_trials(disagreeing):
     table = stats.best(results, by=[option]).table
     assert table[[option, "tried"]].to_numpy().tolist() == [[None, 3], [1, 1], [2, 2]]
     labels = [line.get_label() for line in plots.accuracy_against(results, option).axes[0].lines]
-    assert "mamba2 (tuned) learning_rate=0.02 (not swept)" in labels
+    assert f"{SSM} learning_rate=0.02 (not swept)" in [" ".join(text.split()) for text in labels]
     titles = [figure["title"] for figure in Gallery(storage.absolute(disagreeing)).sweeps(results)]
     assert f"Accuracy against {option}, on validation" in titles
 
@@ -217,14 +217,18 @@ def test_a_label_stays_text_in_markdown_and_in_a_notebook(awkward):
     rendered = markdown_it.MarkdownIt().enable(["table", "strikethrough"]).render
     for page in (rendered(awkward.to_markdown()), awkward._repr_html_()):
         label, tried, *_ = re.findall(r"<td[^>]*>([^<]*)</td>", page)
-        assert (html.unescape(label).split(), tried) == ([*AWKWARD_LABEL.split(), "end"], "1")
+        assert (html.unescape(label).split(), tried) == (
+            [*AWKWARD_LABEL.split(), "end", "(tuned)"],
+            "1",
+        )
 
 
 def test_a_label_stays_text_in_latex(awkward):
     assert (
         r"{[}a\_b{]} 5\% \& c\textbar{}d \textless{}i\textgreater{}e\textless{}/i\textgreater{} "
         r"\textbackslash{}f\textbackslash{}\textbar{} \$g\$ \#\{h\} \textasciitilde{}"
-        r"\textasciicircum{} {*}j{*} \textasciigrave{}k\textasciigrave{} -{}- end & 1 & 3 & "
+        r"\textasciicircum{} {*}j{*} \textasciigrave{}k\textasciigrave{} -{}- "
+        r"end (tuned) & 1 & 3 & "
     ) in awkward.to_latex()
 
 

@@ -42,7 +42,7 @@ def test_the_protocol_and_its_examples_never_change():
         (lambda entry: entry["config"]["task"].update(max_nodes=9), "task.max_nodes=9"),
         (lambda entry: entry["config"]["signature"].update(pairs=4), "signature.pairs=4"),
         (lambda entry: entry["config"]["signature"].update(screening=True), "screening.*False"),
-        (lambda entry: entry["config"]["task"].update(tool_calls=True), "tool_calls.*unset"),
+        (lambda entry: entry["config"]["task"].update(tool_calls=True), "tool_calls.*False"),
         (lambda entry: entry["seeds"].pop(), "every seed"),
         (lambda entry: (entry["seeds"].pop(), entry["config"]["seeds"].pop()), "too few"),
         (lambda entry: entry.update(curriculum="none"), "declare"),

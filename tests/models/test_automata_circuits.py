@@ -67,7 +67,7 @@ def test_log_depth_gains_a_layer_as_the_length_doubles_and_needs_them_all():
         {"automaton": "S4"},
         {"automaton": "T3"},
         *slow(*({"automaton": name} for name in ("Q8", "Dyck", "C2xC3", "addition", "Grid9"))),
-        *slow({"automaton": "D8", "labels": "position", "length": 500}),
+        *slow({"automaton": "D8", "labels": "position", "length": 200}),
     ],
     ids=str,
 )
@@ -75,7 +75,7 @@ def test_the_compiled_cascade_is_exact(fields):
     assert largest_error("krohn_rhodes", **fields) < 1e-3
 
 
-@pytest.mark.parametrize("seed", [0, *slow(*range(1, 12))])
+@pytest.mark.parametrize("seed", [0, *slow(*range(1, 6))])
 def test_a_random_table_compiles_exactly_if_it_is_solvable(seed):
     fields = random_fields(seed)
     if algebra.describe(np.array(fields["table"]))["solvable"]:

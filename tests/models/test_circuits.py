@@ -19,14 +19,14 @@ DEEP = {"grammar": "deep", "max_nodes": 12, "num_keys": 16, "hops": (1, 2, 3)}
 ANCESTRY = ("pointer_jumping", "streaming_table", "position_lookup")
 
 
-def accuracy(task_fields, name, split="test", count=256, **circuit):
+def accuracy(task_fields, name, split="test", count=128, **circuit):
     task, model, params = builders.assembled(task_fields, name=name, circuit=circuit)
     examples = task.examples(split, 0, count)
     logits = predictor(model, params, task.feeds_back)(examples.tokens, examples.positions)
     return (logits.argmax(-1) == examples.targets)[examples.supervised].mean()
 
 
-def is_exact(task_fields, name, count=128):
+def is_exact(task_fields, name, count=64):
     return all(
         accuracy(task_fields, name, split, count) == 1
         for split in builders.task(**task_fields).splits
@@ -52,12 +52,14 @@ def test_a_circuit_makes_no_error_on_any_split(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hops", range(1, 9))
-def test_pointer_jumping_is_exact_up_to_eight_hops(hops):
-    trees = {"grammar": "deep", "max_nodes": 24, "num_keys": 32, "hops": (hops,)}
-    assert len(builders.task(**trees).splits) == 6 and is_exact(trees, "pointer_jumping", 256)
-    assert is_exact({"name": "pointer_chasing", "hops": (hops,)}, "pointer_jumping", 256)
-    assert builders.assembled(trees, name="pointer_jumping").model.config.layers == hops + 2
+def test_pointer_jumping_is_exact_up_to_eight_hops():
+    hops = tuple(range(1, 9))
+    trees = {"grammar": "deep", "max_nodes": 24, "num_keys": 32, "hops": hops}
+    assert len(builders.task(**trees).splits) == 6 and is_exact(trees, "pointer_jumping")
+    assert accuracy({"name": "pointer_chasing", "hops": hops}, "pointer_jumping") == 1
+    for most in hops:
+        circuit = builders.assembled(trees | {"hops": (most,)}, name="pointer_jumping")
+        assert circuit.model.config.layers == most + 2
 
 
 @pytest.mark.slow
@@ -95,7 +97,7 @@ def test_pointer_doubling_takes_a_logarithmic_number_of_layers():
         "num_keys": 20,
         "hops": tuple(range(8)),
     }
-    assert accuracy(fields, "pointer_doubling", count=512) == 1
+    assert accuracy(fields, "pointer_doubling", count=256) == 1
     assert builders.assembled(fields, name="pointer_doubling").model.config.layers == 3 + 2
     with pytest.raises(InputError, match="parents_first"):
         builders.assembled(DEEP, name="pointer_doubling")

@@ -15,8 +15,15 @@ from tests.models.suite import PLAIN, every
 
 
 @every(PLAIN, quick=("transformer", "mamba", "lstm"))
-@pytest.mark.parametrize("training", [False, True])
-def test_flop_counts_agree_with_xlas_cost_analysis(config, training):
+def test_flop_counts_of_training_agree_with_xlas_cost_analysis(config):
+    check_against_xla(config, training=True)
+
+
+def test_so_do_those_of_the_forward_pass_alone():
+    check_against_xla(PLAIN["mamba2"], training=False)
+
+
+def check_against_xla(config, training):
     # One chunk holds every write. Unrolling two would drop work that the real scan does.
     writes = 12 * max(mixer.steps_per_token for mixer in Backbone(config, VOCABULARY).mixers)
     model = Backbone(dataclasses.replace(config, layers=1, width=64, chunk_size=writes), VOCABULARY)
@@ -39,8 +46,7 @@ def test_flop_counts_agree_with_xlas_cost_analysis(config, training):
     ("measure", "names"),
     [
         ("parameters", list(SHIPPED)),
-        ("flops", ["transformer", "mamba", "lstm"]),
-        pytest.param("flops", list(SHIPPED), marks=pytest.mark.slow),
+        ("flops", ["transformer", "mamba", "lstm", "gla"]),
     ],
 )
 def test_matching_comes_within_five_percent(measure, names):

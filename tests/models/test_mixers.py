@@ -17,7 +17,15 @@ from atrpp_jax.models.mixers.based import taylor_features
 from atrpp_jax.models.mixers.mamba import parallel_scan, selective_scan
 from atrpp_jax.models.registry import MIXERS
 from tests.builders import VOCABULARY, random_model, random_tokens, small_config
-from tests.models.suite import ALL, GROWING, OPTIONS, PLAIN, QUICK, every
+from tests.models import suite
+from tests.models.suite import GROWING, OPTIONS, QUICK, every
+
+# A second block of the same mixer would run the same code, and double the time to compile.
+ALL = {
+    name: dataclasses.replace(config, layers=config.layers if "+" in config.name else 1)
+    for name, config in suite.ALL.items()
+}
+PLAIN = {name: ALL[name] for name in suite.PLAIN}
 
 TIME = 19  # Three chunks, the last of them partial.
 TOKENS = random_tokens(3, TIME)
@@ -171,10 +179,10 @@ def test_a_streaming_model_keeps_a_fixed_state_and_stays_finite(config):
 
 
 def test_an_attention_cache_grows():
-    assert costs.state_size(random_model(PLAIN["transformer"])[0], 50) == 2 * 2 * 50 * 12
+    assert costs.state_size(random_model(suite.PLAIN["transformer"])[0], 50) == 2 * 2 * 50 * 12
 
 
-@every({name: PLAIN[name] for name in ("window", "convolution")})
+@every({name: suite.PLAIN[name] for name in ("window", "convolution")})
 def test_a_local_model_sees_exactly_its_radius_in_each_layer(config):
     changed = TOKENS.copy()
     changed[:, 2] = (changed[:, 2] + 1) % 10
