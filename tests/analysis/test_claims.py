@@ -162,7 +162,7 @@ def test_a_model_has_one_colour_in_every_figure(workdir):
 def test_a_label_stays_in_its_cell(workdir, label):
     edit(trial_files(workdir)[0], lambda record: record["config"].update(label=label))
     rows = list(csv.DictReader(io.StringIO(tables.to_csv(load(workdir).table), newline="")))
-    assert len(rows) == 36 and rows[0]["variant"] == label
+    assert len(rows) == 36 and rows[0]["variant"] == f"{label} (tuned)"
 
 
 def test_a_copy_keeps_trials_whose_folders_have_one_name(workdir, tmp_path):
