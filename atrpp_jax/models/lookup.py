@@ -45,5 +45,5 @@ def _products(table: Table, indices: Indices, gradients: Rows) -> Table:
     def of_one_row(row: Array) -> Array:
         return jnp.tensordot(indices == row, gradients, indices.ndim)
 
-    rows = len(table)
+    rows = table.shape[0]
     return jax.lax.map(of_one_row, jnp.arange(rows), batch_size=min(rows, _ROWS_AT_ONCE))
