@@ -54,7 +54,9 @@ def test_a_shipped_class_passes_as_a_users_and_trains(name):
     (trial,) = resolve({**BRIEF, "task": {**SMALL[name], "name": "borrowed"}})
     task, model, _ = trial.assembly
     assert len(trial.task.source) == 12
-    check_examples(task, seed=0, with_pairs=True)  # This holds its exact floors to a guess, too.
+    task.floor("test")  # It refuses an exact floor that a guess beats.
+    if name in ("atrpp", "recall"):  # They have lookups.
+        check_examples(task, seed=0, with_pairs=True)
 
     program = Program.of(task, model, trial.train)
     settings = hyperparameters_of(trial.train, 0, aids_of(trial.task))
