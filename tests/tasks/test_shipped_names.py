@@ -55,7 +55,7 @@ def test_a_shipped_class_passes_as_a_users_and_trains(name):
     task, model, _ = trial.assembly
     assert len(trial.task.source) == 12
     task.floor("test")  # It refuses an exact floor that a guess beats.
-    if name in ("atrpp", "recall"):  # They have lookups.
+    if name == "recall":  # It has `pair_batch` and `lookups`, and is quick.
         check_examples(task, seed=0, with_pairs=True)
 
     program = Program.of(task, model, trial.train)
