@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -71,6 +72,14 @@ class WithMemory(BuiltTask):
     def evaluation_batch(self, keys: PRNGKeyArray, split: str) -> Example:
         """The task's examples, with the memory tokens in them."""
         return self.extended(self.task.evaluation_batch(keys, split))
+
+    def batches(self, split: str, seed: int, count: int) -> Iterator[Example]:
+        """The task's, which it has checked against its own vocabulary, with the memory tokens."""
+        return map(self.extended, self.task.batches(split, seed, count))
+
+    def plain_batches(self, split: str, seed: int, count: int) -> Iterator[Example]:
+        """The task's, with the memory tokens in them."""
+        return map(self.extended, self.task.plain_batches(split, seed, count))
 
     def read_file(self, path: str) -> Example:
         """The file's rows, with the memory tokens in them."""

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from atrpp_jax.errors import bad_value, choose_from
@@ -15,11 +16,11 @@ from atrpp_jax.tasks.base import HOOKS, MAIN_SPLITS, Task, Tokens, defines
 from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.config import SOURCE_FIELDS
 from atrpp_jax.tasks.curriculum import aids_in
-from atrpp_jax.tasks.examples import DRAW_SIZE, PairBatch
+from atrpp_jax.tasks.examples import DRAW_SIZE, PairBatch, keys_from
 from atrpp_jax.tasks.ladder import MOST_RUNGS
 from atrpp_jax.tasks.pairs import pair_pages
 from atrpp_jax.tasks.pointers import ancestors, follow
-from atrpp_jax.tasks.sampled import fault
+from atrpp_jax.tasks.sampled import fault, fetch
 
 MAX_VOCABULARY = 2**17
 
@@ -109,6 +110,8 @@ def check_examples(task: BuiltTask, seed: int, with_pairs: bool) -> None:
         task.floor(split)  # It refuses wrong numbers, and a task that a guess would solve.
     for rung in task.rung_tasks:
         rung.floor("test")
+    for form in task.rung_tasks or [task]:
+        _check_training_examples(form)
     for name in task.corruptions if with_pairs else ():
         for hops in task.scored_hops:
             page = next(pair_pages(task, "test", name, hops, seed, DRAW_SIZE), None)
@@ -116,6 +119,18 @@ def check_examples(task: BuiltTask, seed: int, with_pairs: bool) -> None:
                 problem = f"its corruption {name} never changes an answer after the edit"
                 raise fault(task.definition, f"{problem}; mend corrupt")
             _check_lookups(task, page[0], hops)
+
+
+def _check_training_examples(task: BuiltTask) -> None:
+    """Those that no split holds. They are drawn with every hint, and with the aids' defaults."""
+    definition = task.definition
+    hook = "sample_with_hints" if task.has_aids else "training_example"
+    if defines(definition, hook):
+        aids = {
+            aid.field: getattr(type(definition), aid.field) for aid in aids_in(type(definition))
+        }
+        draw = jax.jit(jax.vmap(lambda key: task.training_example(key, 1.0, aids)))
+        fetch(definition, draw(keys_from(0, "check", 0)), DRAW_SIZE, hook)
 
 
 def _check_lookups(task: BuiltTask, pairs: PairBatch, hops: int) -> None:

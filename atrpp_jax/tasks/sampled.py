@@ -70,7 +70,7 @@ def _checked_example(task: Task, hook: str, given: Example) -> Example:
     if ranks != [1, 1, 1, 1, 1, 0, 0] or len(set(map(len, answers))) > 1:
         remedy = "give one example, with positions, targets, supervised and scored of one length"
         raise fault(task, f"its {hook} gives an Example of other shapes; {remedy}")
-    return given._replace(valid=given.valid & _in_vocabulary(task, given.tokens, given.targets))
+    return given  # `fetch` checks its numbers, which would slow every training step here.
 
 
 def _from_target_parts(task: Task, hook: str, returned: Sequence[Any]) -> Example:
@@ -189,10 +189,12 @@ def _batch(task: Task, keys: PRNGKeyArray, name: str, split: Split | None) -> Ex
     return jax.vmap(lambda key: example(task, key, split or name))(keys)
 
 
-def fetch(task: Task, examples: Example, count: int) -> Example:
+def fetch(task: Task, examples: Example, count: int, hook: str = "sample") -> Example:
     """Copies the first `count` examples to the host, and refuses any that are not valid."""
     examples = select(jax.device_get(examples), slice(count))
-    check_valid(task, bool(examples.valid.all()))
+    check_valid(task, bool(examples.valid.all()), hook)
+    if not _in_vocabulary(task, examples.tokens, examples.targets):
+        raise _out_of_range(task, hook)
     return examples
 
 
@@ -283,8 +285,12 @@ def check_valid(task: Task, valid: bool, hook: str = "sample") -> None:
         return
     if remedy := task.details().if_not_valid:
         raise InputError(remedy)
+    raise _out_of_range(task, hook)
+
+
+def _out_of_range(task: Task, hook: str) -> InputError:
     vocabulary = tokens_of(task)
-    raise fault(
+    return fault(
         task,
         f"its {hook} gave a token outside 0 to {len(vocabulary.names) - 1}, or a target outside -1 "
         f"to {vocabulary.answers - 1}; both index the vocabulary, so lengthen that or mend the "

@@ -20,6 +20,7 @@ from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.config import CircuitConfig
 from atrpp_jax.models.embedding import Vocabulary
+from atrpp_jax.tasks import sampled
 from atrpp_jax.tasks.checks import check_examples
 from atrpp_jax.tasks.pairs import draw_pairs
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, aids_of, parse_task, traits_of
@@ -141,6 +142,11 @@ def wrong_start(self, features):
     return atrpp_jax.Lookups(**features | {"start": 0})
 
 
+def past_the_vocabulary(self, key):
+    plain = sampled.example(self, key, "train")
+    return plain._replace(tokens=plain.tokens + 1)
+
+
 def without_roles(self, *arguments):
     return example()["Chain"].corrupt(self, *arguments)[:2]
 
@@ -150,6 +156,7 @@ def without_roles(self, *arguments):
     [
         ({"lookups": wrong_start}, "following its lookups for 1 hops does not give the answer"),
         ({"lookups": lambda self, features: features}, "its lookups gives a dict"),
+        ({"training_example": past_the_vocabulary}, "its training_example gave a token outside"),
         ({"scored_hops": (1, 2)}, "several scored_hops; return {'hops'"),
         ({"corrupt": without_roles}, "it has role_names; return {'roles'"),
         ({"role_names": lambda self, hops: ("a/b",)}, "a role that role_names lacks"),
