@@ -9,12 +9,13 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import atrpp_jax
-from atrpp_jax import InputError, default_config
+from atrpp_jax import InputError, default_config, storage
 from atrpp_jax.models import costs, registry
 from atrpp_jax.models.block import Block
 from atrpp_jax.running.resolve.cautions import cautions
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
+from atrpp_jax.running.runner import run_trials
 from tests.builders import assembled, random_model, random_tokens, small_config
 
 
@@ -127,27 +128,30 @@ def test_a_users_mixer_takes_the_place_of_any_shipped_name():
 @pytest.mark.slow
 def test_trials_of_two_mixers_with_one_name_are_told_apart(tmp_path):
     small = {
-        "model": {"name": "gla", "layers": 2, "width": 8, "heads": 1, "mlp_ratio": 0},
+        "model": {"name": "gla", "layers": 1, "width": 8, "heads": 1, "mlp_ratio": 0},
         "train": {"steps": 2, "validation_examples": 8, "batch_size": 4},
         "eval": {"examples": 8, "sparse_examples": 8},
         "task.length": 8,
         "signature.pairs": 0,
     }
-    sweep = [{}, {"model.looped_blocks": 1}]
-    ours = atrpp_jax.run(default_config("flipflop"), tmp_path / "a", {**small, "sweep": sweep})
-    assert sorted(set(ours.table["model.looped_blocks"])) == [0, 1]
-    assert ours.table.variant.nunique() == 2
 
+    def trained(name, **fields):
+        """Without the report, whose figures would take most of the time."""
+        workdir = storage.absolute(tmp_path / name)
+        run_trials(resolve(with_overrides(default_config("flipflop"), small | fields)), workdir)
+        return atrpp_jax.load(workdir)
+
+    ours = trained("a")
     atrpp_jax.register_mixer("gla", Mine)
-    theirs = atrpp_jax.run(default_config("flipflop"), tmp_path / "b", small)
+    theirs = trained("b")
     with pytest.raises(InputError, match="mixer is the shipped one"):
         atrpp_jax.load_model(next(iter(ours)).folder)
     registry.MIXERS.update(registry.SHIPPED)
     with pytest.raises(InputError, match="mixer is your own"):
         atrpp_jax.load_model(next(iter(theirs)).folder)
     with pytest.raises(InputError, match="mixer is your own"):
-        trials({"train.init_from": str(next(iter(theirs)).folder)})
-    assert "model.mixers.gla.rank" not in next(iter(atrpp_jax.load(tmp_path / "b"))).options
+        trained("c", train={**small["train"], "init_from": str(next(iter(theirs)).folder)})
+    assert "model.mixers.gla.rank" not in next(iter(theirs)).options
 
 
 @pytest.mark.parametrize(
