@@ -197,7 +197,7 @@ def test_pointer_jumping_is_exact_and_needs_every_layer(form):
         ({"tool_calls": True, "rung_hops": (1,)}, "task.rung_hops"),
         ({"edges": 2, "order": "parents_first"}, "task.order"),
         ({"edges": 4, "hops": (4,)}, "past 128 routes"),
-        ({"question": "pair", "num_types": 100}, "task.config.num_types"),
+        ({"question": "pair", "num_types": 100}, "task.num_types"),
         ({"question": "equal"}, "at least 9 nodes"),
         ({"edges": 3, "hops": (3,), "max_nodes": 9}, "answer on every route"),
     ],

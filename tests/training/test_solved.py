@@ -88,7 +88,7 @@ def test_a_rung_that_training_used_up_is_no_frontier_and_no_failure(unseen, pass
 
 def trained_words(task, config, steps):
     draw = jax.jit(training_batch, static_argnums=(0, 1))
-    return [draw(task, config, step, 0, np.arange(8)).tokens.tolist() for step in range(steps)]
+    return [draw(task, config, {}, step, 0, np.arange(8)).tokens.tolist() for step in range(steps)]
 
 
 def seen_in(task, config, steps):
