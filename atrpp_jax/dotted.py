@@ -52,15 +52,6 @@ def result_fields(settings: Any, prefix: str = "") -> dict[str, Any]:
     }
 
 
-def later_fields(settings: Any, prefix: str = "") -> dict[str, Any]:
-    """The fields that `result_fields` leaves out while they are at their defaults."""
-    return {
-        name: value
-        for name, value, field in walk(settings, prefix)
-        if not field.metadata["counts_at_default"]
-    }
-
-
 def varied(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """The fields that take more than one value, among the settings that have them."""
     first_seen: dict[str, Any] = {}

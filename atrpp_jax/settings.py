@@ -91,7 +91,6 @@ def setting(
     choices: Collection[str] | None = None,
     affects_results: bool = True,
     traced: bool = False,
-    counts_at_default: bool = True,
 ) -> Any:
     """Declares a field. In a tuple, the range and the choices apply to every item.
 
@@ -104,7 +103,6 @@ def setting(
         "choices": choices,
         "affects_results": affects_results,
         "traced": traced,
-        "counts_at_default": counts_at_default,
     }
     return dataclasses.field(default=default, metadata=metadata)
 

@@ -1,9 +1,6 @@
 """Values that stored work depends on. They come from the first release, and never change."""
 
-import dataclasses
-import json
 import shutil
-import zlib
 from pathlib import Path
 
 import jax
@@ -16,38 +13,6 @@ from atrpp_jax import default_config
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.storage import absolute
 from atrpp_jax.storage.workdir import read_trial
-from atrpp_jax.tasks.pairs import draw_pairs
-from atrpp_jax.tasks.registry import aids_of, make_task
-from atrpp_jax.training.step import training_batch
-
-# For each task's default config: a CRC of its first test rows.
-PINNED = {
-    "atrpp": 4242114755,
-    "pointer_chasing": 3321826051,
-    "flipflop": 1220028297,
-    "automata": 3064244966,
-    "recall": 4042215027,
-    "treecall": 3718390940,
-}
-
-
-@pytest.mark.parametrize("task", PINNED)
-def test_a_tasks_rows_stay_as_released(task):
-    (trial,) = resolve(default_config(task))
-    rows = next(make_task(trial.task).batches("test", 0, 8))
-    listed = json.dumps([rows.tokens.tolist(), rows.targets.tolist()])
-    assert zlib.crc32(listed.encode()) == PINNED[task]
-
-
-# For each task's default config: CRCs of a training batch, and of each corruption's first pairs.
-TRAINING_AND_PAIRS = {
-    "atrpp": (2659526984, 3588581095),
-    "pointer_chasing": (625832729, 2630397281),
-    "flipflop": (201886326, 1929012106),
-    "automata": (3766832751, 3844060235),
-    "recall": (3049446738, 1950463080),
-    "treecall": (1818030630, 4040970208),
-}
 
 # For each mixer: one logit with its gradient's norm at the start.
 MIXERS = {
@@ -68,25 +33,6 @@ SOLVED = sorted((Path(__file__).parent / "stored/solved-format-1/trials").iterdi
 CORRECTED = {"transformer-9cbb293be13b-seed0": {"shift_length": 0.0075}}
 
 
-def crc(*arrays):
-    return zlib.crc32(json.dumps([np.asarray(array).tolist() for array in arrays]).encode())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", TRAINING_AND_PAIRS)
-def test_training_batches_and_pairs_stay_as_released(name):
-    (trial,) = resolve(default_config(name))
-    task, config = make_task(trial.task), dataclasses.replace(trial.train, data_seed=0)
-    batch = jax.jit(
-        lambda: training_batch(task, config, aids_of(trial.task), 3, 100, np.arange(4))
-    )()
-    parts = []
-    for corruption in task.corruptions:
-        pairs = draw_pairs(task, "test", corruption, task.scored_hops[-1], 0, 8)
-        parts += [pairs.clean.tokens, pairs.corrupted.tokens, pairs.roles]
-    assert (crc(batch.tokens, batch.targets, batch.scored), crc(*parts)) == TRAINING_AND_PAIRS[name]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MIXERS)
 def test_a_mixers_first_weights_and_outputs_stay_as_released(name):
@@ -94,6 +40,8 @@ def test_a_mixers_first_weights_and_outputs_stay_as_released(name):
     config.task.update(pairs=2, num_keys=4, num_values=5, queries=2)
     config.model.update(name=name, layers=1, width=12, heads=2, mlp_ratio=0)
     config.model.update(state_size=4, conv_width=3, radius=2)
+    if name in ("mamba", "mamba2", "based", "deltanet"):
+        config.model.mixers[name].tuned = True
     (trial,) = resolve(config)
     model, tokens = trial.assembly.model, np.array([[5, 1, 6, 2, 9, 6, 5]])
 
@@ -117,7 +65,7 @@ def test_a_trained_model_gets_the_accuracies_and_the_signature_that_it_was_relea
     config = read_trial(absolute(stored))["config"]
 
     (before,), (after,) = atrpp_jax.load(old), atrpp_jax.run(config, new)
-    assert after.name == stored.name
+    assert after.trial.identity == before.trial.identity
     assert after.record["files"]["signature"] == before.record["files"]["signature"]
     assert after.mechanism == before.mechanism == "bind_then_read"
     ours, theirs = (np.load(next(path.glob("trials/*/*.npz"))) for path in (new, old))

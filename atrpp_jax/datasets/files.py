@@ -19,7 +19,7 @@ from atrpp_jax.datasets.builders import Config, builder_for
 from atrpp_jax.datasets.catalogue import REBUILD, RECIPE_FILE, Recipe, read_recipe, stored_recipes
 from atrpp_jax.datasets.features import example_shapes, from_features
 from atrpp_jax.errors import bad_value
-from atrpp_jax.storage import migrate_tasks
+from atrpp_jax.storage import migrate
 from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import DRAW_SIZE, Example
 
@@ -99,7 +99,7 @@ class StoredData:
                 raise OSError(f"{self._folder} could not be read ({name})") from error
             raise storage.DamageError(self._folder, name, REBUILD) from error
         features = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-        migrate_tasks.update_rows(features)
+        migrate.rows(features)
         return self._convert(from_features(self._task, split, features))
 
     def batches(self, split: str, seed: int, count: int) -> Iterator[Example]:

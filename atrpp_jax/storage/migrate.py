@@ -6,14 +6,15 @@ numbers here are facts about those formats, and must not follow later changes to
 
 from __future__ import annotations
 
+import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 
-from atrpp_jax.storage import files, migrate_models, migrate_tasks, records
+from atrpp_jax.storage import files, records
 
 Row = dict[str, Any]
 
@@ -25,6 +26,29 @@ _FIRST_MIXERS = (
 _LATER_MIXERS = (
     "gated_deltanet", "gla", "kda", "deltaproduct", "rwkv7", "mamba3", "forgetting_attention",
 )  # fmt: skip
+_MIXERS_WITH_AIDS = (
+    "mamba", "mamba2", "based", "deltanet", "gated_deltanet", "gla", "kda", "deltaproduct",
+)  # fmt: skip
+
+# These were fields of `train.curriculum`. Each has its words for tables, and whether it acts only
+# while hints last.
+_ZERO_HOPS = ("zero_hop_share", "{:.0%} 0-hop queries", False)
+_REFERENT_FIRST = ("referent_first", "referent-first queries", True)
+_CUT = ("cut_share", "{:.0%} cut cycles", False)
+_AIDS = {
+    "atrpp": (_ZERO_HOPS, _REFERENT_FIRST),
+    "pointer_chasing": (_ZERO_HOPS, _REFERENT_FIRST, _CUT),
+}
+# Format 1 had these tasks alone, and stored no traits. Each has one field that shapes only `train`.
+_TRAINING_ONLY = {
+    "atrpp": "queries",
+    "pointer_chasing": "queries",
+    "flipflop": "mixture",
+    "automata": "reveal",
+    "recall": "queries",
+    "treecall": "queries",
+}
+_MOST_HOPS = 64
 
 _SMALLEST_GAP = 0.5  # In nats, between the clean and the corrupted run of a pair that is kept.
 _ANCHOR_POOL = 1
@@ -32,43 +56,123 @@ _FEWEST_PAIRS = 8
 _RESAMPLES = 1000
 
 
+# Records and their configs.
+
+
 def trial(record: Row) -> Row:
     """The record of a trial."""
     # The mark stays when the record is written again, since its older files do too.
     record["has_unchecked_files"] = not {"options", "outside"} & record.keys()
-    record.setdefault("options", {})
     if "code" in record or "outside" in record:
-        record["own_mixers"] = list(record.get("code", ()))
+        own_mixers = list(record.get("code", ()))
     else:
-        record["own_mixers"] = own_mixers(record["config"]["model"])
-    record["task"].setdefault("has_anchors", bool(record.get("mechanism")))
-    record["task"].setdefault("floor_kind", None)
+        own_mixers = _own_mixers(record["config"]["model"])
+    record["own_mixers"] = own_mixers
+    # Those of a shipped mixer follow from the config, and some have other names today.
+    record["options"] = {
+        path: value
+        for path, value in record.get("options", {}).items()
+        if path.startswith(tuple(f"model.mixers.{name}." for name in own_mixers))
+    }
+    task = record["task"]
+    task.setdefault("has_anchors", bool(record.get("mechanism")))
+    task.setdefault("floor_kind", None)
+    task["traits"] = _traits(record["config"]["task"], task.get("traits"))
     if "training" in record:
         record["training"].setdefault("metrics_checksum", None)
-    _precision(record)
     for run in (record, *record.get("earlier_training", ())):
-        migrate_models.update(run["config"], record)
-        migrate_tasks.update(run["config"], record)
+        config(run["config"], record["versions"], own_mixers)
     return record
 
 
-def _precision(record: Row) -> None:
-    """The default was float32, which differs from `auto` only in training on an accelerator."""
-    train = record["config"]["train"]
-    on_a_cpu = record["versions"]["devices"].endswith(" x cpu")
-    never_trained = record["status"] == "complete" and "training" not in record
-    if train["precision"] == "float32" and (on_a_cpu or never_trained):
-        train["precision"] = "auto"
+def entry(stored: Row) -> Row:
+    """A copy of a leaderboard's entry of format 1, in format 2. Any other entry stays as it is."""
+    if stored["format_version"] != 1:
+        return stored
+    updated = {**copy.deepcopy(stored), "format_version": 2}
+    is_of_frontiers = updated["protocol"]["name"] == "atrpp-frontier-1"
+    parts = [updated[name] for name in ("load", "hop", "easy")] if is_of_frontiers else [updated]
+    for part in parts:
+        config(part["config"], part["versions"], _own_mixers(part["config"]["model"]))
+    return updated
 
 
-def own_mixers(model: Row) -> list[str]:
+def config(stored: Row, versions: Row, own_mixers: Sequence[str]) -> None:
+    """Changes a config in place, so that it says in today's terms what was run.
+
+    A field that has been added since needs nothing here, if its default does what was done then.
+    """
+    task, model, train = stored["task"], stored["model"], stored["train"]
+
+    # Circuits and models from outside have no steps, and only the defaults in these fields.
+    if train["optimizer"] == "muon" and train["steps"]:
+        # It was Optax's `scale_by_muon`, which lost the scale for a matrix's shape after 0.2.6.
+        was_scaled = versions.get("optax") == "0.2.6"
+        train["optimizer"] = "muon_debiased" if was_scaled else "muon_unscaled"
+    on_a_cpu = versions.get("devices", "").endswith(" x cpu")
+    if train["precision"] == "float32" and (on_a_cpu or not train["steps"]):
+        train["precision"] = "auto"  # Today's default, which is the same there.
+
+    is_outside = model.get("source") and not own_mixers  # Its name is no mixer's.
+    for name in _pattern(model):
+        if name in _MIXERS_WITH_AIDS and name not in own_mixers and not is_outside:
+            earlier = model.setdefault("mixers", {}).pop(name, {})
+            if options := _mixer_options(name, earlier, model.get("canon", "")):
+                model["mixers"][name] = options
+
+    for aid in (_ZERO_HOPS, _REFERENT_FIRST, _CUT):
+        value = train.get("curriculum", {}).pop(aid[0], None)
+        if value is not None and aid in _aids(task):
+            task[aid[0]] = 0.0 if train.get("data") else value  # No aid acted on stored rows.
+
+
+def _pattern(model: Row) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in model["name"].split("+")))
+
+
+def _own_mixers(model: Row) -> list[str]:
     """`model.source` has a part for each of a user's mixers, but does not say which they are."""
-    names = [name for name in model["name"].split("+") if name not in _FIRST_MIXERS]
-    parts = len(model["source"].split("+")) if model.get("source") else 0
-    surely_own = [name for name in names if name not in _LATER_MIXERS]
-    if not parts:
+    if not model.get("source"):
         return []
-    return surely_own if parts == len(surely_own) else names
+    may_be_own = [name for name in _pattern(model) if name not in _FIRST_MIXERS]
+    surely_own = [name for name in may_be_own if name not in _LATER_MIXERS]
+    return surely_own if len({*model["source"].split("+")}) <= len(surely_own) else may_be_own
+
+
+def _mixer_options(name: str, stored: Row, canon: str) -> Row:
+    """Those under which it starts and computes as it did. It had our aids unless `published`."""
+    options = dict(stored)
+    if not options.pop("published", False):
+        return {**options, "tuned": True}
+    # `published` fell short of the published layer in these ways.
+    if name == "mamba":
+        options["spaced_steps"] = True
+    if name == "gated_deltanet":
+        options["least_rate"] = 1.0
+    if name == "deltaproduct" and options.pop("forgets", True):
+        options |= {"forgets": True, "least_rate": 1.0}
+    if name == "gla" and "B" in canon:
+        options["canon_b"] = False
+    return options
+
+
+def _aids(task: Row) -> Sequence[tuple[str, str, bool]]:
+    return () if "source" in task else _AIDS.get(task["name"], ())
+
+
+def _traits(task: Row, stored: Row | None) -> Row:
+    name, aids = task["name"], _aids(task)
+    traits = stored or {
+        "training_only": [_TRAINING_ONLY[name]],
+        "named_by": ["automaton"] if name == "automata" else [],
+        "independent_errors": name != "automata",
+        "hint_name": "key hints" if name in _AIDS else "hints",
+    }
+    training_only = [*traits["training_only"], *(aid[0] for aid in aids)]
+    return {**traits, "training_only": training_only, "aids": [list(aid) for aid in aids]}
+
+
+# Analyses.
 
 
 def analysis(kind: str, stored: Row, path: epath.Path, record: Row) -> Row:
@@ -161,3 +265,22 @@ def _gaps(arrays: Mapping[str, np.ndarray], row: Row) -> np.ndarray:
 
 def _array(arrays: Mapping[str, np.ndarray], row: Row, name: str) -> np.ndarray:
     return arrays["{split}/{corruption}/{hops}/{site}/".format(**row) + name].astype(np.float64)
+
+
+# Data sets.
+
+
+def rows(features: dict[str, np.ndarray]) -> None:
+    """Changes a batch of a data set's rows in place.
+
+    The extended forms of ATR++ stored all edges as `tree_links`, and had an axis for the parts of a
+    question. They named a route by its number alone: with e edges, e^h routes have h hops.
+    """
+    if "tree_links" not in features:
+        return
+    links = features.pop("tree_links")
+    features["tree_parent"], features["tree_more_parents"] = links[..., 0], links[..., 1:]
+    for name in ("query_referent", "query_route"):
+        features[name] = features[name].reshape(len(links), -1)
+    routes_so_far = np.cumsum(float(links.shape[-1]) ** np.arange(_MOST_HOPS + 1))
+    features["query_hops"] = np.searchsorted(routes_so_far, features["query_route"], side="right")

@@ -7,7 +7,7 @@ import pytest
 from atrpp_jax import InputError
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.running.resolve.resolution import resolve
-from atrpp_jax.storage import migrate_models
+from atrpp_jax.storage import migrate
 from tests.builders import VOCABULARY, random_tokens, small_config
 
 # A mixer, its options and its Canon layers as 0.1 stored them, and a logit at the first weights.
@@ -34,9 +34,10 @@ RELEASED = [
 ]
 
 
-def migrated(model, record=None, **train):
-    config = {"model": model, "train": {"optimizer": "muon", "steps": 9, **train}}
-    migrate_models.update(config, {"own_mixers": [], **(record or {})})
+def migrated(model, own_mixers=(), optax="0.2.9", **train):
+    train = {"optimizer": "muon", "precision": "float32", "steps": 9, **train}
+    config = {"task": {"name": "recall"}, "model": model, "train": train}
+    migrate.config(config, {"optax": optax}, own_mixers)
     return config
 
 
@@ -51,15 +52,15 @@ def test_a_stored_mixer_starts_and_computes_as_it_did(name, options, canon, logi
 
 
 @pytest.mark.parametrize(
-    ("name", "record", "tuned"),
+    ("name", "source", "own_mixers", "tuned"),
     [
-        ("gla+kda+lstm", {}, {"gla", "kda"}),
-        ("gla+kda", {"own_mixers": ["gla"]}, {"kda"}),
-        ("mamba2", {"outside": {}}, set()),
+        ("gla+kda+lstm", "", [], {"gla", "kda"}),
+        ("gla+kda", "abc", ["gla"], {"kda"}),
+        ("mamba2", "abc", [], set()),  # A model from outside.
     ],
 )
-def test_a_users_mixer_with_a_shipped_name_is_not_taken_for_tuned(name, record, tuned):
-    model = migrated({"name": name}, record)["model"]
+def test_a_users_mixer_with_a_shipped_name_is_not_taken_for_tuned(name, source, own_mixers, tuned):
+    model = migrated({"name": name, "source": source}, own_mixers)["model"]
     assert model.get("mixers", {}) == {mixer: {"tuned": True} for mixer in tuned}
 
 
@@ -73,7 +74,7 @@ def test_a_users_mixer_with_a_shipped_name_is_not_taken_for_tuned(name, record, 
     ],
 )
 def test_a_stored_optimizer_is_named_for_what_it_did(optax, train, optimizer):
-    config = migrated({"name": "lstm"}, {"versions": {"optax": optax}}, **train)
+    config = migrated({"name": "lstm"}, optax=optax, **train)
     assert config["train"]["optimizer"] == optimizer
 
 

@@ -78,8 +78,6 @@ def _fixed_fields(part: str, trial: Trial) -> dict[str, Any]:
         **dotted.result_fields(trial.signature, "signature."),
     }
     del fields["signature.sites"]
-    if trial.train.precision == "float32":  # On a CPU it is the default, and elsewhere more exact.
-        fields["train.precision"] = "auto"
     if trial.train.precision != "bfloat16":  # The others differ by rounding, as devices do.
         del fields["train.precision"]
     if part in LADDERS:

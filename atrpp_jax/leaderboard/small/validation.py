@@ -25,7 +25,7 @@ from atrpp_jax.leaderboard.small import scoring
 from atrpp_jax.leaderboard.small.page import page_row
 from atrpp_jax.leaderboard.small.scoring import Entry, Seed
 from atrpp_jax.running.resolve.trials import Trial, parse_trials
-from atrpp_jax.storage import migrate_entries
+from atrpp_jax.storage import migrate
 from atrpp_jax.tasks.registry import make_task, traits_of
 from atrpp_jax.training.solved import Score
 
@@ -39,7 +39,7 @@ def validate(entry: Any, source: str) -> Entry:
     Raises an InputError that names `source`, unless it is valid.
     """
     try:
-        entry = migrate_entries.entry(entry)
+        entry = migrate.entry(entry)
         if entry["protocol"]["name"] == FRONTIER["name"]:
             check_entry(entry)
             config = entry["easy"]["config"]
