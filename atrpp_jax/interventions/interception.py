@@ -52,7 +52,14 @@ class Output(NamedTuple):
 def outputs_of(function: Callable[..., Any], *arguments: Any) -> list[Output]:
     """Every module's arrays, in the order in which they are computed. It compiles nothing."""
     program, _, marks = _marked_program(function, arguments, paths=None)
-    return list(_outputs_in(program.jaxpr, marks))
+    outputs = list(_outputs_in(program.jaxpr, marks))
+    # What holds for one call of a module decides how all its calls are reached.
+    enclosed = {mark.path for mark in marks.values() if mark.is_enclosed}
+    in_loops = {output.path for output in outputs if output.is_in_loop}
+    return [
+        output._replace(is_enclosed=output.path in enclosed, is_in_loop=output.path in in_loops)
+        for output in outputs
+    ]
 
 
 def intercept(run: Callable[[], Result], paths: Collection[str], change: Change) -> Result:

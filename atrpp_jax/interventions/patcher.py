@@ -65,7 +65,8 @@ def with_arrays_of(source: Carry, carry: Carry, chosen: Collection[int]) -> Carr
     """The carry with some arrays taken from the source, by their index in `jax.tree.leaves`."""
     own, structure = jax.tree.flatten(carry)
     others = jax.tree.leaves(source)
-    return structure.unflatten([others[i] if i in chosen else x for i, x in enumerate(own)])
+    arrays = [others[index] if index in chosen else array for index, array in enumerate(own)]
+    return jax.tree.unflatten(structure, arrays)
 
 
 def tokens_per_call() -> int:

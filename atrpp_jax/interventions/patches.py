@@ -183,7 +183,7 @@ def patch_pairs(
     for cut in np.unique(cuts).tolist():  # Each is a program of its own.
         is_at_cut = cuts == cut
         pair_numbers, patch_numbers = (np.flatnonzero(is_at_cut.any(axis)) for axis in (1, 0))
-        some = [patches[number] for number in patch_numbers]
+        some = [patches[number] for number in patch_numbers.tolist()]
         for batch in batches(patcher, taps_of(some), pairs, len(some), cut, pair_numbers):
             scores = batch.patched_scores(tokens, some, source(batch), on_progress)
             cells = np.ix_(batch.numbers, patch_numbers)

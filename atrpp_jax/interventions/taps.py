@@ -99,7 +99,6 @@ def find_taps(
     other_shapes = _shapes_at_another_length(apply, variables, row)
     calls = collections.Counter(address[:2] for address in outputs)
     arrays = collections.Counter(path for path, _ in calls)
-    enclosed = {output.path for output in outputs.values() if output.is_enclosed}
 
     taps = []
     for address, output in outputs.items():
@@ -112,7 +111,7 @@ def find_taps(
             call=call,
             calls=calls[path, place],
             is_site=isinstance(output.module, Site),
-            is_enclosed=path in enclosed,
+            is_enclosed=output.is_enclosed,
             is_used=output.is_used,
         )
         if output.seen is None:

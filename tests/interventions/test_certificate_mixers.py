@@ -156,7 +156,8 @@ def test_scores_equal_a_plain_loop_whatever_the_memory():
     bottom = np.asarray(run(corrupted)[0])
 
     def restoration(scores):
-        return float(((np.asarray(scores) - bottom) / (top - bottom))[top - bottom >= 0.5].mean())
+        kept = top - bottom >= 0.5
+        return float(((np.asarray(scores) - bottom)[kept] / (top - bottom)[kept]).mean())
 
     anchors = np.roll(clean != corrupted, 1, 1)[..., None]  # A value follows its key.
 

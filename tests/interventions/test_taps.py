@@ -215,6 +215,23 @@ class Pooled(nn.Module):
         return x[..., :4] + Packed(lambda y: y.sum(1), name="summary")(x)[:, None]
 
 
+class Sized(nn.Module):
+    """It asks for a layer's shape, which traces that layer but adds nothing to the program."""
+
+    @nn.compact
+    def __call__(self, x):
+        layer = nn.Dense(4, name="inner")
+        y = layer(x)
+        return y.reshape(jax.eval_shape(layer.__call__, x).shape)
+
+
+def test_a_call_that_is_only_traced_does_not_count():
+    model = Model(Sized)
+    variables = initial(model)
+    result = patch_module(model, variables, PAIRS, "body/inner")
+    np.testing.assert_allclose(result.patched, plain_patches(model, variables), atol=1e-4)
+
+
 class Twice(nn.Module):
     @nn.compact
     def __call__(self, x):

@@ -52,7 +52,7 @@ def _restorations(
 ) -> Float[np.ndarray, "pairs 2"]:
     """From copying the cache alone, and the state alone."""
     everything, cache = set(range(len(in_cache))), set(np.flatnonzero(in_cache).tolist())
-    copies = everything, set(), cache, everything - cache
+    copies: list[set[int]] = [everything, set(), cache, everything - cache]
     scores = np.empty((len(pairs.clean), len(copies)), np.float32)
     for rows in reader.chunks(*pairs.clean.shape):
         clean, corrupted = reader.read(pairs.clean[rows]), reader.read(pairs.corrupted[rows])
