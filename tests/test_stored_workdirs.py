@@ -138,3 +138,36 @@ def test_an_old_record_that_no_release_wrote_is_damage(tmp_path, damage):
     (tmp_path / "trials/one/trial.json").write_text(json.dumps(record))
     with pytest.warns(UserWarning, match="skipping the damaged trial one"):
         assert not len(atrpp_jax.load(tmp_path))
+
+
+def edited_copy(source, target, seed=0, devices="2 x cpu", **train):
+    """A stored trial without its checkpoints, as if it had run with these settings."""
+    folder = target / "trials" / f"{source.name}-{seed}"
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("checkpoints"))
+    record = storage.read_record(folder / "trial.json")
+    record["config"]["seeds"], record["versions"]["devices"] = [seed], devices
+    record["config"]["train"] |= train
+    storage.write_record(folder / "trial.json", record)
+
+
+def test_seeds_that_trained_in_float32_on_other_devices_stay_one_variant(tmp_path):
+    (source,) = (STORED / "format-2").glob("trials/transformer*")
+    edited_copy(source, tmp_path)
+    edited_copy(source, tmp_path, seed=1, devices="1 x L4")
+    results = atrpp_jax.load(tmp_path)
+    assert {stored.variant for stored in results} == {"transformer"}
+    overrides = {"seeds": (0, 1), "train.precision": "float32"}
+    trials = resolve(with_overrides(next(iter(results)).record["config"], overrides))
+    assert list(place(trials, storage.absolute(tmp_path)).values()) == [
+        stored.folder for stored in results
+    ]
+
+
+def test_models_that_trained_under_other_muons_say_so_wherever_they_are_compared(tmp_path):
+    ssm, transformer = sorted((STORED / "format-2").glob("trials/*"))
+    edited_copy(ssm, tmp_path)
+    edited_copy(transformer, tmp_path, optimizer="muon_debiased")
+    results = atrpp_jax.load(tmp_path)
+    for text in (repr(results), atrpp_jax.stats.best(results).to_markdown().replace("\\", "")):
+        assert "muon_unscaled" in text and "muon_debiased" in text
+    assert len(results.select(tuned=True, optimizer="muon_unscaled")) == 1

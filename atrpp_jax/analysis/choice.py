@@ -14,7 +14,7 @@ from atrpp_jax import dotted
 from atrpp_jax.analysis import over_seeds
 from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.choice_text import Chosen, text_table
-from atrpp_jax.analysis.naming import VERSION_FIELDS, by_variant, grouped
+from atrpp_jax.analysis.naming import VERSION_FIELDS, by_variant, grouped, unlike_muons
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, is_scored, ranked_variants
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import check_split, has_measured_floor
@@ -52,7 +52,7 @@ def best(results: Results, by: str | Sequence[str] = (), split: str = "test") ->
     >>> from atrpp_jax import load
     >>> from experiments import EXAMPLE_RESULTS
     >>> best(load(EXAMPLE_RESULTS)).table["architecture"].tolist()
-    ['mamba2', 'transformer']
+    ['mamba2 (tuned)', 'transformer']
     """
     if not isinstance(results, Results):
         raise bad_value("results", type(results).__name__, "give what atrpp_jax.load returns")
@@ -152,7 +152,9 @@ def _contests(
     for architecture in grouped(trials, lambda stored: stored.trial.name).values():
         varied = dotted.varied([stored.fields for stored in architecture])
         source_fields = [field for field in VERSION_FIELDS if field in varied]
-        fields = [*by_fields, *eval_fields, *source_fields]
+        is_trained = any(stored.trial.train.steps for stored in architecture)
+        muons = unlike_muons(trials) if is_trained else []
+        fields = [*by_fields, *eval_fields, *source_fields, *muons]
         rivals = collections.defaultdict(list)
         for seeds in by_variant(architecture).values():
             settings = _settings(seeds)

@@ -52,6 +52,12 @@ def varied_versions(trials: Sequence[StoredTrial]) -> dict[str, list[str]]:
     return {name: list(dict.fromkeys(fields)) for name, fields in found.items()}
 
 
+def unlike_muons(trials: Sequence[StoredTrial]) -> list[str]:
+    """The optimiser's field if the trials have several rules of Muon, which favour other models."""
+    used = {stored.trial.train.optimizer for stored in trials if stored.trial.train.steps}
+    return ["train.optimizer"] if len(used - {"adamw"}) > 1 else []
+
+
 def in_turn(groups: Iterable[Sequence[Item]]) -> list[Item]:
     """Each group's first item, then each one's second, and so on."""
     rounds = itertools.zip_longest(*groups)
@@ -174,8 +180,11 @@ def named_and_sorted(trials: list[StoredTrial]) -> list[StoredTrial]:
 def _name_variants(trials: Sequence[StoredTrial]) -> None:
     names: dict[Any, str] = {}
     taken: set[str] = set()  # A label may spell another variant's name.
+    always = unlike_muons(trials)
     for name, group in grouped(trials, lambda stored: stored.trial.name).items():
         varied = dotted.varied([stored.fields for stored in group])
+        if any(stored.trial.train.steps for stored in group):
+            varied = list(dict.fromkeys([*varied, *always]))
         for stored in group:
             key = name, wanted = name, variant_name(stored, varied)
             if key not in names:

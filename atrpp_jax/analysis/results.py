@@ -231,6 +231,7 @@ def _warn_once(message: str) -> None:
 
 def _describe(stored: StoredTrial) -> dict[str, Any]:
     own = {name: getattr(stored, name) for name in ("status", "mechanism", "solved", "protocol")}
+    own |= {"tuned": stored.trial.model.is_tuned, "optimizer": tables.optimizer(stored)}
     return {**tables.identity(stored), **own, **stored.answers, **stored.options, **stored.fields}
 
 

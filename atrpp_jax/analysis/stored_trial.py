@@ -70,6 +70,8 @@ class StoredTrial:
             **dotted.result_fields(self.trial.eval, "eval."),
             **signature,
         }
+        if fields["train.precision"] == "auto" and workdir.ran_on_a_cpu(self.record):
+            fields["train.precision"] = "float32"  # What it was.
         if self.is_outside:  # Our settings of a model and its training say nothing of it.
             fields = {
                 name: value

@@ -54,7 +54,8 @@ def references_for(task: TaskConfig) -> tuple[str, ...]:
     ancestry: Any = make_task(task).definition
     if ancestry.encoding.num_keys > _MOST_REFERENCE_KEYS:
         return ()
-    return REFERENCES[:1] if ancestry.encoding.is_extended else REFERENCES
+    names = REFERENCES[:1] if ancestry.encoding.is_extended else REFERENCES
+    return tuple(name for name in names if name not in MIXERS)  # A user's mixer may have one.
 
 
 def settled_circuit(config: ModelConfig) -> ModelConfig:

@@ -6,6 +6,10 @@ terms a GPU adds in whichever order its threads arrive, so that the last digits 
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -15,11 +19,26 @@ Indices = Int[Array, "*batch"]
 Rows = Float[Array, "*batch width"]
 
 _ROWS_AT_ONCE = 1024  # Each takes a number of memory for each index.
+_IS_TRAINING = contextvars.ContextVar("is_training", default=False)
+
+
+def look_up(table: Table, indices: Indices) -> Rows:
+    """`table[indices]`, for indices from 0."""
+    return _in_order(table, indices) if _IS_TRAINING.get() else table[indices]
+
+
+@contextlib.contextmanager
+def gradients_in_order() -> Iterator[None]:
+    """For tracing a training pass. Outside it, a model also has forward derivatives, as `jvp`."""
+    before = _IS_TRAINING.set(True)
+    try:
+        yield
+    finally:
+        _IS_TRAINING.reset(before)
 
 
 @jax.custom_vjp
-def look_up(table: Table, indices: Indices) -> Rows:
-    """`table[indices]`, for indices from 0."""
+def _in_order(table: Table, indices: Indices) -> Rows:
     return table[indices]
 
 
@@ -32,7 +51,7 @@ def _backward(inputs: tuple[Table, Indices], gradients: Rows) -> tuple[Table, No
     return sums, None
 
 
-look_up.defvjp(_forward, _backward)
+_in_order.defvjp(_forward, _backward)
 
 
 def _scatter(table: Table, indices: Indices, gradients: Rows) -> Table:

@@ -36,7 +36,9 @@ def place(trials: Sequence[Trial], workdir: epath.Path) -> dict[Trial, epath.Pat
     if stored and not any(_builds_on(trial, work) for trial in trials):
         raise _another_experiment(trials[0], stored, workdir, versions)
     _warn_of_earlier_code(trials, stored, versions)
-    return {trial: work.folder_for(trial, _model_name(trial)) for trial in trials}
+    # Two trials can be one stored trial, as those of `auto` and `float32` precision are on a CPU.
+    by_folder = {work.folder_for(trial, _model_name(trial)): trial for trial in trials}
+    return {trial: folder for folder, trial in by_folder.items()}
 
 
 def check_is_workdir(workdir: epath.Path) -> None:

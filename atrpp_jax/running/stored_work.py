@@ -15,6 +15,8 @@ from atrpp_jax import storage
 from atrpp_jax.running.resolve.trials import Trial, stored_trial
 from atrpp_jax.storage import workdir
 
+_SAME_ON_A_CPU = {"auto": "float32", "float32": "auto"}  # Values of `train.precision`.
+
 
 def hash_in_name(folder: epath.Path, trial: Trial) -> str:
     """That of `MODEL-HASH-seedN`, or today's if someone has renamed the folder."""
@@ -28,14 +30,20 @@ class StoredWork:
     def __init__(self, path: epath.Path) -> None:
         self._path = path
         folders = workdir.trial_folders(path) if storage.is_folder(path) else []
-        records = zip(folders, storage.for_each(workdir.read_trial, folders), strict=True)
-        self.trials = {folder: stored_trial(folder, record) for folder, record in records}
+        records = dict(zip(folders, storage.for_each(workdir.read_trial, folders), strict=True))
+        self.trials = {folder: stored_trial(folder, record) for folder, record in records.items()}
         self.folders = {trial.identity: folder for folder, trial in self.trials.items()}
         self.recipes: dict[str, str] = {}  # By the hash in a name.
         self.hashes: dict[str, str] = {}  # By recipe.
         for folder, trial in self.trials.items():
             self.recipes[hash_in_name(folder, trial)] = trial.identity[0]
             self.hashes.setdefault(trial.identity[0], hash_in_name(folder, trial))
+        for folder, trial in self.trials.items():
+            other = _SAME_ON_A_CPU.get(trial.train.precision)
+            if other and workdir.ran_on_a_cpu(records[folder]):
+                recipe = storage.fingerprint({**trial.recipe, "train.precision": other})
+                self.folders.setdefault((recipe, trial.seed), folder)
+                self.hashes.setdefault(recipe, hash_in_name(folder, trial))
 
     def folder_for(self, trial: Trial, model_name: str) -> epath.Path:
         """Where the trial is stored, or else where it is to be."""

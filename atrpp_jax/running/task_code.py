@@ -44,6 +44,7 @@ def versioned(config: TaskConfig) -> TaskConfig:
     for form in (task, *task.rung_tasks):
         for split in form.splits:
             _check_split(form.definition, split)
+    _check_aids(task)
     programs_used = _programs_used(task)
     again: list[Any] = []
     draws = draws_while_traced(
@@ -184,11 +185,29 @@ def _hash(task: Task, hook: str, function: Callable[..., Any], *arguments: Any) 
     return digest.whole
 
 
+def _check_aids(built: BuiltTask) -> None:
+    """An aid that nothing reads would be declared in every table, and seem to have no effect."""
+    task, number = built.definition, jax.ShapeDtypeStruct((), jnp.float32)
+    in_use = {aid.field for aid in aids_in(type(task)) if built.config.options[aid.field]}
+    for field in sorted(in_use - built.details.idle_fields.keys()):
+
+        def draw(value: Any, key: Any, hint_rate: Any, field: str = field) -> Any:
+            return sampled.training_example(task, key, hint_rate, {field: value})[:-1]
+
+        if not _reads_first_input(jax.make_jaxpr(draw)(number, _key(), number).jaxpr):
+            remedy = f"read self.{field} in sample_with_hints, and not in what setup has bound"
+            raise sampled.fault(task, f"its training examples ignore the aid {field}; {remedy}")
+
+
+def _reads_first_input(program: Any) -> bool:
+    needed = programs.needed_equations(program)
+    return any(used is program.invars[0] for equation in needed for used in equation.invars)
+
+
 def _check_split(task: Task, split: str) -> None:
     shapes = sampled.shapes_of(task, split)
     program = jax.make_jaxpr(lambda key: sampled.example(task, key, split).tokens)(_key()).jaxpr
-    needed = programs.needed_equations(program)
-    if not any(used is program.invars[0] for equation in needed for used in equation.invars):
+    if not _reads_first_input(program):
         problem = f"its {split} tokens do not depend on `key`, so all examples would be one"
         raise sampled.fault(task, f"{problem}; draw them from it with jax.random")
 

@@ -256,7 +256,10 @@ class TrialRun:
         if not self.trial.eval.file:
             return ""
         rows = make_task(self.trial.task).read_file(self.trial.eval.file)
-        return storage.checksum(rows.length.tobytes() + rows.tokens.tobytes())[:12]
+        parts = [rows.length, rows.tokens]
+        if self.trial.task.source:  # A shipped task's answers follow from its tokens.
+            parts += [rows.positions, rows.targets, rows.scored]
+        return storage.checksum(b"".join(part.tobytes() for part in parts))[:12]
 
     def _give_stored_loss(self, params: Params, step: int) -> bool | None:
         devices = self.record["versions"]["devices"]

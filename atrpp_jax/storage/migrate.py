@@ -113,6 +113,8 @@ def config(stored: Row, versions: Row, own_mixers: Sequence[str]) -> None:
     if train["precision"] == "float32" and (on_a_cpu or not train["steps"]):
         train["precision"] = "auto"  # Today's default, which is the same there.
 
+    if model.get("canon"):
+        model["canon"] = _placed_canon(model, own_mixers)
     is_outside = model.get("source") and not own_mixers  # Its name is no mixer's.
     for name in _pattern(model):
         if name in _MIXERS_WITH_AIDS and name not in own_mixers and not is_outside:
@@ -137,6 +139,14 @@ def _own_mixers(model: Row) -> list[str]:
     may_be_own = [name for name in _pattern(model) if name not in _FIRST_MIXERS]
     surely_own = [name for name in may_be_own if name not in _LATER_MIXERS]
     return surely_own if len({*model["source"].split("+")}) <= len(surely_own) else may_be_own
+
+
+def _placed_canon(model: Row, own_mixers: Sequence[str]) -> str:
+    """Version 0.1.0 stored every letter, also one that added no layer to the model."""
+    places = "ACD" if model["mlp_ratio"] else "A"
+    if own_mixers or {*_pattern(model)} & {"transformer", "window", "query_attention"}:
+        places += "B"
+    return "".join(place for place in model["canon"] if place in places)
 
 
 def _mixer_options(name: str, stored: Row, canon: str) -> Row:

@@ -105,6 +105,11 @@ def write_trial(folder: epath.Path, record: Row) -> None:
     storage.write_record(folder / TRIAL_FILE, {**record, "format_version": FORMAT_VERSION})
 
 
+def ran_on_a_cpu(record: Row) -> bool:
+    """Whether that is where the trial was trained."""
+    return record["versions"]["devices"].endswith(" x cpu")
+
+
 def read_analysis(folder: epath.Path, kind: str, name: str, trial: Row) -> Row:
     """An `evaluation`, a `signature` or a `certificate`, of the trial with that record."""
     path = folder / name

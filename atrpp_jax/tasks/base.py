@@ -192,7 +192,8 @@ class Task:
     def pair_batch(self, keys: PRNGKeyArray, split: str, corruption: str, hops: int) -> PairBatch:
         """In place of `corrupt` and `records`: one attempt at a pair for each key, in NumPy.
 
-        An edit can then use what the tokens do not show. `sampled.draw` gives the clean examples.
+        An edit can then use what the tokens do not show. For the clean examples, call
+        `atrpp_jax.tasks.sampled.draw(self, keys, split)`.
         """
         raise NotImplementedError
 

@@ -183,7 +183,9 @@ class BuiltTask:
         if not defines(self.definition, "read_file"):
             remedy = f"{self.config.name} reads no file, as flipflop does; leave this empty"
             raise bad_value("eval.file", path, remedy)
-        return self.definition.read_file(path)
+        task = self.definition
+        rows = sampled.returned_by(task, "read_file", Example, task.read_file(path))
+        return sampled.fetch(task, rows, len(rows.tokens), "read_file")
 
     # Accuracy.
 
@@ -213,7 +215,10 @@ class BuiltTask:
 
     def subsets(self, examples: Example, split: str) -> Iterator[Subset]:
         """The rows of the accuracy breakdown."""
-        for name, value, members in sampled.groups(self.definition.breakdown, examples):
+        names = list(self.definition.breakdown)
+        if len(self.scored_hops) > 1 and "hops" in sampled.features_of(examples):
+            names.append("hops")  # "Solved" must hold at the most hops too.
+        for name, value, members in sampled.groups(list(dict.fromkeys(names)), examples):
             floor = self.measured_floors.of(split).by_group.get((name, value), self.floor(split))
             yield Subset(name, str(value), members, floor)
         yield from self.definition.subsets(examples, split)

@@ -112,7 +112,15 @@ def check_examples(task: BuiltTask, seed: int, with_pairs: bool) -> None:
         rung.floor("test")
     for form in task.rung_tasks or [task]:
         _check_training_examples(form)
-    for name in task.corruptions if with_pairs else ():
+    # `program` is also measured on rungs with more hops than the task has.
+    higher = {rung.scored_hops[-1]: rung for rung in task.rung_tasks}
+    higher = {hops: rung for hops, rung in higher.items() if hops > task.scored_hops[-1]}
+    for form in (task, *higher.values()) if with_pairs else ():
+        _check_pairs(form, seed)
+
+
+def _check_pairs(task: BuiltTask, seed: int) -> None:
+    for name in task.corruptions:
         for hops in task.scored_hops:
             page = next(pair_pages(task, "test", name, hops, seed, DRAW_SIZE), None)
             if page is None:

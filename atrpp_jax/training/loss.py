@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from atrpp_jax.models.attention_maps import maps_in
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.layers import MAPS, at_positions, training_streams
+from atrpp_jax.models.lookup import gradients_in_order
 from atrpp_jax.models.parameters import narrowed
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.training.config import TrainConfig
@@ -58,6 +59,7 @@ def sharpening_weight(config: TrainConfig, step: Any) -> Float[Array, ""]:
     return sharpening.coefficient * jnp.clip(since / ramp, 0, 1)
 
 
+@gradients_in_order()
 def _sums(model: Backbone, config: TrainConfig, params: Params, batch: Example, rngs: Any) -> Sums:
     run: Any = partial(model.apply, {"params": params}, batch.tokens, rngs=rngs, method="exits")
     if config.sharpening.kind == "none":

@@ -7,8 +7,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from atrpp_jax import default_config, sweep
+from atrpp_jax.errors import bad_value
 from atrpp_jax.leaderboard.frontier.entry import shipped_entries
 from atrpp_jax.leaderboard.protocols import FRONTIER
+from atrpp_jax.models.registry import is_shipped
 from atrpp_jax.running.resolve.named_model import usual_heads
 from experiments.configs._mixers import tuned
 
@@ -19,6 +21,9 @@ RATES = sweep.values("train.learning_rate", FRONTIER["learning_rates"])
 def protocol_part(name: str) -> ConfigDict:
     """The `load`, `hop` or `easy` part of the protocol, for a Transformer."""
     part = FRONTIER["parts"][name]
+    if not is_shipped("transformer"):
+        remedy = "the protocol sizes every model by the shipped one; give yours another name"
+        raise bad_value("model.name", "transformer", remedy)
     config = default_config(part["task"]["name"])
     config.update(part)
     config.model.heads = usual_heads(config.model.name)

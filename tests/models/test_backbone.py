@@ -10,12 +10,15 @@ from flax.traverse_util import flatten_dict
 
 import atrpp_jax
 from atrpp_jax import InputError, default_config, storage
+from atrpp_jax.circuits.registry import references_for
 from atrpp_jax.models import costs, registry
 from atrpp_jax.models.block import Block
 from atrpp_jax.running.resolve.cautions import cautions
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
+from atrpp_jax.tasks.registry import parse_task
+from experiments.configs import load_ladder
 from tests.builders import assembled, random_model, random_tokens, small_config
 
 
@@ -123,6 +126,9 @@ def test_a_users_mixer_takes_the_place_of_any_shipped_name():
         atrpp_jax.register_mixer(name, Mine)
         (trial,) = trials({"model.name": name})
         assert trial.model.source and isinstance(trial.assembly.model.mixers[0], Mine)
+    assert references_for(parse_task({})) == ("streaming_table",)
+    with pytest.raises(InputError, match="sizes every model by the shipped one"):
+        load_ladder.get_config("lstm")
 
 
 @pytest.mark.slow

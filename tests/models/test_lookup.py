@@ -3,11 +3,14 @@ import numpy as np
 import pytest
 
 from atrpp_jax.models import costs, lookup
+from atrpp_jax.models.backbone import Backbone
+from tests.builders import VOCABULARY, random_tokens, small_config
 
 INDICES = np.random.RandomState(0).randint(0, 7, (2, 3, 10))
 GRADIENTS = np.random.RandomState(1).randn(2, 3, 10, 4).astype(np.float32)
 
 
+@lookup.gradients_in_order()
 def table_gradient(table):
     return jax.grad(lambda table: (lookup.look_up(table, INDICES) * GRADIENTS).sum())(table)
 
@@ -28,3 +31,11 @@ def test_the_products_of_a_gpu_do_not_count_as_a_models_flops():
         for rows in (8, 800)
     )
     assert small == large
+
+
+def test_a_model_has_forward_derivatives():
+    model, tokens = Backbone(small_config("transformer", layers=1), VOCABULARY), random_tokens(1, 5)
+    variables = jax.eval_shape(model.init, jax.random.key(0), tokens)
+    forward = jax.jit(lambda at: jax.jvp(lambda v: model.apply(v, tokens), (at,), (at,)))
+    logits, change = forward.lower(variables).out_info
+    assert logits.shape == change.shape

@@ -43,7 +43,8 @@ def migrated(model, own_mixers=(), optax="0.2.9", **train):
 
 @pytest.mark.parametrize(("name", "options", "canon", "logit"), RELEASED, ids=str)
 def test_a_stored_mixer_starts_and_computes_as_it_did(name, options, canon, logit):
-    stored = migrated({"name": name, "mixers": {name: options}, "canon": canon})["model"]
+    stored = migrated({"name": name, "mixers": {name: options}, "canon": canon, "mlp_ratio": 2})
+    stored = {field: stored["model"][field] for field in ("name", "mixers", "canon")}
     config = small_config(layers=1, **stored)
     init = jax.jit(Backbone(config, VOCABULARY).init_with_output)
     logits, _ = init(jax.random.key(0), random_tokens(1, 5))
@@ -93,3 +94,15 @@ def test_a_tuned_model_says_so_under_any_label():
 def test_the_option_published_is_refused():
     with pytest.raises(InputError, match=r"model.mixers.mamba2.published=True: unknown.*tuned"):
         resolve({"model": {"name": "mamba2", "mixers": {"mamba2": {"published": True}}}})
+
+
+@pytest.mark.parametrize(
+    ("name", "mlp_ratio", "canon"), [("based", 2, "ACD"), ("gla+transformer", 0, "AB")]
+)
+def test_a_stored_canon_letter_that_had_no_place_is_dropped(name, mlp_ratio, canon):
+    stored = {"name": name, "mlp_ratio": mlp_ratio, "canon": "ABCD"}
+    stored["mixers"] = {name.split("+")[0]: {"published": True}}
+    model = migrated(stored)["model"]
+    (trial,) = resolve({"model": model})
+    assert trial.model.canon == model["canon"] == canon
+    assert model["mixers"] == ({"gla": {"canon_b": False}} if "B" in canon else {})

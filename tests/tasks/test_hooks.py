@@ -20,8 +20,11 @@ from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.config import CircuitConfig
 from atrpp_jax.models.embedding import Vocabulary
+from atrpp_jax.running.trial import TrialRun
+from atrpp_jax.storage import absolute
 from atrpp_jax.tasks import sampled
 from atrpp_jax.tasks.checks import check_examples
+from atrpp_jax.tasks.examples import Example
 from atrpp_jax.tasks.pairs import draw_pairs
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, aids_of, parse_task, traits_of
 from tests import solver
@@ -211,3 +214,68 @@ def test_an_aid_outlasts_the_hints_and_tables_declare_it():
     assert trial_of(Aided).assembly.task is task
     with pytest.raises(InputError, match="only sample_with_hints can read"):
         trial_of(edited(__annotations__={"share": float}, share=aid(0.1, "", words="")))
+
+
+class Previous(atrpp_jax.Task):
+    vocabulary = ("a", "b", "c")
+
+    def sample(self, key, split):
+        tokens = jax.random.randint(key, (6,), 0, 3)
+        return tokens, jnp.roll(tokens, 1).at[0].set(-1)
+
+    def read_file(self, path):
+        *tokens, answer = np.loadtxt(path, np.int32)
+        yes, last = np.ones((1, 1), bool), np.array([[len(tokens) - 1]])
+        rows = np.array([tokens]), last[0] + 1, last, np.array([[answer]])
+        return Example(*rows, yes, yes, yes[0], None)
+
+
+def test_the_rows_of_a_users_file_are_checked_and_their_answers_name_its_evaluation(tmp_path):
+    def evaluation_file(text):
+        (tmp_path / "rows").write_text(text)
+        trial = trial_of(Previous, **{"eval.file": str(tmp_path / "rows")})
+        return TrialRun(trial, absolute(tmp_path / "trial"))._files["evaluation"]
+
+    assert evaluation_file("0 1 2 1") == evaluation_file("0  1 2 1\n") != evaluation_file("0 1 2 0")
+    with pytest.raises(InputError, match="read_file"):
+        evaluation_file("0 7 2 1")
+
+
+def test_an_aid_that_training_does_not_follow_is_refused():
+    class Bound(Previous):
+        easy: float = aid(0.9, "Rows of one letter.", words="{:.0%} easy")
+
+        def setup(self):
+            self.draw = self.draw  # Bound to the task whose aid is 0.
+
+        def draw(self, key):
+            tokens, targets = self.sample(key, "train")
+            return tokens * (jax.random.uniform(key) >= self.easy), targets
+
+        def sample_with_hints(self, key, hint_rate):
+            return self.draw(key)
+
+    with pytest.raises(InputError, match="ignore the aid easy"):
+        trial_of(Bound)
+    assert trial_of(edited(Bound, setup=lambda self: None))
+
+
+def test_accuracy_is_broken_down_by_hops_wherever_there_are_several_counts():
+    def sample(self, key, split):
+        return *Previous.sample(self, key, split), {"hops": jax.random.randint(key, (), 1, 3)}
+
+    task = task_of(edited(Previous, sample=sample, scored_hops=(1, 2)))
+    rows = task.subsets(task.examples("test", 0, 64), "test")
+    assert [row[:2] for row in rows] == [("hops", "1"), ("hops", "2")]
+
+
+def test_the_lookups_of_a_rung_with_more_hops_are_checked_too():
+    def ladder(self):
+        return Ladder("lookups", {h + 1: dataclasses.replace(self, hops=h) for h in range(2)})
+
+    def lookups(self, features):
+        return atrpp_jax.Lookups(**{**features, "parent": jnp.argsort(features["parent"])})
+
+    task = task_of(chain(ladder=ladder, lookups=lookups), **{"task.hops": 0})
+    with pytest.raises(InputError, match="following its lookups for 1 hops"):
+        check_examples(task, 0, with_pairs=True)
