@@ -14,7 +14,11 @@ from atrpp_jax.training.program import Program, hyperparameters_of
 from atrpp_jax.training.step import initial_state, train_step
 from tests import builders
 from tests.interventions.lowering import compiled_parts
-from tests.models.suite import ALL, every
+from tests.models.suite import OPTIONS, PLAIN, every
+
+# One model holds every mixer, so that the sampler and the optimiser are traced once for them all.
+EVERY_MIXER = builders.small_config("+".join(PLAIN), layers=len(PLAIN), radius=3, mlp_ratio=0)
+MODELS = {"transformer": PLAIN["transformer"], "every mixer": EVERY_MIXER}
 
 
 def lowered(function, *arguments):
@@ -38,7 +42,7 @@ def test_lowering_refuses_what_an_accelerator_cannot_run(function):
         lowered(function, np.eye(2, dtype=np.float32))
 
 
-@every(ALL, quick=("transformer", "mamba"))
+@every(MODELS | OPTIONS, quick=("transformer",))
 def test_the_training_step_and_both_patchers_lower_for_tpu_and_cuda(config, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")  # Takes the accelerators' paths.
     config = dataclasses.replace(config, width=16)  # Shares no trace with other tests.
@@ -56,7 +60,7 @@ def test_the_training_step_and_both_patchers_lower_for_tpu_and_cuda(config, monk
         assert product_types(lowered(patcher, state.params)) == {"f32"}
 
 
-@every(ALL, quick=("transformer", "mamba2"))
+@every(MODELS | {name: OPTIONS[name] for name in ("tuned", "looped")}, quick=("transformer",))
 def test_float32_training_asks_for_full_precision_in_every_product(config, monkeypatch):
     """The tests' own default, `highest`, would hide a product that asks for nothing."""
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
