@@ -25,6 +25,8 @@ KNOWN = {
     "split_memory": ("in_mixer", "both", "key{}"),
     "sealed_table": ("unseen", "state", "key{}"),
 }
+SLOW = ("position_lookup", "sealed_table")
+CIRCUITS = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in KNOWN]
 
 
 def certify(task, model, params, pairs=32, **settings):
@@ -45,7 +47,7 @@ def built(name, hops):
     return {"binding": binding, "store": store, "program": program}
 
 
-@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize("name", CIRCUITS)
 def test_each_circuit_gets_the_certificate_that_it_was_built_for(name):
     certificate = of_circuit(name)
     assert certificate.answers == built(name, 2)
@@ -76,7 +78,7 @@ def test_a_hybrid_has_each_lookup_in_the_store_that_was_built():
     assert by_edit == {"pointer 1": 0, "pointer 2": 0, "head_type": 1}
 
 
-@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize("name", CIRCUITS)
 def test_wrong_hypotheses_and_the_control_score_no_better_than_chance(name):
     certificate = of_circuit(name)
     stages = certificate.stages(2)

@@ -241,8 +241,8 @@ def test_the_heads_of_a_circuit_are_drawn_by_layer():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["streaming_table", "pointer_jumping"])
-def test_the_search_finds_the_channels_that_the_key_was_put_in(name):
+@pytest.mark.parametrize(("name", "steps"), [("streaming_table", 200), ("pointer_jumping", 40)])
+def test_the_search_finds_the_channels_that_the_key_was_put_in(name, steps):
     model, _ = circuit_and_unrelated_pairs(name, 1)
     params = jax.tree.map(np.copy, model.variables["params"])
     table, keys = params["embedding"]["table"], model.encode([f"ID:{key}" for key in range(6)])
@@ -257,7 +257,7 @@ def test_the_search_finds_the_channels_that_the_key_was_put_in(name):
     model.variables = {"params": params}
     if name == "streaming_table":
         assert model.find_subspace(pairs, at, rank=5, steps=0).scores.accuracy["learned"] < 0.9
-    basis, scores = model.find_subspace(pairs, at, rank=5, steps=100)
+    basis, scores = model.find_subspace(pairs, at, rank=5, steps=steps)
     np.testing.assert_allclose(basis.T @ basis, np.eye(5), atol=1e-4)
     assert np.square(basis[key_channels]).sum() > 0.9 * 5
     assert (scores["count"] == 128).all()

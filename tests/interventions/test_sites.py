@@ -46,14 +46,14 @@ SHIPPED_SITES = {
     "convolution": ("convolution_output", "gates"),
     "mamba": ("convolution_output", *QKV, "steps", "gates"),
     "mamba2": ("convolution_output", *QKV, "steps", "heads", "gates"),
-    "based": ("convolution_output", *QKV, "heads"),
+    "based": (*QKV, "heads"),
     "deltanet": ("convolution_output", *QKV, "strengths", "heads"),
     "lstm": ("gate_inputs",),
     "table": ("convolution_output", *QKV, "addresses"),
     "gated_deltanet": DELTA_RULE,
     "kda": DELTA_RULE,
-    "deltaproduct": DELTA_RULE,
-    "gla": ("convolution_output", *QKV, "log_decays", "heads", "gates"),
+    "deltaproduct": ("convolution_output", *QKV, "strengths", "heads", "gates"),
+    "gla": (*QKV, "log_decays", "heads", "gates"),
     "rwkv7": (*QKV, "removal_keys", "strengths", "log_decays", "heads", "gates"),
     "mamba3": (*QKV, "steps", "rates", "own_shares", "speeds", "heads", "gates"),
     "forgetting_attention": (*QKV, "log_forgets", "heads"),
@@ -64,6 +64,19 @@ SHIPPED_SITES = {
 def test_each_shipped_mixer_has_these_sites(name):
     found = site_names(Backbone(PLAIN[name], VOCABULARY))
     assert set(found) == {*SHIPPED_SITES[name], *OF_THE_BLOCK}
+
+
+@pytest.mark.parametrize(
+    ("name", "site"),
+    [
+        ("based", "convolution_output"),
+        ("gla", "convolution_output"),
+        ("deltaproduct", "log_decays"),
+    ],
+)
+def test_a_tuned_mixer_has_a_site_for_what_it_gains(name, site):
+    model = Backbone(small_config(name, mixers={name: {"tuned": True}}), VOCABULARY)
+    assert set(site_names(model)) == {site, *SHIPPED_SITES[name], *OF_THE_BLOCK}
 
 
 @every(PLAIN, quick=("mamba3",))
@@ -82,7 +95,9 @@ def test_a_change_at_any_site_acts_alike_on_a_sequence_in_pieces_and_whole(confi
         for start, end in itertools.pairwise(cuts):
 
             def change(index, view, start=start, end=end):
-                return swapped(sites[index], view, view / 2, masks[index, :, start:end])
+                # By channel, since a norm would undo one factor for all.
+                changed = view / (2 + np.arange(view.shape[-1]) % 3)
+                return swapped(sites[index], view, changed, masks[index, :, start:end])
 
             apply = partial(block.apply, variables, x[:, start:end], carry)
             (y, carry), _ = with_taps(apply, sites, change)

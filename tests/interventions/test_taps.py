@@ -181,6 +181,7 @@ def test_a_module_inside_a_wrapped_one_is_read_and_patched_as_in_the_bare_one(wr
         np.testing.assert_allclose(result.patched, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_ablations_and_the_search_reach_inside_remat():
     bare, wrapped = (Inspector(model, initial(model)) for model in (Model(Packed), MODELS["remat"]))
     at, pairs = At("body/inner"), Pairs(*(np.repeat(field, 8, 0) for field in PAIRS))
