@@ -11,6 +11,7 @@ import pytest
 import atrpp_jax
 from atrpp_jax import default_config
 from atrpp_jax.running.resolve.resolution import resolve
+from atrpp_jax.running.runner import run_trials
 from atrpp_jax.storage import absolute
 from atrpp_jax.storage.workdir import read_trial
 
@@ -64,7 +65,8 @@ def test_a_trained_model_gets_the_accuracies_and_the_signature_that_it_was_relea
     shutil.copytree(stored, new / "trials" / stored.name, ignore=analyses)
     config = read_trial(absolute(stored))["config"]
 
-    (before,), (after,) = atrpp_jax.load(old), atrpp_jax.run(config, new)
+    assert run_trials(resolve(config), absolute(new)) == 0
+    (before,), (after,) = atrpp_jax.load(old), atrpp_jax.load(new)
     assert after.trial.identity == before.trial.identity
     assert after.record["files"]["signature"] == before.record["files"]["signature"]
     assert after.mechanism == before.mechanism == "bind_then_read"
