@@ -79,7 +79,7 @@ def test_a_flagged_model_gets_the_ladders_parameters():
 def test_heads_that_are_set_stay_when_the_model_changes(heads):
     config = load_ladder.get_config()
     config.model.heads = heads
-    assert models(config, {"model.name": "gla"}) == [("gla", heads)]
+    assert models(config, {"model.name": "mamba2"}) == [("mamba2", heads)]
 
 
 def test_an_assignment_that_an_entry_would_undo_is_refused():
@@ -138,7 +138,7 @@ def test_a_label_says_what_a_flag_has_changed():
         ({"model.name": "pointer_jumping", "model.layers": 2}, "layers=2: .* in the circuit"),
         ({"model.name": "pointer_jumping", "train.steps": 9}, "steps=9: .* is not trained"),
         ({"model.name": "pointer_jumping", "model.circuit.table_size": 3}, "table_size=3"),
-        ({"model.name": "gla", "model.canon": "ABCD"}, "gla has no place for B.*use 'ACD'"),
+        ({"model.name": "based", "model.canon": "ABCD"}, "based has no place for B.*use 'ACD'"),
         ({"model.mlp_ratio": 0, "model.canon": "ABCD"}, "no place for CD.*use 'AB'"),
         ({"model.source": "abc"}, "fills this in itself"),
         ({"task.name": "flipflop", "train.curriculum.hint_rate": 0.2}, "nothing on flipflop"),

@@ -80,6 +80,9 @@ def trial(record: Row) -> Row:
     task["traits"] = _traits(record["config"]["task"], task.get("traits"))
     if "training" in record:
         record["training"].setdefault("metrics_checksum", None)
+    train, on_a_cpu = record["config"]["train"], record["versions"]["devices"].endswith(" x cpu")
+    if train["precision"] == "float32" and (on_a_cpu or not train["steps"]):
+        train["precision"] = "auto"  # Today's default, which is the same there.
     for run in (record, *record.get("earlier_training", ())):
         config(run["config"], record["versions"], own_mixers)
     return record
@@ -104,14 +107,11 @@ def config(stored: Row, versions: Row, own_mixers: Sequence[str]) -> None:
     """
     task, model, train = stored["task"], stored["model"], stored["train"]
 
-    # Circuits and models from outside have no steps, and only the defaults in these fields.
+    # Circuits and models from outside have no steps, and only the default in `optimizer`.
     if train["optimizer"] == "muon" and train["steps"]:
         # It was Optax's `scale_by_muon`, which lost the scale for a matrix's shape after 0.2.6.
         was_scaled = versions.get("optax") == "0.2.6"
         train["optimizer"] = "muon_debiased" if was_scaled else "muon_unscaled"
-    on_a_cpu = versions.get("devices", "").endswith(" x cpu")
-    if train["precision"] == "float32" and (on_a_cpu or not train["steps"]):
-        train["precision"] = "auto"  # Today's default, which is the same there.
 
     if model.get("canon"):
         model["canon"] = _placed_canon(model, own_mixers)

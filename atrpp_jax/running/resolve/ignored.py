@@ -231,7 +231,7 @@ def _check_canon(variants: Sequence[Variant]) -> None:
         asked, model = variant.asked.model.canon, variant.settled.model
         missing = "".join(sorted(set(asked.upper()) - set(model.canon)))
         problem = (
-            f"{model.name} has no place for {missing} (B is in attention, C and D need an MLP)"
+            f"{model.name} has no place for {missing} (B is in attention and gla; C, D need an MLP)"
         )
         if set(missing) - placed:
             raise bad_value("model.canon", asked, f"{problem}; use {model.canon!r}")
