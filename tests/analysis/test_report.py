@@ -25,7 +25,9 @@ def test_the_page_works_offline_sorts_and_keeps_names_as_text(workdir, tmp_path)
     for path, label in zip(trial_files(workdir), LABELS, strict=False):
         edit(path, lambda record, label=label: record["config"].update(label=label))
     run("experiments.report", workdir, f"--output={tmp_path}/out")
-    assert {LABELS[0], "'=1+1"} <= {row["variant"] for row in results(tmp_path / "out")}
+    assert {f"{LABELS[0]} (tuned)", "'=1+1 (tuned)"} <= {
+        row["variant"] for row in results(tmp_path / "out")
+    }
 
     address, problems = (tmp_path / "out/report.html").as_uri(), []
     with sync_playwright() as driver:

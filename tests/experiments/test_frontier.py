@@ -9,6 +9,7 @@ from atrpp_jax.leaderboard.frontier import entry as entries
 from atrpp_jax.leaderboard.frontier import parts
 from atrpp_jax.leaderboard.protocols import FRONTIER
 from atrpp_jax.models import costs
+from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
 from experiments import entrants, frontier, leaderboard
 from experiments.config_files import find_config, load_config
@@ -99,6 +100,7 @@ def test_what_cannot_be_entered_is_refused(tmp_path, text, name, flags, message)
 def test_frontier_trains_the_model_that_run_does(tmp_path, capsys, name, more, flags):
     entrant = chosen(tmp_path, LADDER.format(name=name, more=more), flags=flags)
     config = with_flags(load_config(find_config(str(tmp_path / "mine.py"))), flags)
+    config = with_overrides(config, {"train.optimizer": "muon_unscaled"})  # The protocol's.
     assert resolve(entrants.configs(entrant, is_full=False)["load"]) == resolve(config)
     assert "note" not in capsys.readouterr().err
 

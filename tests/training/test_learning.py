@@ -10,7 +10,9 @@ from atrpp_jax.training.program import Program, hyperparameters_of
 from atrpp_jax.training.step import initial_state, train_step
 
 WINDOW = 50  # Steps over which accuracy is taken.
-HYBRIDS = {
+VARIANTS = {
+    # Published, it has neither a convolution nor a decay, and so cannot tell which write came last.
+    "based": {"model.name": "based", "model.mixers.based.tuned": True},
     "local convolution": {
         "model.name": "mamba2",
         "model.local.radius": 4,
@@ -24,7 +26,7 @@ HYBRIDS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*SHIPPED, *HYBRIDS])
+@pytest.mark.parametrize("name", [*{**SHIPPED, **VARIANTS}])
 def test_every_architecture_learns_to_recall_the_last_write(name):
     """No model without a mixer can pass 75% here."""
     fields = {
@@ -35,7 +37,7 @@ def test_every_architecture_learns_to_recall_the_last_write(name):
         "model.heads": 2,
         "train.steps": 600,
         "train.optimizer": "adamw",
-        **HYBRIDS.get(name, {"model.name": name}),
+        **VARIANTS.get(name, {"model.name": name}),
     }
     (trial,) = resolve(with_overrides(default_config("automata"), fields))
     program = Program.of(*trial.assembly[:2], trial.train)
