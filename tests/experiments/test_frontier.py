@@ -135,6 +135,7 @@ def tiny_protocol(monkeypatch):
     small = {
         "model": {"layers": 1, "width": 16, "mlp_ratio": 0},
         "train": {
+            "optimizer": "muon_unscaled",
             "steps": 4,
             "decay_share": 0,
             "warmup_steps": 1,
