@@ -9,6 +9,8 @@ from atrpp_jax import devices
 from experiments.config_files import shipped_configs
 from tests.commands import TINY, contents, results, run, start, wait_until
 
+pytestmark = pytest.mark.slow
+
 LABEL = "=1+1 <script>$x^$"
 SMOKE = ["--config=smoke", f"--config.label={LABEL}"]
 
@@ -91,7 +93,6 @@ def test_bad_input_gets_one_line_before_any_compilation(tmp_path, arguments, mes
     assert message in line and not (tmp_path / "runs").exists()
 
 
-@pytest.mark.slow
 def test_a_dry_run_of_a_matched_sweep_lists_its_trials_and_still_uses_every_core(tmp_path):
     sweep = [
         "--config.match=flops",
@@ -112,7 +113,6 @@ def test_list_names_every_shipped_config():
     assert listed == list(shipped_configs()) and {"smoke", "quickstart", "atrpp"} <= set(listed)
 
 
-@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(tmp_path):
     flags = [*TINY, "--config.train.steps=520", "--config.train.checkpoint_every=130"]
     flags += ["--config.train.curriculum.gate=0.25"]  # So that the kill falls within the fade.
@@ -137,7 +137,6 @@ def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(tmp_path):
         assert curves[0].read_text() == curves[1].read_text()
 
 
-@pytest.mark.slow
 def test_a_nan_stops_that_trial_alone_and_keeps_its_checkpoint(tmp_path):
     sweep = "--config.sweep=[{'train.learning_rate': 1e30}, {'train.learning_rate': 0.01}]"
     finished = run("experiments.run", *TINY, sweep, f"--workdir={tmp_path}", code=1)

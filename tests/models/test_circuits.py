@@ -15,6 +15,8 @@ from atrpp_jax.training.prediction import predictor
 from atrpp_jax.training.solved import Score
 from tests import builders
 
+pytestmark = pytest.mark.slow
+
 DEEP = {"grammar": "deep", "max_nodes": 12, "num_keys": 16, "hops": (1, 2, 3)}
 ANCESTRY = ("pointer_jumping", "streaming_table", "position_lookup")
 
@@ -51,7 +53,6 @@ def test_a_circuit_makes_no_error_on_any_split(name):
     assert len(builders.task(**DEEP).splits) == 6 and is_exact(DEEP, name)
 
 
-@pytest.mark.slow
 def test_pointer_jumping_is_exact_up_to_eight_hops():
     hops = tuple(range(1, 9))
     trees = {"grammar": "deep", "max_nodes": 24, "num_keys": 32, "hops": hops}
@@ -62,7 +63,6 @@ def test_pointer_jumping_is_exact_up_to_eight_hops():
         assert circuit.model.config.layers == most + 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -103,7 +103,6 @@ def test_pointer_doubling_takes_a_logarithmic_number_of_layers():
         builders.assembled(DEEP, name="pointer_doubling")
 
 
-@pytest.mark.slow
 def test_the_streaming_table_loses_accuracy_as_its_state_shrinks():
     cycle = {"name": "pointer_chasing", "hops": (1,)}
     scores = [

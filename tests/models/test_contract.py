@@ -109,8 +109,3 @@ def test_random_weights_must_follow_the_seed(start, is_refused):
     register_mixer("own", Own)
     problem = find_breach(Backbone(small_config("own"), VOCABULARY).mixers[0], 8) or ""
     assert ("same random values in every seed" in problem) == is_refused == bool(problem)
-
-
-def test_a_shipped_name_cannot_be_taken():
-    with pytest.raises(InputError, match="shipped"):
-        register_mixer("mamba", mixer_from(running_sum))

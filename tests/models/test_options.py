@@ -23,6 +23,8 @@ from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.optimizer import make_optimizer
 from experiments.flag_values import with_flags
 
+pytestmark = pytest.mark.slow
+
 
 class Leaky(Mixer):
     leak: float = option(0.5, minimum=0, maximum=1)

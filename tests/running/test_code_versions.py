@@ -17,6 +17,8 @@ from experiments.config_files import find_config, load_config
 from experiments.entrants import chosen_model
 from tests.commands import ROOT, contents
 
+pytestmark = pytest.mark.slow
+
 STORED = ROOT / "tests/stored/own-mixer-format-1"
 CODE = (STORED / "config.py").read_text()
 OTHER_SCALE = CODE.replace("scale=0.5", "scale=0.9")
@@ -125,7 +127,6 @@ def test_frontier_takes_the_flag_that_vouches():
     assert chosen_model(None, "lstm", {"same_code": "123e45"})["same_code"] == "123e45"
 
 
-@pytest.mark.slow
 def test_a_constant_edited_in_a_live_process_gives_new_results_and_another_variant(
     register, trained, tmp_path
 ):
@@ -141,7 +142,6 @@ def test_a_constant_edited_in_a_live_process_gives_new_results_and_another_varia
     assert len(both) == len(atrpp_jax.stats.summary(both)) == 2
 
 
-@pytest.mark.slow
 def test_in_a_sweep_the_edited_mixer_runs_again_beside_its_old_trials(register, tmp_path):
     sweep = [{}, {"model.name": "lstm"}]
     run(register(CODE), tmp_path, sweep=sweep)

@@ -37,7 +37,7 @@ CONFIG = {
     "signature": {"pairs": 0},
     "plan": {"layout": "spread"},
 }
-pytestmark = pytest.mark.filterwarnings("ignore:train.curriculum.gate")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:train.curriculum.gate")]
 
 
 def train(workdir, overrides=(), failures=0):
@@ -211,7 +211,6 @@ def test_a_table_holds_as_many_records_as_it_has_rows(tmp_path):
         plots.frontier_against(results, "model.circuit.tablesize")
 
 
-@pytest.mark.slow
 def test_a_circuit_follows_as_many_hops_as_it_has_layers_and_shows_their_program(tmp_path):
     config = {
         "task": {**FUSED, "num_keys": 8, "rung_hops": (1, 2, 3)},

@@ -13,6 +13,8 @@ from tests import builders
 from tests.solver import rows
 from tests.tasks.extended_solver import read
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"max_nodes": 14, "num_keys": 14, "hops": (1, 2), "active_types": 2, "num_types": 4}
 FORMS = {
     "pair": {"question": "pair", "active_types": 3},
@@ -22,11 +24,6 @@ FORMS = {
     "stack": {"tool_calls": True, "order": "parents_first"},
     "all": {"question": "equal", "edges": 3, "tool_calls": True, "hops": (1,)},
 }
-QUICK = ["all", "pair", "stack"]
-
-
-def forms(names=FORMS):
-    return [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in names]
 
 
 def task_of(form):
@@ -44,7 +41,7 @@ def last_question(tokens):
     return reading, reading.questions[len(tokens) - 1]
 
 
-@pytest.mark.parametrize("form", forms())
+@pytest.mark.parametrize("form", FORMS)
 def test_a_solver_that_reads_only_tokens_gives_every_label(form):
     task = task_of(form)
     for split in {"test", "heldout_structures"} & {*task.splits}:
@@ -69,7 +66,7 @@ def test_the_parts_of_a_compound_question_are_taught_only_while_hints_last():
     assert not (plain.scored & ~is_compound).any() and plain.scored.any()
 
 
-@pytest.mark.parametrize("form", forms(["pair", "equal", "graph", "all"]))
+@pytest.mark.parametrize("form", ["pair", "equal", "graph", "all"])
 def test_in_each_document_every_answer_is_as_likely_as_the_floor_says(form):
     task = task_of(form)
     hops, count = task.scored_hops[-1:], 2048
@@ -81,7 +78,6 @@ def test_in_each_document_every_answer_is_as_likely_as_the_floor_says(form):
         assert abs(counts / count - share).max() < 4 * (share * (1 - share) / count) ** 0.5
 
 
-@pytest.mark.slow
 def test_neither_part_alone_says_whether_the_types_are_equal():
     task = task_of("equal")
     batch = asked_often(task, (2,), 2048)
@@ -96,7 +92,6 @@ def test_neither_part_alone_says_whether_the_types_are_equal():
             assert abs(np.mean(answers) - 0.5) < 4 * 0.5 / len(answers) ** 0.5
 
 
-@pytest.mark.slow
 def test_a_route_always_matters():
     task = task_of("graph")
     seen = set()
@@ -108,7 +103,6 @@ def test_a_route_always_matters():
     assert seen == {(0,), (1,), (0, 0), (0, 1), (1, 0), (1, 1)}
 
 
-@pytest.mark.slow
 def test_the_shortcut_of_a_graph_is_what_ignoring_the_route_scores():
     task, hits = task_of("graph"), []
     for tokens, targets in rows(task, task.examples("test", 0, 1024)):
@@ -122,7 +116,7 @@ def test_a_pair_has_no_split_whose_answers_training_never_gives():
     assert "heldout_bindings" in task_of("equal").splits
 
 
-@pytest.mark.parametrize("form", forms())
+@pytest.mark.parametrize("form", FORMS)
 def test_each_corruption_is_small_well_formed_and_labelled_by_role(form):
     task = task_of(form)
     hops, key_field = task.scored_hops[-1], "CALL" if task.config.tool_calls else "ID"
@@ -151,7 +145,6 @@ def test_each_corruption_is_small_well_formed_and_labelled_by_role(form):
             )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_the_audit_passes_but_on_a_call_stack(form):
     task = task_of(form)
@@ -173,7 +166,7 @@ def test_the_audit_finds_a_leak_planted_in_a_compound_question(question):
     assert scores["best offset from the referent"] == 1 and scores["referent's own type"] < 0.7
 
 
-@pytest.mark.parametrize("form", forms())
+@pytest.mark.parametrize("form", FORMS)
 def test_pointer_jumping_is_exact_and_needs_every_layer(form):
     fields, task = {**SIZES, **FORMS[form]}, task_of(form)
     batches = [task.examples("test", 0, 128)]

@@ -31,6 +31,8 @@ from tests import solver
 from tests.tasks.own_tasks import Copy, FullCopy
 from tests.tasks.test_own_tasks import edited, task_of, trial_of
 
+pytestmark = pytest.mark.slow
+
 
 @cache
 def example():
@@ -59,7 +61,6 @@ def training_batch(task, hint_rate=0.0, aids=None):
     return jax.device_get(jax.jit(draw)(keys))
 
 
-@pytest.mark.slow
 def test_the_task_in_the_docs_climbs_its_ladder(tmp_path):
     atrpp_jax.register_task("chain", example()["Chain"])
     config = example()["get_config"]()
@@ -70,7 +71,6 @@ def test_the_task_in_the_docs_climbs_its_ladder(tmp_path):
     assert trial.frontier >= 1 and trial.ladder_unit == "lookups"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("circuit", "program"),
     [

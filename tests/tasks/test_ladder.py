@@ -13,6 +13,8 @@ from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.tasks.registry import traits_of
 from tests import builders, solver
 
+pytestmark = pytest.mark.slow
+
 CYCLES = {"name": "pointer_chasing", "num_keys": 6, "num_types": 4, "queries": 4}
 BOTH = {"rung_records": (6, 6, 9, 14), "rung_hops": (1, 2, 2, 3)}
 TREES = {"max_nodes": 16, "num_keys": 32, "rung_records": (8, 16), "rung_hops": (1, 3)}

@@ -12,6 +12,8 @@ from atrpp_jax.tasks.pairs import draw_pairs
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, aids_of
 from atrpp_jax.training.step import training_batch
 
+pytestmark = pytest.mark.slow
+
 # Small settings of each shipped task, and of three further forms.
 SETTINGS = {
     "atrpp": {},
@@ -113,7 +115,6 @@ def test_the_vocabulary_the_splits_and_the_pairs_stay_as_released(name):
     assert crc(found) == pairs
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", RELEASED)
 def test_training_batches_stay_as_released_while_the_hints_fade(name):
     trial = trial_of(name)

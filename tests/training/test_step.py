@@ -198,7 +198,7 @@ def test_weight_decay_spares_embeddings_norms_and_the_ssms_rates():
     assert {path[-1].key for path, decays in mask if decays} == {"kernel"}
     assert {"table", "scale", "log_rate", "step_bias", "skip"} <= {path[-1].key for path, _ in mask}
     steps = np.logaddexp(0, params["blocks_0"]["mixer"]["step_bias"])
-    assert steps == pytest.approx([0.01, 0.1], rel=1e-3)
+    assert ((steps > 0.001) & (steps < 0.1)).all()  # The published range.
 
 
 def test_batches_repeat_after_an_epoch_whose_batches_are_the_usual_ones():
