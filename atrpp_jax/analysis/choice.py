@@ -148,13 +148,13 @@ def _contests(
     """One task's trials in sets whose variants compete, each with the values that set it apart."""
     varied_in_task = dotted.varied([stored.fields for stored in trials])
     eval_fields = [field for field in varied_in_task if field.startswith("eval.")]
+    muons = unlike_muons(trials)
     contests = []
     for architecture in grouped(trials, lambda stored: stored.trial.name).values():
         varied = dotted.varied([stored.fields for stored in architecture])
         source_fields = [field for field in VERSION_FIELDS if field in varied]
         is_trained = any(stored.trial.train.steps for stored in architecture)
-        muons = unlike_muons(trials) if is_trained else []
-        fields = [*by_fields, *eval_fields, *source_fields, *muons]
+        fields = [*by_fields, *eval_fields, *source_fields, *(muons if is_trained else ())]
         rivals = collections.defaultdict(list)
         for seeds in by_variant(architecture).values():
             settings = _settings(seeds)

@@ -25,7 +25,7 @@ _SMALLEST_LOSS = 0.01  # A smaller loss is allowed the error of this one.
 
 
 def give_stored_loss(
-    trial: Trial, folder: epath.Path, params: Params, step: int, trained_on: str
+    trial: Trial, folder: epath.Path, params: Params, step: int, record: workdir.Row
 ) -> bool | None:
     """None if the curve has no such step, or if rounding alone could move the loss a long way."""
     try:
@@ -38,7 +38,7 @@ def give_stored_loss(
     task, model, _ = trial.assembly
     predict = predictor(model, params, task.feeds_back)
     figures = validate(task, predict, CURVE_SEED, trial.train.validation_examples)
-    on_cpus = trained_on.endswith("cpu") and jax.default_backend() == "cpu"
+    on_cpus = workdir.ran_on_a_cpu(record) and jax.default_backend() == "cpu"
     share = _TIGHT if on_cpus and trial.model.source else _LOOSE
     loss = figures["validation_log_loss"]
     return math.isclose(loss, stored, rel_tol=share, abs_tol=share * _SMALLEST_LOSS)

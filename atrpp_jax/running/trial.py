@@ -262,8 +262,7 @@ class TrialRun:
         return storage.checksum(b"".join(part.tobytes() for part in parts))[:12]
 
     def _give_stored_loss(self, params: Params, step: int) -> bool | None:
-        devices = self.record["versions"]["devices"]
-        return give_stored_loss(self.trial, self.folder, params, step, devices)
+        return give_stored_loss(self.trial, self.folder, params, step, self.record)
 
     @property
     def _analyses(self) -> Analyses:
