@@ -25,7 +25,7 @@ def traceback_text(error: BaseException) -> str:
         return "".join(traceback.format_exception(error))
     shown = [frames[index] for index in own]
     if own:
-        shown += [frame for frame in frames[own[-1] :] if _is_under(frame, _OURS)]
+        shown += [frame for frame in frames[own[-1] :] if _is_under(frame.filename, _OURS)]
     # JAX's messages can go on to print the whole traced program.
     message = "".join(traceback.format_exception_only(error)).splitlines(keepends=True)
     if len(message) > _MOST_MESSAGE_LINES:
@@ -34,10 +34,15 @@ def traceback_text(error: BaseException) -> str:
     return "".join(["Traceback (most recent call last):\n", *lines])
 
 
+def is_users_file(filename: str) -> bool:
+    """Whether it is in neither this project nor an installed library."""
+    is_generated = filename.startswith(("<frozen", "<string"))
+    return not is_generated and not _is_under(filename, [*_OURS, *_LIBRARIES])
+
+
 def _is_users(frame: traceback.FrameSummary) -> bool:
-    is_generated = frame.filename.startswith(("<frozen", "<string"))
-    return not is_generated and not _is_under(frame, [*_OURS, *_LIBRARIES])
+    return is_users_file(frame.filename)
 
 
-def _is_under(frame: traceback.FrameSummary, folders: list[Path]) -> bool:
-    return any(Path(frame.filename).is_relative_to(folder) for folder in folders)
+def _is_under(filename: str, folders: list[Path]) -> bool:
+    return any(Path(filename).is_relative_to(folder) for folder in folders)

@@ -54,8 +54,18 @@ def test_the_docs_take_a_trained_model_apart(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_generator_in_the_docs_is_learned_and_gets_a_signature(tmp_path):
+    (tmp_path / "dyck.py").write_text("\n".join(examples("own_task.md")[:2]))
+    small = ["--config.eval.examples=256", "--config.signature.pairs=8", "--config.train.steps=150"]
+    run("atrpp_jax", "run", "--config=dyck.py", *small, cwd=tmp_path)
+    assert results(tmp_path / "runs/dyck")[2]["solved"] == "True"
+    (row,) = results(tmp_path / "runs/dyck", "signatures.csv")
+    assert row["query_score"]
+
+
+@pytest.mark.slow
 def test_the_task_in_the_docs_is_learned_and_its_optional_parts_give_a_signature(tmp_path):
-    first, fuller, _ = examples("own_task.md")
+    first, fuller = examples("own_task.md")[2:4]
     (tmp_path / "copying.py").write_text(first)
     command = ["atrpp_jax", "run", "--config.eval.examples=256"]
     assert "The floor is measured" in run(*command, "--config=copying.py", cwd=tmp_path).stdout

@@ -39,7 +39,7 @@ def from_features(task: BuiltTask, split: str, features: Mapping[str, np.ndarray
 @lru_cache(maxsize=64)
 def example_shapes(task: BuiltTask, split: str = "train") -> Example:
     """One stored example of the split, with a shape and a type in place of each array."""
-    if split == "train":
+    if split == "train" and not task.is_generated:
         return jax.eval_shape(lambda: task.plain_example(jax.random.key(0)))
     example = select(task.examples(split, 0, 1), 0)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)

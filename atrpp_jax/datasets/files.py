@@ -22,6 +22,7 @@ from atrpp_jax.errors import bad_value
 from atrpp_jax.storage import migrate
 from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import DRAW_SIZE, Example
+from atrpp_jax.tasks.stages import PLAIN, Stage
 
 # Larger splits make TFDS sort on disk, which needs TensorFlow.
 MAX_SPLIT_BYTES = 900 * 2**20
@@ -108,7 +109,7 @@ class StoredData:
         for start in range(0, count, DRAW_SIZE):
             yield self.take(split, range(start, min(start + DRAW_SIZE, count)))
 
-    def training_batch(self, size: int, seed: int, step: int) -> Example:
+    def training_batch(self, size: int, seed: int, step: int, stage: Stage = PLAIN) -> Example:
         """Each epoch is shuffled anew. The step fixes the place, so resuming needs no state."""
         count = self.counts["train"]
         places = (divmod(at, count) for at in range(step * size, (step + 1) * size))

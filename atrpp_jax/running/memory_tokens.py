@@ -29,9 +29,15 @@ class WithMemory(BuiltTask):
             raise bad_value("model.memory.where", where, remedy)
         super().__init__(task.definition, task.config)
         self.task, self.count, self.where = task, count, where
+        self.is_generated = task.is_generated
         self.measured_floors = task.measured_floors  # The extra tokens change no floor.
         self._between = where == "between"
         self._first_token = len(task.token_parts)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The task's."""
+        return self.task.warnings
 
     @cached_property
     def token_parts(self) -> Int[np.ndarray, "vocabulary parts"]:
@@ -64,6 +70,10 @@ class WithMemory(BuiltTask):
     def training_example(self, key: PRNGKeyArray, hint_rate: ArrayLike, aids: Aids) -> Example:
         """The task's example, with the memory tokens in it."""
         return self.extended(self.task.training_example(key, hint_rate, aids))
+
+    def generated_batch(self, size: int, seed: int, step: int) -> Example:
+        """The task's batch, with the memory tokens in it."""
+        return self.extended(self.task.generated_batch(size, seed, step))
 
     def plain_example(self, key: PRNGKeyArray) -> Example:
         """The task's example, with the memory tokens in it."""

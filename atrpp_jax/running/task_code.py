@@ -5,7 +5,8 @@ constant, wherever the Python code kept them, so no edit that changes an example
 A hook that a task does not define adds nothing to its hash.
 
 Tracing compiles nothing. Only `pair_batch`, `subsets` and `shortcut` run in NumPy and leave no
-trace, so a task that has those is sampled, and they are known by what they give.
+trace, so a task that has those is sampled, and they are known by what they give. A task that
+has `generate` is all in Python, and `generator_code.py` checks and hashes that.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ import numpy as np
 
 from atrpp_jax.models import programs
 from atrpp_jax.models.host_draws import draws_while_traced
+from atrpp_jax.running import generator_code
 from atrpp_jax.storage import checksum, fingerprint
 from atrpp_jax.tasks import checks, sampled, sampled_pairs
 from atrpp_jax.tasks.base import Task, Tokens, defines, split_named
@@ -43,9 +45,19 @@ def versioned(config: TaskConfig) -> TaskConfig:
     checks.check_ladder(task)
     for form in (task, *task.rung_tasks):
         for split in form.splits:
-            _check_split(form.definition, split)
+            _check_split(form, split)
     _check_aids(task)
     programs_used = _programs_used(task)
+    if task.is_generated:
+        generator_code.check_is_reproducible(task, fresh_task(config, kind))
+    else:
+        _check_draws_from_its_key(task, programs_used)
+    source, analysis_source = _hashes(task, programs_used)
+    return dataclasses.replace(config, source=source, analysis_source=analysis_source)
+
+
+def _check_draws_from_its_key(task: BuiltTask, programs_used: tuple[list[Any], list[Any]]) -> None:
+    config, kind = task.config, type(task.definition)
     again: list[Any] = []
     draws = draws_while_traced(
         lambda: again.extend(map(_programs_used, (task, fresh_task(config, kind))))
@@ -53,11 +65,10 @@ def versioned(config: TaskConfig) -> TaskConfig:
     if draws or any(other != programs_used for other in again):
         problem = "it draws from NumPy or Python, which happens once for all its examples"
         remedy = (
-            "draw examples from `key` with jax.random, and fixed tables from a seeded generator"
+            "draw examples from `key` with jax.random, and fixed tables from a seeded generator, "
+            "or write generate(self, rng, split) in place of sample"
         )
         raise sampled.fault(task.definition, f"{problem}; {remedy}")
-    source, analysis_source = _hashes(task, programs_used)
-    return dataclasses.replace(config, source=source, analysis_source=analysis_source)
 
 
 @lru_cache(maxsize=256)
@@ -101,7 +112,7 @@ def _what_training_uses(built: BuiltTask) -> list[Any]:
         return sampled.without_guesses(task.sample(key, split_named(task, split)))
 
     for split in ("train", "validation"):
-        used.append(_hash(task, "sample", partial(rows, split=split)))
+        used.append(_rows_hash(built, split, partial(rows, split=split)))
     if built.has_aids:
         jax.eval_shape(lambda key: sampled.training_example(task, key, 1.0, {}), _key())
         rate = jax.ShapeDtypeStruct((), jnp.float32)
@@ -125,16 +136,16 @@ def _what_analysis_uses(built: BuiltTask) -> list[Any]:
             continue  # Those fields must leave this hash alone.
         floor, named = task.exact_floor(split), split_named(task, split)
         used += [split, None if floor is None else float(floor)]
-        used.append(_hash(task, "sample", lambda key, named=named: task.sample(key, named)))
+        used.append(_rows_hash(built, split, lambda key, named=named: task.sample(key, named)))
     for split in _patched_splits(built) if defines(task, "corrupt") else ():
-        used += [[name, _corruption_hash(task, split, name)] for name in task.corruptions]
+        used += [[name, _corruption_hash(built, split, name)] for name in task.corruptions]
 
     if task.scored_hops != Task.scored_hops or defines(task, "role_names"):
         used += [[hops, task.role_names(hops)] for hops in task.scored_hops]
     if defines(task, "details"):
         used.append(repr(built.details))
     if defines(task, "lookups"):
-        one = sampled.shapes_of(task, "test").hidden
+        one = built.shapes("test").hidden
         hidden = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), one)
         used.append(_hash(task, "lookups", lambda _, x: sampled.lookups_of(task, x), hidden))
     return used
@@ -147,7 +158,8 @@ def _what_numpy_gives(task: BuiltTask) -> list[Any]:
         if defines(task.definition, "subsets"):
             subsets = task.definition.subsets(task.examples(split, 0, DRAW_SIZE), split)
             given.append([[name, value, _sum(rest)] for name, value, *rest in subsets])
-        for name in task.corruptions if defines(task.definition, "pair_batch") else ():
+        has_numpy_pairs = task.is_generated or defines(task.definition, "pair_batch")
+        for name in task.corruptions if has_numpy_pairs else ():
             keys = keys_from(0, "version", 0)
             pairs = [task.pair_batch(keys, split, name, hops) for hops in task.scored_hops]
             given.append([name, _sum(pairs)])
@@ -164,7 +176,16 @@ def _patched_splits(task: BuiltTask) -> list[str]:
     return ["test", *(split for split in task.shifted_splits if split in task.splits)]
 
 
-def _corruption_hash(task: Task, split: str, name: str) -> str:
+def _rows_hash(built: BuiltTask, split: str, sample: Callable[[Any], Any]) -> Any:
+    if built.is_generated:
+        return generator_code.rows_hash(built.definition, split)
+    return _hash(built.definition, "sample", sample)
+
+
+def _corruption_hash(built: BuiltTask, split: str, name: str) -> str:
+    task = built.definition
+    if built.is_generated:
+        return generator_code.corruption_hash(task)
     clean = sampled.shapes_of(task, split)
 
     def corrupt(key: Any, tokens: Any, targets: Any) -> Any:
@@ -204,8 +225,7 @@ def _reads_first_input(program: Any) -> bool:
     return any(used is program.invars[0] for equation in needed for used in equation.invars)
 
 
-def _check_split(task: Task, split: str) -> None:
-    shapes = sampled.shapes_of(task, split)
+def _check_sampler(task: Task, split: str) -> None:
     program = jax.make_jaxpr(lambda key: sampled.example(task, key, split).tokens)(_key()).jaxpr
     if not _reads_first_input(program):
         problem = f"its {split} tokens do not depend on `key`, so all examples would be one"
@@ -216,17 +236,24 @@ def _check_split(task: Task, split: str) -> None:
         problem = f"its sequence_length is {declared!r} on {split}, where rows have {length} tokens"
         raise sampled.fault(task, f"{problem}; correct it, or remove it")
 
+
+def _check_split(built: BuiltTask, split: str) -> None:
+    task, shapes = built.definition, built.shapes(split)
+    hook = "generate" if built.is_generated else "sample"
+    if not built.is_generated:
+        _check_sampler(task, split)
+
     floor = task.exact_floor(split)
     if floor is not None and not (isinstance(floor, numbers.Real) and 0 <= float(floor) <= 1):
         raise sampled.fault(task, f"its exact_floor is {floor!r}; give a number from 0 to 1")
     features = sampled.features_of(shapes)
-    if features.keys() != sampled.features_of(sampled.shapes_of(task, "train")).keys():
+    if features.keys() != sampled.features_of(built.shapes("train")).keys():
         raise sampled.fault(
             task, f"its {split} and train splits have other features; give the same"
         )
     has_hops = "hops" in features and features["hops"].shape == ()
     if len(task.scored_hops) > 1 and defines(task, "corrupt") and not has_hops:
-        remedy = "return {'hops': ...} third from sample, with the example's count"
+        remedy = f"return {{'hops': ...}} third from {hook}, with the example's count"
         raise sampled.fault(task, f"it has several scored_hops; {remedy}")
     for name in task.breakdown:
         feature = features.get(name)
@@ -234,7 +261,7 @@ def _check_split(task: Task, split: str) -> None:
         if not fits or jnp.issubdtype(feature.dtype, jnp.inexact):  # type: ignore[union-attr]
             each = "token" if shapes.targets.shape == shapes.tokens.shape else "answer"
             remedy = (
-                f"return {{'{name}': ...}} third from sample: an integer, or one for each {each}"
+                f"return {{'{name}': ...}} third from {hook}: an integer, or one for each {each}"
             )
             raise sampled.fault(task, f"its breakdown names {name!r}; {remedy}")
 

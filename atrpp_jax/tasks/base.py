@@ -13,9 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from atrpp_jax.errors import bad_value
 from atrpp_jax.settings import option
+from atrpp_jax.tasks import parameters
 from atrpp_jax.tasks.curriculum import aid, aids_in
 from atrpp_jax.tasks.examples import Example, Lookups, PairBatch, Subset
+from atrpp_jax.tasks.host_seeds import seeded
 from atrpp_jax.tasks.ladder import Ladder
 
 MAIN_SPLITS = ("train", "validation", "test")
@@ -25,9 +28,9 @@ MAIN_SPLITS = ("train", "validation", "test")
 class Task:
     """A vocabulary and a sampler. Each annotated field is an option, set as `task.OPTION`.
 
-    A subclass needs `vocabulary` and `sample`. All else is optional. The members here are its
-    hooks, and the framework reads no other. An attribute may also be a property, or be set in
-    `setup`.
+    A subclass needs `vocabulary`, and either `generate` in plain Python or `sample` in JAX. All
+    else is optional. The members here are its hooks, and the framework reads no other. An attribute
+    may also be a property, or be set in `setup`.
 
     Attributes:
       vocabulary: The name of each token, or a `Tokens`.
@@ -64,7 +67,14 @@ class Task:
     has_anchors: bool = False
     scored_hops: tuple[int, ...] = (0,)
 
+    _own_init = None  # Any `__init__` that a subclass's author wrote.
+
     def __init_subclass__(cls) -> None:
+        cls._own_init = vars(cls).get("__init__")
+        if generates(cls):
+            parameters.declare_as_fields(cls, reserved=HOOKS)
+            if cls._own_init:  # `__post_init__` calls it, once the fields are set.
+                delattr(cls, "__init__")
         annotations = cls.__annotations__
         for name in Task.__annotations__:  # They are no options, even with a type.
             annotations.pop(name, None)
@@ -80,12 +90,37 @@ class Task:
     def __post_init__(self) -> None:
         for declared in aids_in(type(self)):  # `sample_with_hints` alone is given their values.
             setattr(self, declared.field, 0.0)
-        self.setup()
+        if not generates(type(self)):
+            self.setup()
+            return
+        if vars(self).get("_is_started"):  # Its fields have just been set a second time.
+            remedy = "its __init__ calls that of another Task; rename both to setup"
+            raise bad_value("task", type(self).__name__, remedy)
+        self._is_started = True
+        with seeded([0]):  # So a table that is drawn here is the same in every process.
+            if init := parameters.own_init(type(self)):
+                init(self, **parameters.field_values(self, parameters.of_own_init(type(self))))
+            self.setup()
 
     # Examples.
 
     def setup(self) -> None:
         """Runs once the fields are set. Raise an InputError here for values that do not fit."""
+
+    def generate(self, rng: np.random.Generator, split: Any) -> tuple[Any, ...]:
+        """One example, or a batch of them, in NumPy or plain Python. It stands in for `sample`.
+
+        Draw from `rng`, or from the global `np.random`, `random` or `torch`, which are seeded too.
+        Further parameters with defaults are options, as are those of an `__init__`. One that is
+        named `seed` gets a new integer in each call.
+
+        Returns:
+          `tokens` and `targets`, as `sample` does, but examples may differ in length. Each may be a
+          list, an array or a string, of names in the vocabulary or indices into it. A target of
+          None, -1 or -100 asks for nothing, and a single target is asked at the last token. A
+          dictionary of integer features may follow.
+        """
+        raise NotImplementedError
 
     def sample(self, key: PRNGKeyArray, split: Any) -> tuple[Any, ...]:
         """One example, drawn with `jax.random` from `key`. It runs under `jit` and `vmap`.
@@ -114,7 +149,8 @@ class Task:
     def sequence_length(self, split: str) -> int | None:
         """The tokens in a row, and for `train` in the longer of its forms. None: trace `sample`.
 
-        This saves time only where a sweep has many sizes of a sampler that is slow to trace.
+        With `generate`, it is the most that a row can have, which is otherwise estimated. With
+        `sample`, it only saves time where a sweep has many sizes that are slow to trace.
         """
         return None
 
@@ -169,6 +205,9 @@ class Task:
         `targets` has the scored answer at each token, or -1, whatever form `sample` gave it.
         Patching follows the last answer that the edit changes. If none does, the pair is left out.
         With `role_names`, a third value `{"roles": ...}` gives each token's index into those.
+
+        With `generate`, this is plain Python too. It gets an `rng` in place of `key`, and copies of
+        the tokens and targets as `generate` gave them. It keeps their length, or returns None.
         """
         raise NotImplementedError
 
@@ -291,6 +330,12 @@ class Details:
 def defines(task: Task, hook: str) -> bool:
     """Whether the task's class has a method of its own for that hook."""
     return getattr(type(task), hook) is not getattr(Task, hook)
+
+
+def generates(kind: Any) -> bool:
+    """Whether a class's examples come from `generate`. Beside `sample`, that name is no hook."""
+    is_defined = kind.generate is not Task.generate and callable(kind.generate)
+    return is_defined and kind.sample is Task.sample
 
 
 def split_named(task: Task, name: str) -> str | Split:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Int, PRNGKeyArray
 
+from atrpp_jax.devices import COMPILE_SAMPLER
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.tasks import sampled, sampled_pairs
 from atrpp_jax.tasks.base import MAIN_SPLITS, Details, Task, defines, tokens_of
@@ -43,13 +44,14 @@ class BuiltTask:
       below: For a rung, the lower ones to mix into its training. None: it is no rung.
     """
 
+    is_generated = False  # Whether the host draws its examples, as in a `GeneratedTask`.
+
     def __init__(
         self, definition: Task, config: TaskConfig, below: Sequence[Task] | None = None
     ) -> None:
         self.definition, self.config, self._below = definition, config, below
         details = sampled.returned_by(definition, "details", Details, definition.details())
         self.details: Details = details
-        self.warnings = details.warnings
         self.missing_splits = {name: why for name, why in details.missing_splits.items() if why}
         self.feeds_back, self.shares_documents = details.feeds_back, details.shares_documents
         self.corruptions, self.has_anchors = definition.corruptions, definition.has_anchors
@@ -61,6 +63,11 @@ class BuiltTask:
         # Those that are out of distribution. Some may be missing.
         self.shifted_splits = tuple(name for name in definition.splits if name not in MAIN_SPLITS)
         self.measured_floors = MeasuredFloors(self)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """They are shown with every result."""
+        return self.details.warnings
 
     # Tokens.
 
@@ -90,10 +97,18 @@ class BuiltTask:
 
     def sequence_length(self, split: str) -> int:
         """The padded length of the split's longest form of example."""
-        forms = [*(self._below or ()), self.definition] if split == "train" else [self.definition]
+        forms = self._training_forms if split == "train" else [self.definition]
         return max(form.sequence_length(split) or sampled.length_of(form, split) for form in forms)
 
+    def shapes(self, split: str) -> Example:
+        """An example of the split, with a shape and a type in place of each array."""
+        return sampled.shapes_of(self.definition, split)
+
     # Training.
+
+    @property
+    def _training_forms(self) -> list[Task]:
+        return [*(self._below or ()), self.definition]
 
     def training_example(self, key: PRNGKeyArray, hint_rate: ArrayLike, aids: Aids) -> Example:
         """Pure and jittable. An aid that is not given is 0."""
@@ -101,8 +116,15 @@ class BuiltTask:
         if not self._below:
             return draw(self.definition, key)
         for_rung, key = jax.random.split(key)
-        forms = [*self._below, self.definition]
-        return one_of_the_rungs(for_rung, [draw(form, key) for form in forms])
+        return one_of_the_rungs(for_rung, [draw(form, key) for form in self._training_forms])
+
+    def training_examples(self, keys: PRNGKeyArray, hint_rate: float, aids: Aids) -> Example:
+        """One for each key, compiled, and without what models never see."""
+        return _training_batch(self, keys, hint_rate, dict(aids))
+
+    def generated_batch(self, size: int, seed: int, step: int) -> Example:
+        """What training reads at that step, if `is_generated`."""
+        raise NotImplementedError
 
     def plain_example(self, key: PRNGKeyArray) -> Example:
         """One in the form that training takes, without its hints and aids."""
@@ -120,7 +142,7 @@ class BuiltTask:
             remedy = "give a dictionary from each level to its Task"
             raise sampled.fault(self.definition, f"its ladder has no rungs to climb; {remedy}")
         rungs = [
-            BuiltTask(form, self.config, below=[] if ladder.mixes_itself else forms[:number])
+            type(self)(form, self.config, below=[] if ladder.mixes_itself else forms[:number])
             for number, form in enumerate(forms)
         ]
         return BuiltLadder(ladder.unit, tuple(map(Rung, ladder.rungs, rungs)))
@@ -261,3 +283,9 @@ class BuiltTask:
 @partial(jax.jit, static_argnums=0)
 def _plain_batch(task: BuiltTask, keys: PRNGKeyArray) -> Example:
     return jax.vmap(task.plain_example)(keys)
+
+
+@partial(jax.jit, static_argnums=0, compiler_options=COMPILE_SAMPLER)
+def _training_batch(task: BuiltTask, keys: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
+    examples = jax.vmap(lambda key: task.training_example(key, hint_rate, aids))(keys)
+    return examples._replace(hidden=None)

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from atrpp_jax.errors import bad_value, choose_from
-from atrpp_jax.tasks.base import HOOKS, MAIN_SPLITS, Task, Tokens, defines
+from atrpp_jax.tasks import parameters
+from atrpp_jax.tasks.base import HOOKS, MAIN_SPLITS, Task, Tokens, defines, generates
 from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.config import SOURCE_FIELDS
 from atrpp_jax.tasks.curriculum import aids_in
@@ -24,7 +25,9 @@ from atrpp_jax.tasks.sampled import fault, fetch
 
 MAX_VOCABULARY = 2**17
 
-_METHODS = tuple(name for name in HOOKS if callable(getattr(Task, name)))
+# `generate` is checked apart, since a task with `sample` may use that name as it likes.
+_METHODS = tuple(name for name in HOOKS if callable(getattr(Task, name)) and name != "generate")
+_SAMPLERS_ONLY = ("sample_with_hints", "training_example", "pair_batch")
 
 
 def check_class(kind: Any) -> None:
@@ -36,22 +39,47 @@ def check_class(kind: Any) -> None:
     own_classes = [base for base in kind.__mro__ if base not in Task.__mro__]
     fields = {field.name for field in dataclasses.fields(kind)} if own_classes else set()
     defined = fields.union(*(vars(base) for base in own_classes))
-    if not defined & {"vocabulary", "setup"}:
-        raise refuse("it has no vocabulary; define it in the class")
-    if "sample" not in defined:
-        raise refuse("it has no sample; define it in the class")
+    if not (defined & {"vocabulary", "setup"} or (generates(kind) and parameters.own_init(kind))):
+        raise refuse("it has no vocabulary; define it in the class, as names or as range(SIZE)")
+    if "sample" not in defined and not generates(kind):
+        raise refuse("it has no sample or generate; define one of them in the class")
+    if fault_of_generate := _fault_of_generate(kind, defined, fields):
+        raise refuse(fault_of_generate)
     if "floor" in defined:
         raise refuse("nothing reads its floor; define exact_floor(self, split) in its place")
     if taken := fields & {*_METHODS, "name", *SOURCE_FIELDS}:
         raise refuse(f"Task uses the name {min(taken)}; rename yours")
     for name in defined.intersection(_METHODS):
-        parameters = list(inspect.signature(getattr(Task, name)).parameters)
+        wanted = list(inspect.signature(getattr(Task, name)).parameters)
         is_bound = isinstance(inspect.getattr_static(kind, name), staticmethod | classmethod)
-        if not _takes(getattr(kind, name), len(parameters) - is_bound):
-            remedy = f"define it as {name}({', '.join(parameters)}), or rename yours"
+        if not _takes(getattr(kind, name), len(wanted) - is_bound):
+            remedy = f"define it as {name}({', '.join(wanted)}), or rename yours"
             raise refuse(f"Task uses the name {name}; {remedy}")
     if kind.__hash__ is not object.__hash__:
         raise refuse("a Task is a dataclass already; remove @dataclass, and any __eq__")
+
+
+def _fault_of_generate(kind: Any, defined: set[str], fields: set[str]) -> str:
+    """Empty if it can be called, or is the helper of a `sample`."""
+    if not generates(kind):
+        sampler = next(base for base in kind.__mro__ if "sample" in vars(base))
+        is_helper = getattr(sampler, "generate", Task.generate) is not Task.generate
+        has_form = "generate" in defined - fields and _takes(kind.generate, 3)
+        if has_form and not is_helper and issubclass(sampler, Task):
+            return "it inherits sample, so its generate would not run; derive it from Task"
+        return ""
+    if traced := defined.intersection(_SAMPLERS_ONLY):
+        return f"its {min(traced)} goes with sample, and it has generate; remove that hook"
+    later = parameters.of_generate(kind)
+    is_bound = isinstance(inspect.getattr_static(kind, "generate"), staticmethod | classmethod)
+    if not _takes(kind.generate, 3 - is_bound, **later):
+        return "Task uses the name generate; define it as generate(self, rng, split)"
+    generating = {name: p for name, p in later.items() if name != parameters.SEED}
+    for method, wanted in (("generate", generating), ("__init__", parameters.of_own_init(kind))):
+        for name, parameter in wanted.items():
+            if parameter.default is parameter.empty and name not in fields:
+                return f"the parameter {name} of its {method} has no default; give it one"
+    return ""
 
 
 def check_is_not_shadowed(task: Task) -> None:
@@ -99,6 +127,11 @@ def check_ladder(task: BuiltTask) -> None:
         raise fault(task.definition, f"its ladder has the levels {levels}; {remedy}")
     for level, rung in task.ladder.rungs:
         check_attributes(rung.definition, task.config.options)
+        if generates(type(rung.definition)) != task.is_generated:
+            remedy = "give the task and every rung sample, or give them all generate"
+            raise fault(
+                task.definition, f"the rung {level} of its ladder draws otherwise; {remedy}"
+            )
         if _language(rung) != _language(task) or rung.has_aids != task.has_aids:
             problem = f"the rung {level} of its ladder has another vocabulary, query_start or hints"
             raise fault(task.definition, f"{problem}; give every rung those of the highest")
@@ -187,10 +220,10 @@ def _check_corruptions(task: Task) -> None:
         raise fault(task, "its lookups are measured on pairs; define corruptions and corrupt too")
 
 
-def _takes(method: Any, count: int) -> bool:
-    """Whether it can be called with that many arguments."""
+def _takes(method: Any, count: int, /, **named: Any) -> bool:
+    """Whether it can be called with that many arguments, and those named."""
     try:
-        inspect.signature(method).bind(*[None] * count)
+        inspect.signature(method).bind(*[None] * count, **named)
     except TypeError:
         return False
     return True

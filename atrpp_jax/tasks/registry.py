@@ -17,13 +17,14 @@ from atrpp_jax.settings import Option, Values, check_is_group, checked_options, 
 from atrpp_jax.tasks.ancestry.atrpp import Atrpp
 from atrpp_jax.tasks.ancestry.pointer_chasing import PointerChasing
 from atrpp_jax.tasks.automata.task import Automata
-from atrpp_jax.tasks.base import HOOKS, Task
+from atrpp_jax.tasks.base import HOOKS, Task, generates
 from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.checks import check_class, check_is_not_shadowed
 from atrpp_jax.tasks.config import SOURCE_FIELDS, TaskConfig, Traits
 from atrpp_jax.tasks.curriculum import aids_in
 from atrpp_jax.tasks.depo import Depo
 from atrpp_jax.tasks.flipflop.task import FlipFlop
+from atrpp_jax.tasks.generated import GeneratedTask
 from atrpp_jax.tasks.mad.fuzzy_recall import FuzzyRecall
 from atrpp_jax.tasks.mad.recall import InContextRecall, NoisyRecall
 from atrpp_jax.tasks.mad.selective_copying import SelectiveCopying
@@ -51,6 +52,7 @@ SHIPPED_TASKS: dict[str, type[Task]] = {
 TASKS = dict(SHIPPED_TASKS)
 
 _NOT_YET_HASHED = "own"  # The `source` of a user's task, until its code has been hashed.
+_RESERVED = tuple(name for name in HOOKS if name != "generate")  # A sampler may have such a field.
 
 
 def register_task(name: str, task: type[Task]) -> None:
@@ -89,7 +91,7 @@ def class_of(config: TaskConfig) -> type[Task]:
 
 def task_options(kind: Any) -> dict[str, Option]:
     """The fields of a task's class that a config can set."""
-    return declared_options(kind, reserved=HOOKS)
+    return declared_options(kind, reserved=_RESERVED)
 
 
 def task_defaults(name: Any) -> dict[str, Any]:
@@ -144,7 +146,7 @@ def fresh_task(config: TaskConfig, kind: type[Task]) -> BuiltTask:
     """A new object, which has traced and compiled nothing."""
     definition = kind(**checked_options(task_options(kind), config.options, "task"))
     check_is_not_shadowed(definition)
-    return BuiltTask(definition, config)
+    return (GeneratedTask if generates(kind) else BuiltTask)(definition, config)
 
 
 _shared_task = lru_cache(maxsize=256)(fresh_task)

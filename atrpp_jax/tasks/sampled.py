@@ -20,7 +20,7 @@ from atrpp_jax.tasks.examples import Example, Lookups, concatenate, key_batches,
 
 Returned = TypeVar("Returned")
 
-_FEATURES = "feature"  # Their names in a data set start with this, so they hide none of ours.
+FEATURES = "feature"  # Their names in a data set start with this, so they hide none of ours.
 _TARGET_PARTS = ("answers", "positions", "scored", "guesses")  # Of targets that are a dictionary.
 
 
@@ -53,7 +53,7 @@ def as_example(task: Task, hook: str, returned: Any) -> Example:
         supervised=is_asked,
         scored=is_asked,
         valid=_in_vocabulary(task, tokens, targets),
-        hidden={_FEATURES: {name: jnp.asarray(value) for name, value in features.items()}},
+        hidden={FEATURES: {name: jnp.asarray(value) for name, value in features.items()}},
     )
 
 
@@ -241,13 +241,13 @@ def lookups_of(task: Task, hidden: Any) -> Lookups | None:
             raise fault(task, f"its lookups have the shapes {shapes}; {remedy}")
         return found
 
-    has_features = isinstance(hidden, Mapping) and _FEATURES in hidden
-    return jax.vmap(one)(hidden[_FEATURES] if has_features else hidden)
+    has_features = isinstance(hidden, Mapping) and FEATURES in hidden
+    return jax.vmap(one)(hidden[FEATURES] if has_features else hidden)
 
 
 def features_of(examples: Example) -> dict[str, Any]:
     """What `sample` returned beside the tokens and the targets."""
-    return examples.hidden.get(_FEATURES, {}) if isinstance(examples.hidden, Mapping) else {}
+    return examples.hidden.get(FEATURES, {}) if isinstance(examples.hidden, Mapping) else {}
 
 
 def guesses_of(examples: Example) -> Int[np.ndarray, "batch answers"] | None:

@@ -50,10 +50,18 @@ def corrupted_example(
 
 
 def pair_batch(task: Task, keys: PRNGKeyArray, split: str, corruption: str, hops: int) -> PairBatch:
-    """Each clean example beside its corruption, at the last answer that the edit changes."""
+    """One attempt at a pair for each key."""
     clean = sampled.draw(task, keys, split)
     clean, corrupted, records = jax.device_get(_corrupted_batch(task, keys, clean, corruption))
     sampled.check_valid(task, bool(corrupted.valid.all()), "corrupt")
+    return paired(task, clean, corrupted, records, hops)
+
+
+def paired(task: Task, clean: Any, corrupted: Any, records: Any, hops: int) -> PairBatch:
+    """Each clean example beside its corruption, at the last answer that the edit changes.
+
+    All are NumPy arrays, with a target for each token.
+    """
     edited = clean.tokens != corrupted.tokens
     sees_an_edit = np.cumsum(edited, -1) > 0
     changed = clean.scored & corrupted.scored & (clean.targets != corrupted.targets) & sees_an_edit

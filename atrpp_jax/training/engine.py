@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,13 +18,13 @@ from jax.experimental import multihost_utils
 
 from atrpp_jax import devices
 from atrpp_jax.errors import InterruptionError
+from atrpp_jax.tasks.curriculum import CurriculumConfig
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.tasks.registry import aids_of
+from atrpp_jax.tasks.stages import Stage, end_of_level, hint_level
+from atrpp_jax.training.feed import Feed, HostBatches
 from atrpp_jax.training.program import Hyperparameters, Program, hyperparameters_of
 from atrpp_jax.training.step import TrainState, initial_state, train_step
-
-# Gives a trial's batch from its data seed and its step.
-StoredBatches = Callable[[int, int], Example]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +66,15 @@ class Stretch(NamedTuple):
     rung: Any = 0  # Of the task's ladder. All trials of a pack are on the same one.
 
 
+class Fed(NamedTuple):
+    """What the host gives one call, for a trial that does not sample on its device."""
+
+    batches: Example  # One for each step.
+    # The step of the curriculum at which they have too many hints. The call ends there, so the
+    # rows that a step reads never depend on where a call began.
+    good_until: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class Engine:
     """Advances trials of one program, in one layout."""
@@ -73,7 +82,7 @@ class Engine:
     program: Program
     layout: Layout
     should_stop: Callable[[], bool] = lambda: False
-    stored: StoredBatches | None = None
+    stored: HostBatches | None = None
 
     def advance(
         self,
@@ -116,31 +125,55 @@ class Engine:
         stride = self.program.config.steps_per_dispatch
         states, settings = self._to_devices((pack.state, pack.hyperparameters))
         steps, until, stopped = np.asarray(pack.state.step), pack.until, False
+        faded = np.asarray(pack.state.curriculum_step)
         while (steps < until).any() and not stopped:
             goal = np.minimum(steps + stride, until)
-            batches = self._batches(pack.hyperparameters["data_seed"], steps, goal)
-            states = dispatch(states, settings, self._to_devices(goal), batches)
-            steps = self._to_host(states.step)
-            until = np.where(steps < goal, steps, until)
+            call = partial(dispatch, states, settings, self._to_devices(goal))
+            states = self._fed(call, pack, steps, goal, faded) if self._feed else call(None)
+            steps, faded, finite, valid = self._to_host(
+                (states.step, states.curriculum_step, states.finite, states.valid_data)
+            )
+            until = np.where(finite & valid, until, steps)
             on_steps(steps.tolist())
             stopped = self.should_stop()
             if self.layout.spans_hosts:
                 stopped = bool(multihost_utils.process_allgather(np.int32(stopped)).any())
         return self._to_host(states), stopped
 
-    def _batches(self, seeds: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> Example | None:
-        """Of shape [devices, trials, steps, batch, ...]."""
-        if self.stored is None:
-            return None
-        config, read = self.program.config, lru_cache(None)(self.stored)
-        batches = [
-            read(int(seed), max(min(start + offset, end - 1), 0))._replace(hidden=None)
-            for seed, start, end in zip(seeds, starts, ends, strict=True)
-            for offset in range(config.steps_per_dispatch)
-        ]
+    @cached_property
+    def _feed(self) -> Feed | None:
+        """None if the devices sample for themselves."""
+        is_fed = self.stored or self.program.task.is_generated
+        return Feed(self.program, self.layout.slots, self.stored) if is_fed else None
+
+    def _fed(
+        self, call: Callable[[Fed], TrainState], pack: Stretch, starts: Any, ends: Any, faded: Any
+    ) -> TrainState:
+        """Starts the call on the host's batches, and reads the next ones while it runs."""
+        assert self._feed
+        settings = pack.hyperparameters
+        batches, good_until, ahead = [], [], []
+        for slot, seed in enumerate(settings["data_seed"].tolist()):
+            curriculum = CurriculumConfig(
+                hint_rate=settings["curriculum.hint_rate"][slot],
+                fade_steps=settings["curriculum.fade_steps"][slot],
+            )
+            stage = Stage(int(pack.rung[slot]), hint_level(curriculum, faded[slot]))
+            start, end = int(starts[slot]), int(ends[slot])
+            batches += self._feed.batches(seed, start, end, stage)
+            good_until.append(end_of_level(curriculum, stage.hint_level))
+            if start < end:
+                ahead.append((seed, end, int(settings["steps"][slot]), stage))
+        states = call(Fed(self._placed(batches), self._to_devices(np.int32(good_until))))
+        for next_call in ahead:
+            self._feed.read_ahead(*next_call)
+        return states
+
+    def _placed(self, batches: Sequence[Example]) -> Example:
+        """From each trial's steps in turn, to the shape [devices, trials, steps, rows, ...]."""
 
         def arrange(*leaves: np.ndarray) -> np.ndarray:
-            x = np.stack(leaves).reshape(len(seeds), -1, *leaves[0].shape)
+            x = np.stack(leaves).reshape(self.layout.slots, -1, *leaves[0].shape)
             if not self.layout.shared:
                 return x.reshape(jax.local_device_count(), -1, *x.shape[1:])
             sharers = self.layout.devices
@@ -171,15 +204,17 @@ def dispatcher(program: Program, layout: Layout) -> Callable[..., TrainState]:
     axis = devices.AXIS if layout.shared else None
 
     def advance(
-        start: TrainState, settings: Hyperparameters, until: Any, batches: Any
+        start: TrainState, settings: Hyperparameters, until: Any, fed: Fed | None
     ) -> TrainState:
         def step(state: TrainState) -> TrainState:
-            batch = jax.tree.map(lambda x: x[state.step - start.step], batches)
+            batch = fed and jax.tree.map(lambda x: x[state.step - start.step], fed.batches)
             return train_step(program, settings, state, batch, axis)
 
-        return jax.lax.while_loop(
-            lambda state: (state.step < until) & state.finite & state.valid_data, step, start
-        )
+        def goes_on(state: TrainState) -> Any:
+            is_due = (state.step < until) & state.finite & state.valid_data
+            return is_due & (state.curriculum_step < fed.good_until) if fed else is_due
+
+        return jax.lax.while_loop(goes_on, step, start)
 
     def advance_all(*arguments: Any) -> TrainState:
         if layout.per_device > 1:

@@ -19,7 +19,7 @@ from jaxtyping import Array, Int, UInt64
 from atrpp_jax.devices import COMPILE_SAMPLER
 from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.curriculum import Aids, CurriculumConfig
-from atrpp_jax.tasks.examples import Example
+from atrpp_jax.tasks.examples import Example, concatenate
 from atrpp_jax.tasks.pointers import gather
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.evaluation import Seen
@@ -71,6 +71,13 @@ def sampled_batches(
         if config.repeat_every:  # Each epoch is the same, so long as the hints are.
             steps = np.unique(np.c_[steps[:, 0] % config.repeat_every, steps[:, 1]], axis=0)
         size = max(1, _TOKENS_PER_DRAW // (config.batch_size * drawn_from.sequence_length("train")))
+        if task.is_generated:
+            # From the last step back, since the task still holds its latest batches.
+            read = partial(drawn_from.generated_batch, config.batch_size, data_seed)
+            places = steps[::-1, 0].tolist()
+            for start in range(0, len(places), size):
+                yield concatenate([read(place) for place in places[start : start + size]])
+            continue
         for start in range(0, len(steps), size):
             some = steps[np.minimum(np.arange(start, start + size), len(steps) - 1)]
             yield jax.device_get(
