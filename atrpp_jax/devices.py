@@ -11,6 +11,7 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 import jax
+import jaxlib
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -33,6 +34,12 @@ COMPILE_MODEL = _unless_flagged(
     xla_gpu_autotune_level=0,
     xla_gpu_enable_triton_gemm=False,
 )
+# On a CPU these two hand fused sums to YNNPACK, which can then give a wrong number or crash. They
+# may give it matrix products alone. See https://github.com/jax-ml/jax/issues/39103 and 39257.
+if jaxlib.__version__ in ("0.10.2", "0.11.0"):
+    COMPILE_MODEL |= _unless_flagged(
+        xla_cpu_experimental_ynn_fusion_type="LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    )
 # For a program that takes far longer to compile than all its runs do.
 COMPILE_QUICKLY = COMPILE_MODEL | _unless_flagged(xla_backend_optimization_level=0)
 # For a sampler, which runs no slower at this level and compiles in half the time.

@@ -16,6 +16,21 @@ def test_this_version_of_xla_knows_each_option_and_a_cpu_computes_the_same(name)
     np.testing.assert_array_equal(with_options(x, x), jax.numpy.matmul(x, x))
 
 
+@pytest.mark.parametrize("name", OPTIONS)
+def test_sums_that_jaxlib_0_10_2_gets_wrong_or_crashes_on_by_default_are_right(name):
+    def compiled(function):
+        return jax.jit(function, compiler_options=getattr(devices, name))
+
+    random = np.random.RandomState(0)
+    rows, matrix = random.randn(32_769, 3).astype(np.float32), np.eye(3, dtype=np.float32)
+    squares = compiled(jax.vmap(lambda row: ((matrix @ row) ** 2).sum()))(rows)
+    np.testing.assert_allclose(squares, (rows**2).sum(1), rtol=1e-4)
+
+    a, b = random.randn(2, 3, 1, 2, 2, 8, 8, 8).astype(np.float32)
+    products = compiled(lambda a, b: (a * b).sum(3))(a, b)
+    np.testing.assert_allclose(products, (a * b).sum(3), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "flags", ["--xla_gpu_autotune_level=4", "--a=1  --xla_gpu_autotune_level=2"]
 )

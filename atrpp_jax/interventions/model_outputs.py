@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import checkify
 from jaxtyping import Array, Float, Int
 
+from atrpp_jax.devices import COMPILE_MODEL
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.interventions.pairs import check_range
 from atrpp_jax.models.backbone import Backbone
@@ -79,7 +80,8 @@ def check_unpatched_scores(model: nn.Module, clean: np.ndarray, corrupted: np.nd
 
 def _indexes_past_an_end(model: nn.Module, variables: Any, tokens: np.ndarray) -> bool:
     """Whether the largest token makes the model index out of bounds, though token 0 does not."""
-    run = jax.jit(checkify.checkify(partial(logits_of, model), checkify.index_checks))
+    checked = checkify.checkify(partial(logits_of, model), checkify.index_checks)
+    run = jax.jit(checked, compiler_options=COMPILE_MODEL)
     try:
         largest_error, _ = run(variables, np.full_like(tokens[:1], tokens.max()))
         zero_error, _ = run(variables, np.zeros_like(tokens[:1]))

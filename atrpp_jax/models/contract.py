@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from atrpp_jax.devices import COMPILE_MODEL
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.mixer import Mixer
@@ -43,7 +44,7 @@ def find_breach(mixer: Mixer, length: int) -> str | None:
     init = jax.jit(lambda key, x: nn.meta.unbox(mixer.init(key, x, None).get("params", {})))
     initial, of_other_seed = (jax.device_get(init(jax.random.key(seed), x)) for seed in (0, 1))
     variables = perturbed({"params": initial}, random)  # All that a trial keeps.
-    run: Any = jax.jit(mixer.apply)
+    run: Any = jax.jit(mixer.apply, compiler_options=COMPILE_MODEL)
 
     result = run(variables, x, None)
     if not isinstance(result, tuple) or len(result) != 2 or np.shape(result[0]) != x.shape:
