@@ -60,6 +60,7 @@ setup(
     extras_require={
         "cuda": ["jax[cuda12]"],
         "tpu": ["jax[tpu]"],
+        "equinox": ["equinox>=0.13"],
         "wandb": ["wandb>=0.19.10"],
         "torch": ["torch>=2.8", "transformers>=5"],
         "peers": ["torch>=2.4", "transformer-lens>=4.5", "mambapy>=1.2", "transformers>=5.23"],
@@ -72,6 +73,7 @@ setup(
         ],
         "dev": [
             "chex",
+            "equinox>=0.13",
             "gcp-storage-emulator",
             "hypothesis",
             "import-linter",

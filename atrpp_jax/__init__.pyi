@@ -9,6 +9,8 @@ from .interventions.inspector.any_model import patch_module as patch_module
 from .interventions.inspector.at import At as At
 from .interventions.inspector.inspector import Inspector as Inspector
 from .interventions.pairs import Pairs as Pairs
+from .models.adapters.classes import from_equinox as from_equinox
+from .models.adapters.classes import from_nnx as from_nnx
 from .models.layers import Site as Site
 from .models.mixer import Mixer as Mixer
 from .models.pytorch.adapter import from_torch as from_torch

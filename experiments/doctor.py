@@ -1,4 +1,4 @@
-"""Checks that this machine gives the right numbers, and prints a table for a bug report."""
+"""Checks that this machine gives the right numbers, or with --config your own mixer and task."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING
 import jax
 
 from atrpp_jax import devices, storage
-from atrpp_jax.progress import progress_bar
+from atrpp_jax.errors import InputError
+from atrpp_jax.progress import progress_bar, say_lines
 from atrpp_jax.running import hosts
-from experiments.command_line import Parser, run_command
+from atrpp_jax.tracebacks import traceback_text, users_frames
+from experiments.command_line import Parser, chosen_config, run_command
 
 if TYPE_CHECKING:
     from experiments.machine_checks import Check
@@ -30,17 +32,20 @@ def main(flags: argparse.Namespace) -> int:
         hosts.join(flags.hosts)
     # These imports are slow, and --help needs none.
     from atrpp_jax.running.description import versions
-    from experiments import machine_checks
 
-    if jax.default_backend() == "cpu":
-        jax.config.update("jax_disable_most_optimizations", True)
-    began, workdir = time.monotonic(), storage.absolute(flags.workdir)
-    checks = machine_checks.of_the_machine(workdir, flags.platform)
-    findings = {name: _finding(check) for name, check in checks.items()}  # Hosts stay in step.
-    checks = machine_checks.of_the_models()
+    began = time.monotonic()
+    if flags.config or flags.overrides:
+        findings, checks, threads = {}, _of_the_config(flags), 1  # PyTorch traces in one thread.
+    else:
+        from experiments import machine_checks
+
+        _turn_off_optimizations()
+        checks = machine_checks.of_the_machine(storage.absolute(flags.workdir), flags.platform)
+        findings = {name: _finding(check) for name, check in checks.items()}  # Hosts stay in step.
+        checks, threads = machine_checks.of_the_models(), min(devices.cpu_cores(), _MOST_THREADS)
     with (
-        progress_bar("Checking", len(checks), "model") as advance,
-        ThreadPoolExecutor(min(devices.cpu_cores(), _MOST_THREADS)) as pool,
+        progress_bar("Checking", len(checks), "check") as advance,
+        ThreadPoolExecutor(threads) as pool,
     ):
         for name, finding in zip(checks, pool.map(_finding, checks.values()), strict=True):
             findings[name] = finding
@@ -59,6 +64,24 @@ def main(flags: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
+def _of_the_config(flags: argparse.Namespace) -> dict[str, Check]:
+    from atrpp_jax.running.origins import with_origins
+    from atrpp_jax.running.preflight import say_notes
+    from atrpp_jax.running.resolve.resolution import resolve
+    from experiments import config_checks
+
+    trials = with_origins(resolve(chosen_config(flags)[1]))
+    devices.require(flags.platform)
+    _turn_off_optimizations()
+    say_notes(trials)
+    return config_checks.of_the_config(trials)
+
+
+def _turn_off_optimizations() -> None:
+    if jax.default_backend() == "cpu":
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
 def _compile_quickly_on_cpus() -> None:
     """Each program here runs once, on a few tokens. An accelerator's is compiled as in a run."""
     gc.set_threshold(100_000)  # Tracing makes many objects, and the collector would scan them all.
@@ -71,7 +94,11 @@ def _finding(check: Check) -> tuple[bool, str]:
     """An error fails its own check, and the others go on."""
     try:
         return check()
+    except InputError as error:
+        return False, str(error)
     except Exception as error:
+        if users_frames(error):
+            say_lines(traceback_text(error))
         return False, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
@@ -87,6 +114,7 @@ def _table(findings: dict[str, tuple[bool, str]]) -> str:
 def parser() -> Parser:
     """The command's flags."""
     parser = Parser(prog="python -m experiments.doctor", description=__doc__)
+    parser.add_config()
     parser.add_argument("--workdir", default=".", help="the storage to check (default: here)")
     parser.add_machine()
     return parser

@@ -37,6 +37,8 @@ def main(flags: argparse.Namespace) -> int:
         _print_config(config, trials)
         return 0
     workdir = chosen_workdir(flags, file)
+    devices.require(flags.platform)
+    on_metrics = metrics_callback(file)
     if flags.dry_run:
         _print_plan(trials, workdir, shards=shard[1])
         return 0
@@ -44,8 +46,7 @@ def main(flags: argparse.Namespace) -> int:
     from atrpp_jax.experiment import report_on
     from atrpp_jax.running.runner import run_trials
 
-    devices.require(flags.platform)
-    failures = run_trials(trials, workdir, shard, metrics_callback(file))
+    failures = run_trials(trials, workdir, shard, on_metrics)
     leads = jax.process_index() == 0
     hosts.wait_for_all()
     if leads:
@@ -64,11 +65,11 @@ def _print_config(config: dict[str, Any], trials: list[Any]) -> None:
 
 def _print_plan(trials: list[Any], workdir: epath.Path, shards: int) -> None:
     from atrpp_jax.running import plan
-    from atrpp_jax.running.placement import place
     from atrpp_jax.running.preflight import say_notes
+    from atrpp_jax.running.runner import checked_plan
 
-    machine, folders = plan.Machine.here(shards), place(trials, workdir)
-    groups = plan.make_plan(list(folders), machine)
+    machine = plan.Machine.here(shards)
+    folders, groups = checked_plan(trials, workdir, machine)
     say_notes(list(folders))
     print("\n".join(plan.list_trials(list(folders), list(folders.values()))))
     print(plan.describe(groups, machine))

@@ -16,6 +16,7 @@ from atrpp_jax import storage
 from atrpp_jax.errors import bad_value
 from atrpp_jax.running.origins import with_origins
 from atrpp_jax.running.placement import place
+from atrpp_jax.running.preflight import check_trials
 from atrpp_jax.running.resolve.cautions import cautions, warn_of
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.storage import workdir as layout
@@ -37,6 +38,7 @@ def _start(given: argparse.Namespace) -> int:
     with imports.watching() as seen:
         file, config = chosen_config(flags)
         trials = with_origins(resolve(config))
+    check_trials(trials)  # A fault in the user's code shows here, and not after the queue.
     workdir = chosen_workdir(flags, file)
     identity = storage.fingerprint(
         [[trial.identity for trial in trials], repr(sorted(vars(flags).items()))]

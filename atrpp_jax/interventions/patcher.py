@@ -137,7 +137,7 @@ class Patcher:
         kept = sum(tap.heads * tap.channels for tap in taps)
         if isinstance(self.module, Backbone):
             working = costs.activations_per_token(self.module, time)
-            working += costs.state_size(self.module, time) / time if with_carry else 0
+            working += costs.carry_size(self.module, time) / time if with_carry else 0
         else:  # A guess: a few of its widest activations, and attention scores.
             by_token = [tap for tap in self.taps(time) if tap.token_axis is not None]
             widest = max((tap.heads * tap.channels for tap in by_token), default=0)

@@ -10,7 +10,7 @@ from typing import Any
 import flax.linen as nn
 from jaxtyping import Array, Float, Int
 
-from atrpp_jax.models import modes
+from atrpp_jax.models import auxiliary_losses, modes
 from atrpp_jax.models.block import Block
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.embedding import Embedded, Embedding, Vocabulary
@@ -68,6 +68,12 @@ class Backbone(nn.Module):
             for mixer in self.pattern
             if is_own(mixer)
         }
+
+    @property
+    def sown_losses(self) -> list[tuple[str, str]]:
+        """The collection and the name of each loss that its mixers add to the task's."""
+        found = map(auxiliary_losses.sown_by, self.own_mixers.values())
+        return sorted(set(itertools.chain(*found)))
 
     @property
     def differs_in_training(self) -> bool:

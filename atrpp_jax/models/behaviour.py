@@ -21,8 +21,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from atrpp_jax.devices import COMPILE_MODEL
 from atrpp_jax.errors import bad_value
-from atrpp_jax.models import parameters, programs
+from atrpp_jax.models import auxiliary_losses, parameters, programs
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.contract import perturbed
@@ -208,7 +209,7 @@ class _Probe:
     @cached_property
     def draws_on_the_host(self) -> bool:
         """A PyTorch module draws its weights there by design, from the trial's seed."""
-        if isinstance(self.mixer, TranslatedMixer):
+        if isinstance(self.mixer, TranslatedMixer) and not self.mixer.is_jax:
             return False
         self.digest(GRADIENTS)
         return draws_while_traced(lambda: self.trace(GRADIENTS))
@@ -228,7 +229,8 @@ class _Probe:
     def _run(self, aspect: str, weights: Any) -> Any:
         x = np.random.RandomState(0).randn(*self._shape) * np.reshape(_ROW_SCALES, (-1, 1, 1))
         with jax.default_matmul_precision("highest"):
-            return jax.device_get(jax.jit(self._function(aspect))(weights, x.astype(np.float32)))
+            run = jax.jit(self._function(aspect), compiler_options=COMPILE_MODEL)
+            return jax.device_get(run(weights, x.astype(np.float32)))
 
     def _function(self, aspect: str) -> Callable[[Any, Any], Any]:
         functions = {
@@ -247,16 +249,20 @@ class _Probe:
         return {"query_only" if self.mixer.query_only else "y": y}
 
     def _gradients(self, weights: Any, x: Any) -> Any:
+        losses = auxiliary_losses.sown_by(self.mixer)
+
         def loss(weights: Any, x: Any) -> Any:
             streams = training_streams(jax.random.key(1))
             variables = {
                 "params": parameters.narrowed(weights) if self.training.in_bfloat16 else weights
             }
             sown_in = [MAPS] if self.training.sharpens else []
+            sown_in += [collection for collection, _ in losses]
             (y, _), sown = self.mixer.apply(variables, x, None, rngs=streams, mutable=sown_in)
+            trained_on = y, sown.get(MAPS), auxiliary_losses.losses_in(sown)
             return sum(
                 (array * jax.random.normal(jax.random.key(2), jnp.shape(array))).sum()
-                for array in jax.tree.leaves((y, sown))
+                for array in jax.tree.leaves(trained_on)
             )
 
         by_weights, by_inputs = jax.grad(loss, (0, 1))(weights, x[:, :_LONGEST_GRADIENT])

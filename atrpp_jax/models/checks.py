@@ -10,7 +10,13 @@ from atrpp_jax import dotted
 from atrpp_jax.errors import InputError, bad_value, choose_from
 from atrpp_jax.models import behaviour, modes, parameters
 from atrpp_jax.models.config import CANON_PLACES, CircuitConfig, ModelConfig
-from atrpp_jax.models.mixer import NamedMixer, check_heads, mixer_options
+from atrpp_jax.models.mixer import (
+    NamedMixer,
+    check_heads,
+    mixer_options,
+    shared_field,
+    shared_value,
+)
 from atrpp_jax.models.mixers.attention import Attention
 from atrpp_jax.models.mixers.forgetting_attention import ForgettingAttention
 from atrpp_jax.models.registry import MIXERS, is_own, named_mixers
@@ -74,7 +80,7 @@ def present_source(stored: ModelConfig) -> str:
 def fallback_options(config: ModelConfig, name: str) -> dict[str, Any]:
     """The value that each option of a registered mixer has if `model.mixers` does not set it."""
     return {
-        option: getattr(config, option) if declared.default is SHARED else declared.default
+        option: shared_value(config, option) if declared.default is SHARED else declared.default
         for option, declared in mixer_options(MIXERS[name]).items()
     }
 
@@ -142,13 +148,16 @@ def _options_that_count(config: ModelConfig) -> Values:
 
 def _check_mixer(mixer: NamedMixer, config: ModelConfig) -> None:
     options = mixer_options(mixer.kind)
-    for option, declared in options.items():
-        if declared.default is SHARED and not hasattr(config, option):
-            remedy = f"its {option} is SHARED, and there is no model.{option}; give it a default"
+    built = mixer.build(config, parent=None)
+    for field in dataclasses.fields(built):
+        if field.init and getattr(built, field.name) is SHARED:
+            remedy = f"its {field.name} has no value; give it a default in the class"
+            if field.name in options:
+                remedy += f", or set model.mixers.{mixer.name}.{field.name}"
             raise bad_value("model.name", mixer.name, remedy)
     mixer.kind.check(config)
     try:
-        mixer.build(config, parent=None).check_options()
+        built.check_options()
     except InputError as error:
         # The mixer names its option, and the user needs the field that gave it that value.
         option = str(error).partition("=")[0]
@@ -156,8 +165,10 @@ def _check_mixer(mixer: NamedMixer, config: ModelConfig) -> None:
             raise
         is_set = option in config.mixers.get(mixer.name, {})
         is_shared = options[option].default is SHARED and not is_set
-        group = "model" if is_shared else f"model.mixers.{mixer.name}"
-        raise InputError(f"{group}.{error}") from error
+        where = (
+            f"model.{shared_field(option)}" if is_shared else f"model.mixers.{mixer.name}.{option}"
+        )
+        raise InputError(where + str(error).removeprefix(option)) from error
 
 
 def _source(mixer: NamedMixer, config: ModelConfig) -> str:

@@ -9,6 +9,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import lru_cache
+from numbers import Real
 from typing import Any
 
 import flax.linen as nn
@@ -16,9 +17,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from atrpp_jax.errors import bad_value
 from atrpp_jax.models.backbone import Backbone
+from atrpp_jax.models.block import BlockCarry
 from atrpp_jax.models.mixer import Mixer, size_of
 from atrpp_jax.models.programs import inner_programs, needed_equations
+from atrpp_jax.models.state import carries_its_inputs
 
 # As XLA counts: a sum or a product is one FLOP, and an exponential or a copy is none.
 _ELEMENTWISE = frozenset(("add", "add_any", "sub", "mul", "div", "neg", "max", "min", "select_n"))
@@ -38,15 +42,46 @@ def parameter_count(model: Backbone) -> int:
     return _from_shallow(lambda shallow: _size(parameter_shapes(shallow)), one_loop)
 
 
+def state_size(model: Backbone, length: int) -> int | None:
+    """The numbers that the blocks keep of one sequence of this length.
+
+    A mixer whose carry is only its inputs must say how many it needs, or else this is None.
+    """
+    total = 0
+    for mixer, carry in zip(model.mixers, _carries(model, length), strict=True):
+        if carries_its_inputs(mixer):
+            if (stated := _stated_size(mixer, length)) is None:
+                return None
+            total, carry = total + stated, carry._replace(mixer=None)
+        total += _floats(carry)
+    return total
+
+
+def carry_size(model: Backbone, length: int) -> int:
+    """The numbers that their carries take up in memory."""
+    return _floats(_carries(model, length))
+
+
+def _stated_size(mixer: Mixer, length: int) -> int | None:
+    stated = mixer.state_floats(length)
+    if stated is not None and not (isinstance(stated, Real) and stated >= 0 and stated % 1 == 0):
+        remedy = f"its state_floats gives {stated!r}; return a whole number, for one layer and row"
+        raise bad_value("model.name", mixer.config.name, remedy)
+    return None if stated is None else int(stated)
+
+
 @lru_cache(maxsize=1024)
-def state_size(model: Backbone, length: int) -> int:
-    """The numbers that the blocks keep of one sequence of this length."""
+def _carries(model: Backbone, length: int) -> list[BlockCarry]:
     _, (_, *carries) = jax.eval_shape(
         lambda params, tokens: model.apply({"params": params}, tokens, method="stream"),
         parameter_shapes(model),
         _tokens(length),
     )
-    return _size([x for x in jax.tree.leaves(carries) if jnp.issubdtype(x.dtype, jnp.inexact)])
+    return carries
+
+
+def _floats(tree: Any) -> int:
+    return _size([x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)])
 
 
 def flops_per_token(model: Backbone, length: int, training: bool = True) -> float:

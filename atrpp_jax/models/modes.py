@@ -38,6 +38,12 @@ def check_needs(name: str, mixer: Mixer) -> None:
             "put state in the carry, and fixed arrays in constants"
         )
         raise bad_value("model.name", name, remedy) from error
+    except flax_errors.ScopeParamShapeError as error:
+        remedy = (
+            "this mixer sizes a parameter by the length of its input, which varies; size it by "
+            "a longest length, and slice it"
+        )
+        raise bad_value("model.name", name, remedy) from error
     except flax_errors.InvalidRngError as error:
         remedy = f"this mixer draws random numbers outside training; {DROPOUT_REMEDY}"
         raise bad_value("model.name", name, remedy) from error
@@ -48,7 +54,7 @@ def check_needs(name: str, mixer: Mixer) -> None:
         raise bad_value("model.name", name, remedy) from error
     is_pair = isinstance(returned, tuple) and len(returned) == 2
     if not is_pair or getattr(returned[0], "shape", None) != (1, _LENGTH, mixer.config.width):
-        remedy = "this mixer must return (y, carry), where y has the shape of x"
+        remedy = "this mixer must return (y, carry), where y has the shape of x, or take x alone"
         raise bad_value("model.name", name, remedy)
     if jnp.issubdtype(returned[0].dtype, jnp.complexfloating):
         remedy = "this mixer's y is complex, and the residual stream is real; return y.real"
@@ -72,22 +78,28 @@ def idle_dropout(mixer: Mixer) -> list[str]:
 
     def watch(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
-        rate = getattr(module, "rate" if isinstance(module, nn.Dropout) else "dropout_rate", 0)
-        is_flax = isinstance(module, nn.Dropout | nn.MultiHeadDotProductAttention)
-        if is_flax and rate and not module.is_initializing() and context.method_name == "__call__":
+        if not isinstance(module, nn.Dropout | nn.MultiHeadDotProductAttention):
+            return call(*args, **kwargs)
+        rate = module.rate if isinstance(module, nn.Dropout) else module.dropout_rate
+        if rate and not module.is_initializing() and context.method_name == "__call__":
             by_position = args[1:2] if isinstance(module, nn.Dropout) else ()
             is_off = any([module.deterministic, kwargs.get("deterministic"), *by_position])
             idle["/".join(module.path)] = is_off
         return call(*args, **kwargs)
 
     with nn.intercept_methods(watch):
-        jax.eval_shape(lambda key: _run(mixer, key, STREAMS), _key())
+        trace_training(mixer)
     return [path for path, is_off in idle.items() if is_off]
+
+
+def trace_training(mixer: Mixer) -> None:
+    """Runs its Python code as training does, and computes nothing."""
+    jax.eval_shape(lambda key: _run(mixer, key, STREAMS), _key())
 
 
 def _run(mixer: Mixer, key: Any, streams: tuple[str, ...]) -> Any:
     x = _inputs(mixer)
-    params = nn.meta.unbox(mixer.init(key, x, None).get("params", {}))
+    params = nn.meta.unbox(mixer.init(key, x[:, :2], None).get("params", {}))
     return mixer.apply({"params": params}, x, None, rngs=dict.fromkeys(streams, key))
 
 

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+from collections.abc import Callable, Collection
+from types import MethodType
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import numpy as np
 
+from atrpp_jax.errors import bad_value
 from atrpp_jax.models.mixer import Mixer
+
+_OPTION_TYPES = (bool, int, float, str)
 
 
 class TranslatedMixer(Mixer):
-    """A mixer that runs a translation of its author's code."""
+    """A mixer that runs a module of PyTorch, NNX or Equinox.
 
-    @property
-    def replays_inputs(self) -> bool:
-        """Whether that code has no carry.
+    Attributes:
+      make: Builds that module from the width and the options.
+      is_jax: False if it draws its weights outside JAX, and can be traced by one thread at a time.
+    """
 
-        The carry here is then all earlier inputs, and says nothing of how the mixer remembers them.
-        """
-        raise NotImplementedError
+    make: ClassVar[Callable[..., Any]]
+    is_jax: ClassVar[bool] = False
 
     @nn.nowrap
     def mistranslation(self, variables: Any, x: np.ndarray) -> str | None:
@@ -27,6 +33,34 @@ class TranslatedMixer(Mixer):
         raise NotImplementedError
 
 
-def hides_its_state(mixers: tuple[Mixer, ...]) -> bool:
-    """Whether the carry of a model with these mixers is no measure of what it stores."""
-    return any(isinstance(mixer, TranslatedMixer) and mixer.replays_inputs for mixer in mixers)
+def arguments_of(function: Any) -> dict[str, inspect.Parameter]:
+    """What a function, a module's `__call__` or a class's constructor takes, by name."""
+    if inspect.isclass(function):  # A metaclass's `__call__` would hide the constructor's own.
+        function = MethodType(function.__init__, function)
+    return dict(inspect.signature(function).parameters)
+
+
+def class_for(make: Any, base: type[TranslatedMixer], given: Collection[str] = ()) -> type[Mixer]:
+    """A subclass of `base` whose options are the arguments of `make`, but for those it is given."""
+    name, options = getattr(make, "__name__", base.__name__), {}
+    for argument in list(arguments_of(make).values())[1:]:
+        if argument.name in given or argument.kind in (
+            argument.VAR_POSITIONAL,
+            argument.VAR_KEYWORD,
+        ):
+            continue
+        if argument.default is argument.empty:
+            remedy = (
+                f"its argument {argument.name} needs a default; or give a function of the width"
+            )
+            raise bad_value("make", name, remedy)
+        is_free = not hasattr(base, argument.name) and argument.name != "config"
+        if isinstance(argument.default, _OPTION_TYPES) and is_free:
+            options[argument.name] = argument.default
+    members = {
+        "__module__": make.__module__,
+        "__annotations__": {option: type(default) for option, default in options.items()},
+        **options,
+        "make": staticmethod(make),
+    }
+    return type(name, (base,), members)

@@ -13,7 +13,6 @@ import atrpp_jax
 from atrpp_jax.models import behaviour, costs
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.checks import options_in_force
-from atrpp_jax.models.translated import hides_its_state
 from atrpp_jax.running import task_code
 from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.tasks.built import Rung
@@ -54,7 +53,7 @@ def describe_model(trial: Trial) -> dict[str, Any]:
             "width": model.config.width,
             "parameters": costs.parameter_count(model),
             "flops_per_token": costs.flops_per_token(model, length),
-            "state_size": _state_size(model, length),
+            "state_size": costs.state_size(model, length),
         },
         "options": options_in_force(trial.model),
         "own_mixers": list(model.own_mixers) if trial.model.source else [],
@@ -78,12 +77,8 @@ def _describe_rung(rung: Rung, model: Backbone) -> dict[str, Any]:
     return {
         "level": rung.level,
         "flops_per_token": costs.flops_per_token(model, rung.task.sequence_length("train")),
-        "state_size": _state_size(model, rung.task.sequence_length("test")),
+        "state_size": costs.state_size(model, rung.task.sequence_length("test")),
     }
-
-
-def _state_size(model: Backbone, length: int) -> int | None:
-    return None if hides_its_state(model.mixers) else costs.state_size(model, length)
 
 
 @cache

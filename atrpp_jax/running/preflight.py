@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from atrpp_jax import storage
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.cone.sizes import choose_sizes
 from atrpp_jax.interventions.sites import expand_sites, find_swaps
+from atrpp_jax.models import auxiliary_losses
+from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.contract import check_contracts
+from atrpp_jax.models.state import carries_its_inputs
 from atrpp_jax.progress import say
 from atrpp_jax.running import training_data
 from atrpp_jax.running.code_versions import CodeVersions
+from atrpp_jax.running.description import describe_model
 from atrpp_jax.running.origins import continued_folder
 from atrpp_jax.running.resolve.cautions import cautions, warn_of
 from atrpp_jax.running.resolve.trials import Trial, stored_trial
@@ -25,12 +29,14 @@ from atrpp_jax.tasks.registry import make_task
 def check_trials(trials: Sequence[Trial]) -> None:
     """Runs the user's own code on a few inputs, so that a fault in it costs no training."""
     for trial in {trial.task: trial for trial in trials if trial.task.source}.values():
-        _check_own_task(trial)
+        check_own_task(trial)
     for trial in {(trial.task, trial.model, trial.signature): trial for trial in trials}.values():
-        _check_model(trial)
+        check_model(trial)
     for trial in {trial.identity[0]: trial for trial in trials}.values():
         if trial.train.continue_from and trial.model.source:
             _check_earlier_code(trial)
+        if trial.train.data:
+            training_data.stored_data(trial, trial.assembly.task)
 
 
 def say_notes(trials: Sequence[Trial]) -> dict[Trial, list[str]]:
@@ -43,6 +49,8 @@ def say_notes(trials: Sequence[Trial]) -> dict[Trial, list[str]]:
         ]
         if not task.corruptions:
             notes.append(f"note: {task.config.name} has no corruptions, so there is no signature")
+    for model in dict.fromkeys(trial.assembly.model for trial in trials if trial.model.source):
+        notes += _notes_on_own_mixers(model)
     if any(trial.is_circuit for trial in trials):
         notes.append(
             "note: a circuit sets its own sizes and is not trained; only model.circuit changes it"
@@ -72,13 +80,29 @@ def warn_of_checkpoints_not_kept(runs: Sequence[TrialRun]) -> None:
         )
 
 
-def _check_own_task(trial: Trial) -> None:
+def _notes_on_own_mixers(model: Backbone) -> Iterator[str]:
+    for name, mixer in model.own_mixers.items():
+        if carries_its_inputs(mixer):
+            fact = "has no carry" if mixer.replays_inputs else "carries its inputs, and no state"
+            yield (
+                f"note: {name} {fact}; a carry of its state would add `store` to its certificate, "
+                "count that state, and make patching faster"
+            )
+        if losses := auxiliary_losses.sown_by(mixer):
+            yield f"note: training adds what {name} sows as {', '.join(map('/'.join, losses))}"
+
+
+def check_own_task(trial: Trial) -> None:
+    """Refuses a task whose examples, floor or pairs are wrong."""
     check_examples(make_task(trial.task), trial.signature.seed, bool(trial.signature.pairs))
 
 
-def _check_model(trial: Trial) -> None:
+def check_model(trial: Trial) -> None:
+    """Refuses a mixer that breaks its contract, and patches that would not fit in memory."""
     model, signature = trial.assembly.model, trial.signature
     check_contracts(model, model.vocabulary.length)
+    if trial.model.source:
+        describe_model(trial)  # This traces it at the length of every split and rung.
     if signature.pairs and signature.path == "cone":
         sizes = [find_swaps(model, site).size for site in expand_sites(model, signature.sites)]
         choose_sizes(model, model.vocabulary.length, signature.memory_gb, max(sizes, default=0))

@@ -36,6 +36,20 @@ _STOP_SIGNALS = [
 ]
 
 
+def checked_plan(
+    trials: Sequence[Trial], workdir: epath.Path, machine: Machine
+) -> tuple[dict[Trial, epath.Path], list[Group]]:
+    """Each trial's folder, and the groups that train together. It writes nothing.
+
+    All that a run refuses is refused here, so that `--dry_run` refuses the same.
+    """
+    storage.check_credentials(workdir)
+    folders = place(trials, workdir)
+    groups = make_plan(list(folders), machine)
+    preflight.check_trials(list(folders))
+    return folders, groups
+
+
 def run_trials(
     trials: Sequence[Trial],
     workdir: epath.Path,
@@ -43,12 +57,9 @@ def run_trials(
     on_metrics: OnMetrics | None = None,
 ) -> int:
     """Does whatever is left to do, and returns how many trials failed."""
-    storage.check_credentials(workdir)
-    folders = place(trials, workdir)
-    trials = list(folders)
     machine, worker = Machine.here(shard[1]), shard[0] + jax.process_index()
-    groups = make_plan(trials, machine)
-    preflight.check_trials(trials)
+    folders, groups = checked_plan(trials, workdir, machine)
+    trials = list(folders)
     noted = preflight.say_notes(trials)
 
     shares = [[*(folders[trial].name for trial in group.trials), group.worker] for group in groups]

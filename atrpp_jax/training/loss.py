@@ -1,4 +1,4 @@
-"""The training loss: cross-entropy, and a penalty that sharpens attention."""
+"""The training loss: cross-entropy, a penalty that sharpens attention, and mixers' own losses."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from atrpp_jax.models import auxiliary_losses
 from atrpp_jax.models.attention_maps import maps_in
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.layers import MAPS, at_positions, training_streams
@@ -26,6 +27,7 @@ class Sums(NamedTuple):
     early_cross_entropy: Float[Array, ""]  # Of the mean over the early exits.
     correct: Float[Array, ""]
     diffuseness: Float[Array, ""]  # Over tokens, of the mean over layers and heads.
+    auxiliary: Float[Array, ""]  # Over rows, of what the mixers sow.
 
 
 def batch_sums(
@@ -34,7 +36,7 @@ def batch_sums(
     """`keys` has one key for each example, so that dropout does not depend on the devices."""
     if config.precision == "bfloat16":
         params = narrowed(params)
-    if not model.differs_in_training:
+    if not (model.differs_in_training or model.sown_losses):
         return _sums(model, config, params, batch, None)
 
     def one(example: Example, key: PRNGKeyArray) -> Sums:
@@ -62,16 +64,18 @@ def sharpening_weight(config: TrainConfig, step: Any) -> Float[Array, ""]:
 @gradients_in_order()
 def _sums(model: Backbone, config: TrainConfig, params: Params, batch: Example, rngs: Any) -> Sums:
     run: Any = partial(model.apply, {"params": params}, batch.tokens, rngs=rngs, method="exits")
+    losses = [collection for collection, _ in model.sown_losses]
+    real = jnp.arange(batch.tokens.shape[1]) < batch.length[:, None]
     if config.sharpening.kind == "none":
         # With an answer at every position, there is nothing to save by selecting them.
         dense = batch.positions.shape == batch.tokens.shape
-        exits, penalty = run(None if dense else batch.positions), jnp.zeros(())
+        exits, sown = run(None if dense else batch.positions, mutable=losses)
+        penalty = jnp.zeros(())
     else:
-        exits, sown = run(mutable=MAPS)
+        exits, sown = run(mutable=[MAPS, *losses])
         exits = [at_positions(logits, batch.positions) for logits in exits]
-        maps = maps_in(sown, *batch.tokens.shape)
+        maps = maps_in(sown[MAPS], *batch.tokens.shape)
         layers = [diffuseness(config.sharpening.kind, weights).mean(1) for weights in maps]
-        real = jnp.arange(batch.tokens.shape[1]) < batch.length[:, None]
         penalty = (jnp.stack(layers).mean(0) * real).sum()
 
     def cross_entropy(logits: Array) -> Array:
@@ -82,4 +86,5 @@ def _sums(model: Backbone, config: TrainConfig, params: Params, batch: Example, 
     # The first block is no exit: attention needs it to join each record's tokens.
     early = jnp.stack([cross_entropy(logits) for logits in exits[1:-1] or exits[-1:]]).mean()
     correct = (exits[-1].argmax(-1) == batch.targets) & batch.scored
-    return Sums(cross_entropy(exits[-1]), early, correct.sum(dtype=jnp.float32), penalty)
+    auxiliary = auxiliary_losses.total(sown, real)
+    return Sums(cross_entropy(exits[-1]), early, correct.sum(dtype=jnp.float32), penalty, auxiliary)

@@ -121,7 +121,7 @@ def _train_step(
         if task.has_aids:
             exit_share = curriculum.exit_share_at(state.curriculum_step)
             loss += exit_share * (sums.early_cross_entropy - loss)
-        return loss / supervised + penalty, sums
+        return loss / supervised + penalty + sums.auxiliary / config.batch_size, sums
 
     # The gradient.
     gradient = partial(jax.grad(objective, has_aux=True), state.params)

@@ -45,7 +45,8 @@ def test_each_failure_gets_its_row_and_the_exit_code_says_so(tmp_path, monkeypat
     monkeypatch.setattr(doctor.jax.config, "update", lambda *_: None)
     monkeypatch.setattr(sys, "argv", ["doctor"])
     (tmp_path / "file").touch()
-    flags = doctor.argparse.Namespace(hosts=None, platform="tpu", workdir=tmp_path / "file")
+    flags = doctor.argparse.Namespace(hosts=None, config=None, overrides={})
+    flags.platform, flags.workdir = "tpu", tmp_path / "file"
     assert doctor.main(flags) == 1
     printed = capsys.readouterr().out
     assert "FAILED: devices, storage, broken," in printed and "| a / b |" in printed

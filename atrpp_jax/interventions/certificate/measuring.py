@@ -22,7 +22,7 @@ from atrpp_jax.interventions.signature.measurement import as_pairs, control_posi
 from atrpp_jax.interventions.signature.positions import CLASSES, position_classes
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.contract import check_contracts
-from atrpp_jax.models.translated import hides_its_state
+from atrpp_jax.models.state import hides_its_state
 from atrpp_jax.tasks.built import BuiltTask
 
 FEWEST_DRAWN, MOST_DRAWN = 128, 1024

@@ -49,7 +49,7 @@ class Reader:
 
     def chunks(self, count: int, time: int) -> list[Int[np.ndarray, " rows"]]:
         """Row numbers, in batches whose carries fit in a third of the memory."""
-        numbers = _CARRIES_HELD * costs.state_size(self.model, time)
+        numbers = _CARRIES_HELD * costs.carry_size(self.model, time)
         numbers += int(time * costs.activations_per_token(self.model, time))
         fitting = int(self.patcher.memory_gb * 2**30 / 3 / (_BYTES * numbers))
         return padded_chunks(count, devices.shareable(min(fitting, _MOST_ROWS)))

@@ -117,7 +117,7 @@ class Certificate:
     def store(self) -> Answer:
         """`cache`, `state` or `both`: each that has a large enough share under some edit."""
         if self._state_is_hidden:
-            return Answer(note="store needs a mixer's own carry: write forward(x, carry)")
+            return Answer(note="store needs a carry of the mixer's state, and not its inputs")
         cache, state = (self.best("store", name) for name in ("cache", "state"))
         if cache is None or state is None:
             return Answer(note="too few pairs for store" if self.select("store") else "")

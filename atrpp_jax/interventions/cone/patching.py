@@ -129,8 +129,8 @@ class _Cone:
                 return self._run(layer, bucket, traces, in_query, rows)
 
         # PyTorch can record a module in only one thread at a time.
-        is_translated = any(isinstance(mixer, TranslatedMixer) for mixer in self.model.mixers)
-        threads = 1 if is_translated else min(devices.cpu_cores(), _MOST_COMPILERS)
+        is_jax = all(one.is_jax for one in self.model.mixers if isinstance(one, TranslatedMixer))
+        threads = min(devices.cpu_cores(), _MOST_COMPILERS) if is_jax else 1
         for call, result in zip(calls, _results(run, calls, threads), strict=True):
             patched[call.pair, call.layer, call.patch] = result
             on_progress(count / len(calls))

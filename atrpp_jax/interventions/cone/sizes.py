@@ -42,7 +42,7 @@ def choose_sizes(model: Backbone, time: int, memory_gb: float, site_size: int = 
     config, on_cpu = model.config, jax.default_backend() == "cpu"
     count = jax.local_device_count()
     share = memory_gb * 2**30 / 3 / (count if on_cpu else 1)  # CPU devices share one memory.
-    state = costs.state_size(model, time)
+    state = costs.carry_size(model, time)
     per_token = _BYTES * (
         costs.activations_per_token(model, time) + 2 * state / config.layers / time
     )

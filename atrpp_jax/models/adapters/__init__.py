@@ -1,0 +1,1 @@
+"""Mixers that are written in NNX or Equinox."""
