@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+from atrpp_jax.tasks.examples import keys_from
 from tests import builders
 from tests.tasks.named_rows import checked_pairs, rows
 
@@ -60,3 +61,19 @@ def test_a_corruption_edits_the_document_alone(corruption, edits):
     for clean, edited in checked_pairs(builders.task("mqar", **SMALL), corruption, solve):
         assert np.not_equal(clean, edited).sum() == edits and clean[6:] == edited[6:]
         assert len(set(edited[:6])) == 6
+
+
+def test_a_length_split_has_longer_rows_and_changes_no_other():
+    plain = builders.task("mqar", **SMALL | {"vocabulary_size": 34})
+    task = builders.task("mqar", **SMALL | {"vocabulary_size": 34}, test_length=32, test_pairs=5)
+    assert "length" not in plain.splits
+    for ours, theirs in zip(
+        *(one.examples("test", 0, 8)[:5] for one in (task, plain)), strict=True
+    ):
+        np.testing.assert_array_equal(ours, theirs)
+    for row in rows(task, "length"):
+        assert len(row.tokens) == 32 and len(row.scored) == 5
+        assert row.scored == solve(row.tokens, 5)
+    clean, edited = task.pair_batch(keys_from(0, "pairs", 0), "length", "value", 0)[:2]
+    for before, after, answer in zip(clean.tokens, edited.tokens, edited.targets, strict=True):
+        assert (before != after).sum() == 1 and after[before != after] == answer

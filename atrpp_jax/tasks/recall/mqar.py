@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -13,7 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value
 from atrpp_jax.settings import option
-from atrpp_jax.tasks.base import Task
+from atrpp_jax.tasks.base import MAIN_SPLITS, Details, Task
 from atrpp_jax.tasks.rows import distinct, numbered, swapped
 
 _PAD = 0
@@ -31,6 +32,8 @@ class Mqar(Task):
 
     So the first pairs tend to be asked first, and a guess by position beats 1 / pairs. The tokens
     have zoology's numbers: 0 is PAD, the lower half are keys, and the upper half are values.
+
+    The split `length` is this task at `test_length`, and is there only if that is set.
     """
 
     length: int = option(64, "Tokens in a row: an even number.", minimum=8, maximum=16384)
@@ -44,7 +47,14 @@ class Mqar(Task):
         "Between the queries: PAD, any token, or any but the row's keys.",
         choices=("pad", "random", "random_without_keys"),
     )
+    test_length: int | None = option(
+        None, "Tokens in a row of the length split. None: no such split.", maximum=16384
+    )
+    test_pairs: int | None = option(
+        None, "Keys in the length split. None: as many as pairs.", minimum=2, maximum=2048
+    )
 
+    splits = (*MAIN_SPLITS, "length")
     has_anchors = True
     corruptions = MappingProxyType(
         {
@@ -55,15 +65,39 @@ class Mqar(Task):
 
     def setup(self) -> None:
         """Refuses the sizes that zoology refuses."""
-        if self.length % 2 or self.length < 4 * self.pairs:
-            remedy = f"task.pairs={self.pairs} needs an even number, of at least {4 * self.pairs}"
-            raise bad_value("task.length", self.length, remedy)
-        if self.vocabulary_size <= self.length:
-            remedy = f"use more than task.length={self.length}"
-            raise bad_value("task.vocabulary_size", self.vocabulary_size, remedy)
+        self._check_size("length", "pairs")
         self._first_value = self.vocabulary_size // 2
         self._num_values = self.vocabulary_size - self._first_value
         self._document_length = 2 * self.pairs
+        if self.test_length is not None:
+            self._add_length_split(self.test_length)
+        elif self.test_pairs:
+            remedy = "it shapes the length split; set task.test_length too"
+            raise bad_value("task.test_pairs", self.test_pairs, remedy)
+
+    def _check_size(self, length_field: str, pairs_field: str) -> None:
+        length, pairs = getattr(self, length_field), getattr(self, pairs_field)
+        if length % 2 or length < 4 * pairs:
+            remedy = f"task.{pairs_field}={pairs} needs an even number, of at least {4 * pairs}"
+            raise bad_value(f"task.{length_field}", length, remedy)
+        if self.vocabulary_size <= length:
+            remedy = f"use more than task.{length_field}={length}"
+            raise bad_value("task.vocabulary_size", self.vocabulary_size, remedy)
+
+    def _add_length_split(self, length: int) -> None:
+        if length <= self.length:
+            raise bad_value("task.test_length", length, f"use more than task.length={self.length}")
+        self._check_size("test_length", "test_pairs" if self.test_pairs else "pairs")
+        pairs = self.test_pairs or self.pairs
+        self._longer = dataclasses.replace(
+            self, length=length, pairs=pairs, test_length=None, test_pairs=None
+        )
+        self.breakdown = ("length",)
+
+    def details(self) -> Details:
+        """A length split by default would lengthen every table of learned positions."""
+        is_missing = self.test_length is None
+        return Details(missing_splits={"length": "set task.test_length"} if is_missing else {})
 
     @property
     def vocabulary(self) -> list[str]:  # type: ignore[override]
@@ -73,6 +107,12 @@ class Mqar(Task):
 
     def sample(self, key: PRNGKeyArray, split: str) -> tuple[Any, ...]:
         """One row, with an answer at each query."""
+        if self.test_length is None:
+            return self._row(key)
+        sized = self._longer if split == "length" else self
+        return *sized._row(key), {"length": jnp.int32(sized.length)}
+
+    def _row(self, key: PRNGKeyArray) -> tuple[Any, ...]:
         for_keys, for_values, for_slots, for_filler = jax.random.split(key, 4)
         keys = 1 + distinct(for_keys, self.pairs, self._first_value - 1)
         values = self._first_value + distinct(for_values, self.pairs, self._num_values)
@@ -96,6 +136,8 @@ class Mqar(Task):
         corruption: str,
     ) -> tuple[Int[Array, " time"], Int[Array, " time"]]:
         """The rival is another pair of the document, and a new value is one that it lacks."""
+        if len(tokens) != self.length:
+            return self._longer.corrupt(key, tokens, targets, corruption)
         end = self._document_length
         document, keys, values = tokens[:end], tokens[:end:2], tokens[1:end:2]
         last_query = jnp.where(targets >= 0, jnp.arange(self.length), 0).max()
@@ -111,6 +153,8 @@ class Mqar(Task):
 
     def records(self, tokens: Int[Array, " time"]) -> Int[Array, " time"]:
         """Each pair is a record, and all that follows is the query."""
+        if len(tokens) != self.length:
+            return self._longer.records(tokens)
         position = jnp.arange(self.length)
         return jnp.where(position < self._document_length, position // 2, -1)
 
