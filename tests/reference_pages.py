@@ -26,6 +26,8 @@ SECTIONS = {
         "Mixer",
         "register_mixer",
         "from_torch",
+        "from_nnx",
+        "from_equinox",
         "Site",
         "Task",
         "register_task",

@@ -89,7 +89,8 @@ def test_every_field_that_shapes_the_weights_changes_the_identity(task):
     } == {
         "label",
         "same_code",
-        "match",  # These four act through model.width, train.data and train.origin.
+        "match",  # These five act through model.width, train.data and train.origin.
+        "match_target",
         "train.data_dir",
         "train.init_from",
         "train.continue_from",

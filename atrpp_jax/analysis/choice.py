@@ -18,7 +18,7 @@ from atrpp_jax.analysis.naming import VERSION_FIELDS, by_variant, grouped, unlik
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, is_scored, ranked_variants
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import check_split, has_measured_floor
-from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.analysis.stored_trial import STATE_SIZE, StoredTrial
 from atrpp_jax.analysis.typesetting import TextTable
 from atrpp_jax.errors import InputError, bad_value, choose_from
 
@@ -42,8 +42,8 @@ def best(results: Results, by: str | Sequence[str] = (), split: str = "test") ->
 
     Args:
         results: What `load` or `run` returns.
-        by: Config fields, such as "model.layers", whose values are to stay separate rows. Trials
-            that lack such a field share a row.
+        by: Config fields, such as "model.layers", or "state_size", whose values are to stay
+            separate rows. Trials that lack such a field share a row.
         split: The split to report.
 
     Returns:
@@ -64,7 +64,7 @@ def best(results: Results, by: str | Sequence[str] = (), split: str = "test") ->
     rows, chosen_trials = [], []
     tasks = grouped(results, lambda stored: stored.task_name)
     for task in sorted(tasks):
-        for separating, rivals in _contests(tasks[task], by_fields):
+        for separating, rivals in contests(tasks[task], by_fields):
             ranking = ranked_variants(rivals)
             rows.append(_chosen(ranking, separating, split))
             chosen_trials += [stored.name for stored in ranking[0]]
@@ -100,7 +100,7 @@ class Choice:
             values = [row.separating.get(field) for row in self._rows]
             names[field] = pd.Series(values, dtype=object)
         figures = pd.DataFrame(row.columns(self.split) for row in self._rows)
-        return names.join(figures.astype({"solved": "Int64"}))
+        return names.join(figures.astype({"solved": "Int64", STATE_SIZE: "Int64"}))
 
     def to_latex(self, digits: int = 3) -> str:
         """A captioned `table` with `digits` decimals. It needs `booktabs` and `graphicx`."""
@@ -133,40 +133,48 @@ def _checked_fields(results: Results, by: Any) -> list[str]:
     fields = [by] if isinstance(by, str) else by
     if not isinstance(fields, list | tuple) or not all(isinstance(name, str) for name in fields):
         raise bad_value("by", by, "give a config field such as 'model.layers', or a list of them")
-    known = dict.fromkeys(field for stored in results for field in stored.fields)
+    known = {STATE_SIZE, *(field for stored in results for field in stored.fields)}
     for field in fields:
         if field not in known:
-            varied = dotted.varied([stored.fields for stored in results])
+            varied = dotted.varied([stored.coordinates for stored in results])
             remedy = choose_from(field, varied) if varied else "no field varies, so leave `by` out"
             raise bad_value("by", field, f"no trial has this field; {remedy}")
     return list(fields)
 
 
-def _contests(
+def contests(
     trials: Seeds, by_fields: Sequence[str]
 ) -> list[tuple[dict[str, Any], list[StoredTrial]]]:
     """One task's trials in sets whose variants compete, each with the values that set it apart."""
     varied_in_task = dotted.varied([stored.fields for stored in trials])
     eval_fields = [field for field in varied_in_task if field.startswith("eval.")]
     muons = unlike_muons(trials)
-    contests = []
+    found = []
     for architecture in grouped(trials, lambda stored: stored.trial.name).values():
         varied = dotted.varied([stored.fields for stored in architecture])
         source_fields = [field for field in VERSION_FIELDS if field in varied]
         is_trained = any(stored.trial.train.steps for stored in architecture)
         fields = [*by_fields, *eval_fields, *source_fields, *(muons if is_trained else ())]
         rivals = collections.defaultdict(list)
-        for seeds in by_variant(architecture).values():
+        variants = list(by_variant(architecture).values())
+        if STATE_SIZE in by_fields:
+            variants.sort(key=lambda seeds: _settings(seeds).get(STATE_SIZE, math.inf))
+        for seeds in variants:
             settings = _settings(seeds)
             values = tuple((field, settings[field]) for field in fields if field in settings)
             rivals[values].extend(seeds)
-        contests += [(dict(values), members) for values, members in rivals.items()]
-    return contests
+        found += [(dict(values), members) for values, members in rivals.items()]
+    return found
 
 
 def _settings(seeds: Seeds) -> dict[str, Any]:
-    """A variant's fields. Only its finished seeds know the contents of `eval.file`."""
-    return {field: value for stored in seeds for field, value in stored.fields.items()}
+    """A variant's fields and state. Only its finished seeds know the contents of `eval.file`."""
+    return {field: value for stored in seeds for field, value in stored.coordinates.items()}
+
+
+def _without_state(settings: dict[str, Any]) -> dict[str, Any]:
+    """The state has a column of its own in every table."""
+    return {field: value for field, value in settings.items() if field != STATE_SIZE}
 
 
 def _chosen(ranking: Sequence[Seeds], separating: dict[str, Any], split: str) -> Chosen:
@@ -180,8 +188,8 @@ def _chosen(ranking: Sequence[Seeds], separating: dict[str, Any], split: str) ->
     return Chosen(
         task=first.task_name,
         architecture=first.trial.name,
-        separating=separating,
-        settings={field: settings[field] for field in tuned if field in settings},
+        separating=_without_state(separating),
+        settings=_without_state({field: settings[field] for field in tuned if field in settings}),
         variant=first.variant,
         tried=len(ranking),
         validation=over_seeds.split_summary(winner, CHOOSING_SPLIT)["mean"],
@@ -189,6 +197,7 @@ def _chosen(ranking: Sequence[Seeds], separating: dict[str, Any], split: str) ->
         has_split=not math.isnan(summary["floor"]),
         has_measured_floor=has_measured_floor(first),
         parameters=first.record["model"]["parameters"],
+        state_size=first.state_on(split).size,
         doubts=_doubts(ranking),
         frontiers=_frontiers(winner),
         rungs=over_seeds.rungs_summary(winner),

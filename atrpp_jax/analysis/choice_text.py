@@ -32,6 +32,7 @@ class Chosen:
     has_split: bool
     has_measured_floor: bool
     parameters: int | None  # Unknown for some models from outside.
+    state_size: int | None  # Also unknown for a mixer that has no carry, and does not say.
     doubts: list[str]
     frontiers: str  # Each seed's, with their unit. Empty if the task has no ladder.
     rungs: dict[str, float]  # The mean number of rungs passed, and the ends of its interval.
@@ -82,6 +83,7 @@ class Chosen:
             **{name: self.summary[name] for name in scores},
             "solved": self.summary["solved"] if self.has_split else None,
             "parameters": self.parameters,
+            "state_size": self.state_size,
             "variant": self.variant,
             "note": "; ".join(notes),
         }
@@ -122,6 +124,7 @@ def _figure_columns(rows: Sequence[Chosen], split: str, digits: int) -> list[Col
             *_ladder_cells(row),
             *_accuracy_cells(row, split, digits),
             ("parameters", "-" if row.parameters is None else f"{row.parameters:,}"),
+            ("state", "" if row.state_size is None else f"{row.state_size:,}"),
         ]
         for row in rows
     ]

@@ -14,11 +14,12 @@ from atrpp_jax import dotted, storage
 from atrpp_jax.analysis import pages, plots, stored_task
 from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.naming import by_variant, grouped, in_turn
-from atrpp_jax.analysis.plots.frontiers import RATE, STATE_SIZE
+from atrpp_jax.analysis.plots.frontiers import RATE
+from atrpp_jax.analysis.plots.states import why_left_out
 from atrpp_jax.analysis.plots.style import Figure
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, ranked_variants
 from atrpp_jax.analysis.results import Results
-from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.analysis.stored_trial import STATE_SIZE, StoredTrial
 from atrpp_jax.errors import InputError
 from atrpp_jax.storage.workdir import Row
 
@@ -84,7 +85,7 @@ class Gallery:
             for tail in stored_task.tails(stored):
                 texts[tail] = f"{_LINES} This split is held out: choose on {CHOOSING_SPLIT}."
 
-        shown = []
+        shown = self._states(results, suffix) if _varies_the_state(results) else []
         for field in swept[:_MOST_SWEPT_FIELDS]:
             for split, text in texts.items():
                 title = f"Accuracy against {field}, on {split}{suffix}"
@@ -97,6 +98,18 @@ class Gallery:
             text = "Each cell is a mean over seeds."
             shown += self._figure(title, text, plots.accuracy_grid, results, *swept, CHOOSING_SPLIT)
         return shown
+
+    def _states(self, results: Results, suffix: str) -> Shown:
+        """This one shows `test`, since validation has already chosen all but the state."""
+        title, left_out = f"Accuracy against state{suffix}", why_left_out(list(results))
+        if not any(stored.state_size for stored in results):
+            return [{"title": title, "text": left_out, "image": None}]
+        text = (
+            f"On test. {_LINES} At each state, a model has the settings that did best on "
+            f"{CHOOSING_SPLIT}. The state is what all its blocks keep of one row, so attention's "
+            f"grows with the row. {left_out}"
+        )
+        return self._figure(title, text, plots.accuracy_against, results, STATE_SIZE)
 
     def ladders(self, results: Results) -> Shown:
         """Accuracy by rung and the climb, for each unit that a ladder is measured in."""
@@ -254,6 +267,15 @@ def _first_seeds(results: Results, most: int) -> list[StoredTrial]:
 
 def _limit_note(shown: int, total: int, things: str) -> str:
     return f" Only {shown} of {total} {things}." if shown < total else ""
+
+
+def _varies_the_state(results: Results) -> bool:
+    """Whether models were matched by it, or one model comes in several sizes on one task."""
+    models = grouped(results, lambda stored: (stored.task_name, stored.trial.model.name))
+    return any(stored.trial.match == "state" for stored in results) or any(
+        len({stored.state_size or stored.trial.model.width for stored in sizes}) > 1
+        for sizes in models.values()
+    )
 
 
 def _swept_fields(results: Results) -> list[str]:

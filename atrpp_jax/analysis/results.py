@@ -118,7 +118,7 @@ class Results:
         """The trials with these values: `select({"model.layers": 2}, model="lstm")`.
 
         Keywords are trial, task, model, variant, seed, status, binding, store, program, mechanism,
-        solved and protocol. A list stands for any of its items.
+        solved, protocol and state_size. A list stands for any of its items.
         """
         kept = self._trials
         described = {stored: _describe(stored) for stored in kept}
@@ -232,7 +232,7 @@ def _warn_once(message: str) -> None:
 def _describe(stored: StoredTrial) -> dict[str, Any]:
     own = {name: getattr(stored, name) for name in ("status", "mechanism", "solved", "protocol")}
     own |= {"tuned": stored.trial.model.is_tuned, "optimizer": tables.optimizer(stored)}
-    return {**tables.identity(stored), **own, **stored.answers, **stored.options, **stored.fields}
+    return tables.identity(stored) | own | stored.answers | stored.options | stored.coordinates
 
 
 def _labelled(values: Any, trials: Sequence[StoredTrial], axes: dict[str, Any]) -> xr.DataArray:

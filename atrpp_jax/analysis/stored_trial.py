@@ -24,6 +24,8 @@ from atrpp_jax.storage.workdir import Row
 from atrpp_jax.tasks.config import Traits
 from atrpp_jax.training.solved import rungs_passed, scores_of, why_unsolved
 
+STATE_SIZE = "state_size"
+
 
 class Look(NamedTuple):
     """How a variant is drawn, in every figure."""
@@ -31,6 +33,13 @@ class Look(NamedTuple):
     hue: int = 0
     marker: int = 0
     paleness: float = 0.0
+
+
+class State(NamedTuple):
+    """How many numbers a model keeps, after a row of `length` tokens."""
+
+    size: int | None  # None: unknown.
+    length: int | None  # None: it was not recorded, and is that of a training row.
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,6 +93,23 @@ class StoredTrial:
         if self.trial.eval.file and self.evaluation:
             fields["eval.file_contents"] = self.evaluation["file_contents"]
         return fields
+
+    @property
+    def state_size(self) -> int | None:
+        """The numbers that its blocks keep of one row of its task. None if that is unknown."""
+        return self.record["model"][STATE_SIZE]
+
+    def state_on(self, split: str) -> State:
+        """Attention keeps more on a split whose rows are longer than those of training."""
+        recorded = self.record.get("states", {}).get(split)
+        return State(**recorded) if recorded else State(self.state_size, length=None)
+
+    @property
+    def coordinates(self) -> dict[str, Any]:
+        """What trials can be plotted against and grouped by: `fields`, and any known state."""
+        if self.state_size is None:
+            return self.fields
+        return {**self.fields, STATE_SIZE: self.state_size}
 
     @cached_property
     def options(self) -> dict[str, Any]:

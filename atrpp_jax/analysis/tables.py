@@ -27,7 +27,7 @@ _RESULTS = [
     "anchor_high", "variant", "status", "steps", "parameters", "flops_per_token", "state_size",
     "curriculum", "warning", "task", "solved", "pairs_kept", "reason", "floor_kind",
     "continues", *ANSWERS, "certificate_note", "frontier", "frontier_unit", "shortcut",
-    "seen_share", "unseen_accuracy", "tuned", "optimizer",
+    "seen_share", "unseen_accuracy", "tuned", "optimizer", "match_target",
 ]  # fmt: skip
 _MOST_LINES = 40
 
@@ -43,6 +43,7 @@ def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
             **{name: stored.fields.get(name) for name in varied},
             "tuned": stored.trial.model.is_tuned,
             "optimizer": optimizer(stored),
+            "match_target": stored.trial.match_target,
             "mechanism": stored.mechanism,
             **stored.answers,
             "certificate_note": stored.certificate_note,
@@ -65,6 +66,7 @@ def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
                 **shared,
                 "split": split,
                 "floor": floor,
+                "state_size": stored.state_on(split).size,
                 **scores.get(split, {}),
                 "non_null_accuracy": non_null.get(split),
                 "unseen_accuracy": _unseen_accuracy(scores.get(split, {})),
@@ -257,7 +259,8 @@ def identity(stored: StoredTrial) -> dict[str, Any]:
 def _frame(
     rows: list[dict[str, Any]], columns: list[str], trials: Sequence[StoredTrial]
 ) -> pd.DataFrame:
-    whole = {"count", "errors", "steps", "parameters", "state_size", "pairs_kept", "frontier"}
+    whole = {"count", "errors", "steps", "pairs_kept", "frontier"}
+    whole |= {"parameters", "state_size", "match_target"}
     measured = {*_SCORES, "non_null_accuracy", "shortcut", "seen_share", "unseen_accuracy"}
     kinds = {
         name: "Int64" if name in whole else "float64"

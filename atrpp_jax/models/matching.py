@@ -1,4 +1,4 @@
-"""Sizes one model to cost what another does."""
+"""Sizes a model to a number of parameters, of FLOPs for each token, or of numbers in its state."""
 
 from __future__ import annotations
 
@@ -11,37 +11,56 @@ from atrpp_jax import dotted
 from atrpp_jax.errors import bad_value
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone
-from atrpp_jax.models.checks import options_in_force
+from atrpp_jax.models.checks import MAX_BLOCK_WEIGHTS, checked_model, options_in_force
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.mixer import mixer_options, size_of
 from atrpp_jax.models.translated import TranslatedMixer
 from atrpp_jax.settings import Values
 
 TOLERANCE = 0.05
+# The MLP has no state, so nothing fills the gap between two widths. Every miss is reported.
+STATE_TOLERANCE = 0.2
+
+HOW_TO_STATE_A_SIZE = "give the mixer a carry, or a method `state_floats(self, length)`"
+
+
+def cost_of(model: Backbone, measure: str, length: int) -> float:
+    """Its `parameters`, its training `flops` per token, or its `state` after `length` tokens."""
+    if measure == "parameters":
+        return costs.parameter_count(model)
+    if measure == "flops":
+        return costs.flops_per_token(model, length)
+    size = costs.state_size(model, length)
+    if size is None:
+        problem = f"the state of {model.config.name} is unknown"
+        raise bad_value("match", measure, f"{problem}; {HOW_TO_STATE_A_SIZE}")
+    if size == 0:
+        remedy = f"{model.config.name} has no state; add 'match': 'none' to its entry"
+        raise bad_value("match", measure, remedy)
+    return size
 
 
 @lru_cache(maxsize=1024)
-def matched(model: Backbone, reference: Backbone, measure: str, length: int) -> ModelConfig:
+def matched(model: Backbone, target: float, measure: str, length: int) -> ModelConfig:
     """Changes the width, and then the MLP's size if whole heads are too coarse a step.
 
     Args:
       model: The model to resize.
-      reference: The model to match.
-      measure: `parameters`, or `flops` for training FLOPs per token.
+      target: What it is to cost.
+      measure: As for `cost_of`.
       length: The tokens in a training sequence.
     """
+    if measure == "state":
+        return _with_state(model, target, length)
 
-    def cost(config: ModelConfig, like: Backbone = model) -> float:
-        built = like.clone(config=config)
-        if measure == "parameters":
-            return costs.parameter_count(built)
-        return costs.flops_per_token(built, length)
+    def cost(config: ModelConfig) -> float:
+        return cost_of(model.clone(config=config), measure, length)
 
-    target, config = cost(reference.config, reference), model.config
-    step = _width_step(model)
+    config, step = model.config, _width_step(model)
     width = step * _nearest(
         lambda count: cost(dataclasses.replace(config, width=count * step)) / target,
         max(1, config.width // step),
+        most=_widest(config) // step,
     )
     config = dataclasses.replace(config, width=max(width, 2))
     if abs(cost(config) / target - 1) > TOLERANCE and config.mlp_ratio:
@@ -57,6 +76,36 @@ def matched(model: Backbone, reference: Backbone, measure: str, length: int) -> 
         )
         raise bad_value("match", measure, remedy)
     return config
+
+
+def _with_state(model: Backbone, target: float, length: int) -> ModelConfig:
+    """Changes the width alone, which is the one setting that every mixer has."""
+    name, step = model.config.name, _step_that_builds(model)
+
+    def size(count: int) -> float:
+        if not _can_be_built(wider := _with_width(model, count * step)):
+            remedy = f"{name} cannot be built at width {count * step}; size it with 'match': 'none'"
+            raise bad_value("match", "state", remedy)
+        return cost_of(wider, "state", length)
+
+    # A vector of state grows as the width, and a matrix as its square.
+    start = model.config.width // step
+    power = math.log2(size(2 * start) / size(start))
+    if power <= 0:
+        problem = f"the state of {name} is {size(start):,} whatever the width"
+        remedy = "size it by its options, in an entry with 'match': 'none'"
+        raise bad_value("match", "state", f"{problem}; {remedy}")
+    guess = round(start * (target / size(start)) ** (1 / max(power, 1)))
+    count = _nearest(lambda count: size(count) / target, guess, most=_widest(model.config) // step)
+
+    if abs(error := size(count) / target - 1) > STATE_TOLERANCE:
+        problem = (
+            f"the nearest {name} (width {count * step}) has a state of {size(count):,}, which is "
+            f"off {target:,.0f} by {error:+.0%}"
+        )
+        remedy = "use another match_target, fewer model.heads, or 'match': 'none' in its entry"
+        raise bad_value("match", "state", f"{problem}; {remedy}")
+    return _with_width(model, count * step).config
 
 
 def with_width_for_its_heads(config: ModelConfig) -> ModelConfig:
@@ -80,11 +129,38 @@ def _width_step(model: Backbone) -> int:
     return math.lcm(*heads) if heads else 2
 
 
-def _nearest(ratio: Callable[[int], float], guess: int) -> int:
+def _step_that_builds(model: Backbone) -> int:
+    """The least step from its width to another that works.
+
+    A user's mixer need not declare its heads, and its rotary angles may need heads of an even size.
+    """
+    width, least = model.config.width, max(_width_step(model), 2)
+    steps = [step for step in range(least, width + 1, least) if width % step == 0]
+    return next((step for step in steps if _can_be_built(_with_width(model, width + step))), width)
+
+
+def _can_be_built(model: Backbone) -> bool:
+    try:
+        checked_model(model.config)
+        costs.parameter_shapes(model)
+    except Exception:  # Whatever a mixer raises at a size that it rejects.
+        return False
+    return True
+
+
+def _with_width(model: Backbone, width: int) -> Backbone:
+    return model.clone(config=dataclasses.replace(model.config, width=width))
+
+
+def _widest(config: ModelConfig) -> int:
+    return math.isqrt(MAX_BLOCK_WEIGHTS // config.layers)
+
+
+def _nearest(ratio: Callable[[int], float], guess: int, most: int = 2**31) -> int:
     """The count whose `ratio` is nearest to 1. Costs grow about as its square, or more slowly."""
     tried: dict[int, float] = {}
-    while guess not in tried:
+    while (guess := min(max(1, guess), most)) not in tried:
         tried[guess] = ratio(guess)
         jump = round(guess / math.sqrt(tried[guess])) - guess
-        guess = max(1, guess + (jump or (1 if tried[guess] < 1 else -1)))
+        guess += jump or (1 if tried[guess] < 1 else -1)
     return min(tried, key=lambda count: abs(tried[count] - 1))

@@ -15,7 +15,7 @@ from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.running import task_code
 from atrpp_jax.running.resolve.trials import Trial
-from atrpp_jax.tasks.built import Rung
+from atrpp_jax.tasks.built import BuiltTask, Rung
 from atrpp_jax.tasks.registry import make_task, traits_of
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -55,6 +55,7 @@ def describe_model(trial: Trial) -> dict[str, Any]:
             "flops_per_token": costs.flops_per_token(model, length),
             "state_size": costs.state_size(model, length),
         },
+        "states": describe_states(model, task),
         "options": options_in_force(trial.model),
         "own_mixers": list(model.own_mixers) if trial.model.source else [],
     }
@@ -64,6 +65,16 @@ def describe_model(trial: Trial) -> dict[str, Any]:
     if trial.model.source:
         description["code"] = describe_code(trial)
     return description
+
+
+def describe_states(model: Backbone, task: BuiltTask) -> dict[str, Any]:
+    """By split, the size of the state after a training row, or after the split's own if longer."""
+    shortest = task.sequence_length("train") if "train" in task.splits else 0
+    lengths = {split: max(shortest, task.sequence_length(split)) for split in task.splits}
+    return {
+        split: {"size": costs.state_size(model, length), "length": length}
+        for split, length in lengths.items()
+    }
 
 
 def describe_code(trial: Trial) -> behaviour.Record:

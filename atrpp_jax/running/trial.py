@@ -64,6 +64,7 @@ class TrialRun:
             self.record.get("status") == "complete"
             and self.record["files"] == self._files
             and self.record["config"]["label"] == self.trial.label
+            and not self._restated_sizes
             and all(self._read(kind) for kind, name in self._files.items() if name)
         )
 
@@ -163,6 +164,7 @@ class TrialRun:
             mechanism=mechanism,
             config=trial_values(self.trial),
             task=describe_task(self.trial),
+            **self._restated_sizes,
         )
         self._params = self.trial.assembly.hand_set  # Frees trained weights.
 
@@ -192,6 +194,19 @@ class TrialRun:
             )
             raise DamageError(self.folder / workdir.CHECKPOINTS_FOLDER / str(step), problem, remedy)
         return params
+
+    @property
+    def _restated_sizes(self) -> dict[str, Any]:
+        """The record's new sizes, if a user has added or mended `state_floats` since it ran."""
+        if not self.trial.model.source:
+            return {}
+        present = costs.state_size(self.model, self.task.sequence_length("train"))
+        if present == self.record["model"]["state_size"]:
+            return {}
+        described = describe_model(self.trial)
+        return {
+            name: described[name] for name in ("model", "states", "ladder") if name in described
+        }
 
     def _first_params(self) -> Params:
         earlier = TrialRun.open(storage.absolute(self.trial.train.init_from))

@@ -12,15 +12,15 @@ from atrpp_jax import dotted, storage
 from atrpp_jax.analysis import inference
 from atrpp_jax.analysis.naming import by_architecture, by_variant, grouped
 from atrpp_jax.analysis.plots.ladders import climbers_and_unit
+from atrpp_jax.analysis.plots.states import note_left_out, state_axis
 from atrpp_jax.analysis.plots.style import FLOOR_LINE, Figure, colour, marks, styled, wrapped
 from atrpp_jax.analysis.plots.sweeps import series, sorted_values, tick_text
 from atrpp_jax.analysis.ranking import ranked_variants
 from atrpp_jax.analysis.results import Results
-from atrpp_jax.analysis.stored_trial import Look, StoredTrial
+from atrpp_jax.analysis.stored_trial import STATE_SIZE, Look, StoredTrial
 from atrpp_jax.errors import bad_value, choose_from
 
 RATE = "train.learning_rate"
-STATE_SIZE = "state_size"
 
 _AREA_OF_ALL_SEEDS = 90  # In square points.
 _SPREAD = 0.25  # Of the gap between two values. It keeps the lines at one value apart.
@@ -48,6 +48,7 @@ def frontier_against(results: Results, field: str = STATE_SIZE) -> Figure:
     figure = Figure(figsize=(8.6, 3.8))
     axes = figure.add_subplot()
     if field == STATE_SIZE:
+        note_left_out(figure, trials)
         _draw_by_state(axes, trials, levels)
         if unit == "records":
             label = "the paper's bound, at one\nnumber for each record"
@@ -71,8 +72,6 @@ def _at_best_rates(trials: Trials) -> list[StoredTrial]:
 
 def _draw_by_state(axes: Axes, trials: Trials, levels: Sequence[int]) -> None:
     sized = [stored for stored in trials if _state_size(stored)]
-    if not sized:
-        raise bad_value("field", STATE_SIZE, "no model here has a carry; name a config field")
     for name, members in by_architecture(sized).items():
         points = [
             (statistics.geometric_mean(map(_state_size, seeds)), seeds)
@@ -82,8 +81,7 @@ def _draw_by_state(axes: Axes, trials: Trials, levels: Sequence[int]) -> None:
         if name == members[0].trial.name:
             look = look._replace(paleness=0.0)  # One line stands for all its variants.
         _draw_line(axes, sorted(points, key=lambda point: point[0]), levels, look, name)
-    axes.set(xscale="log", xlabel="numbers in the state")
-    axes.xaxis.set_major_formatter("{x:,.0f}")  # The default needs the maths that labels lack.
+    state_axis(axes)
 
 
 def _draw_by_field(axes: Axes, trials: Trials, levels: Sequence[int], field: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import io
 import itertools
@@ -130,6 +131,17 @@ def failed_points(seeds: Iterable[StoredTrial], floor_at: Mapping[float, float])
     """For each seed that failed, a point on the floor at every x."""
     failed = [stored for stored in seeds if stored.status == "failed"]
     return [SeedPoint(x, floor, has_failed=True) for _ in failed for x, floor in floor_at.items()]
+
+
+def unfinished_note(trials: Sequence[StoredTrial]) -> str:
+    """Says how many trials have no score of their own, and what the means make of them."""
+    counts = collections.Counter(stored.status for stored in trials)
+    words = {"failed": "Failed, and at the floor", "running": "Unfinished, and in no mean"}
+    return ". ".join(
+        f"{text}: {counts[status]} of {len(trials)} trials"
+        for status, text in words.items()
+        if counts[status]
+    )
 
 
 def floor_label(trials: Iterable[StoredTrial]) -> str:

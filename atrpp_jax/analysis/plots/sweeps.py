@@ -15,6 +15,7 @@ from atrpp_jax import dotted
 from atrpp_jax.analysis.base_task import accuracy_label
 from atrpp_jax.analysis.naming import by_architecture, grouped, variant_name, varied_versions
 from atrpp_jax.analysis.over_seeds import counted_accuracy
+from atrpp_jax.analysis.plots.states import against_state, note_left_out
 from atrpp_jax.analysis.plots.style import (
     Figure,
     SeedPoint,
@@ -24,11 +25,12 @@ from atrpp_jax.analysis.plots.style import (
     panels,
     seed_lines,
     styled,
+    unfinished_note,
     wrapped,
 )
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import check_split
-from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.analysis.stored_trial import STATE_SIZE, StoredTrial
 from atrpp_jax.errors import bad_value, choose_from
 
 _MOST_TICKS = 10
@@ -48,9 +50,13 @@ def accuracy_against(results: Results, field: str, split: str = "test") -> Figur
 
     Args:
         results: The trials of a sweep.
-        field: A config field, such as "train.learning_rate".
+        field: A config field, such as "train.learning_rate". Or "state_size", for a log axis of the
+            numbers that a model keeps of a row. Each architecture then has one line, and at each
+            state the variant that `stats.best` chooses. Each task has a panel.
         split: The split to show. Give "validation" if you will choose a value by the plot.
     """
+    if field == STATE_SIZE:
+        return against_state(results, split)
     trials = _scored_with_fields(results, split, [field])
     values = sorted_values(trials, field)
     is_numeric = all(isinstance(value, int | float) for value in values)
@@ -73,7 +79,9 @@ def accuracy_against(results: Results, field: str, split: str = "test") -> Figur
             x = x_of[stored.fields[field]]
             points.append(SeedPoint(x, counted_accuracy(stored, split), stored.status == "failed"))
             floor_at[x] = stored.floors[split]
-        if swept and name not in swept:
+        # A level would claim a score on test examples that the model never met.
+        shapes_the_test = field in (f"task.{own}" for own in members[0].task_fields)
+        if swept and name not in swept and not shapes_the_test:
             _draw_level(axes, name, members, split)
         else:
             seed_lines(axes, points, members[0].look, name, joined)
@@ -90,7 +98,7 @@ def accuracy_against(results: Results, field: str, split: str = "test") -> Figur
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")  # The default needs the maths that labels lack.
     axes.set(xlabel=field, ylabel=accuracy_label(f"{split} accuracy", trials), ylim=(0, 1.03))
-    if note := _unfinished_note(results):
+    if note := unfinished_note(list(results)):
         axes.set_title(note, loc="left", fontsize=8)
     figure.legend(loc="outside right center")
     return figure
@@ -102,8 +110,8 @@ def accuracy_grid(results: Results, rows: str, columns: str, split: str = "test"
 
     Args:
         results: The trials of a sweep.
-        rows: The config field whose values go up the grid.
-        columns: The config field whose values go across it.
+        rows: The config field whose values go up the grid. Or "state_size", after a training row.
+        columns: That whose values go across it.
         split: The split to show. Give "validation" if you will choose values by the plot.
     """
     trials = _scored_with_fields(results, split, [rows, columns])
@@ -113,13 +121,15 @@ def accuracy_grid(results: Results, rows: str, columns: str, split: str = "test"
     figure, grid = panels(len(shown), 2, height=1.2 + 0.35 * min(len(row_values), 12))
     if len(shown) < len(settings):
         figure.suptitle(f"The first {len(shown)} of {len(settings)} settings")
-    if note := _unfinished_note(results):
+    if STATE_SIZE in (rows, columns):
+        note_left_out(figure, list(results), unfinished_note(list(results)))
+    elif note := unfinished_note(list(results)):
         figure.supxlabel(note, fontsize=8)
 
     for axes, name in zip(grid, shown, strict=True):
         means = np.full((len(row_values), len(column_values)), np.nan)
         cells = grouped(
-            settings[name], lambda stored: (stored.fields[rows], stored.fields[columns])
+            settings[name], lambda stored: (stored.coordinates[rows], stored.coordinates[columns])
         )
         for (row_value, column_value), seeds in cells.items():
             cell = row_values.index(row_value), column_values.index(column_value)
@@ -142,7 +152,7 @@ def series(trials: Trials, axis_fields: Sequence[str]) -> dict[str, list[StoredT
     """
 
     def point(stored: StoredTrial) -> tuple[Any, ...]:
-        return stored.trial.name, *(stored.fields.get(field) for field in axis_fields)
+        return stored.trial.name, *map(stored.coordinates.get, axis_fields)
 
     free_fields: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for (name, *_), members in grouped(trials, point).items():
@@ -158,9 +168,9 @@ def _scored_with_fields(results: Results, split: str, fields: Sequence[str]) -> 
     check_split(results, split)
     trials = [stored for stored in results if not math.isnan(counted_accuracy(stored, split))]
     for field in fields:
-        trials = [stored for stored in trials if field in stored.fields]
+        trials = [stored for stored in trials if field in stored.coordinates]
         if not trials:
-            varied = dotted.varied([stored.fields for stored in results])
+            varied = dotted.varied([stored.coordinates for stored in results])
             remedy = f"no finished trial has it; {choose_from(field, varied)}"
             raise bad_value("field", field, remedy)
     return trials
@@ -187,17 +197,6 @@ def _draw_level(axes: Axes, name: str, trials: Trials, split: str) -> None:
     axes.axhline(mean, color=colour(trials[0].look), linestyle="--", linewidth=1.2, label=label)
 
 
-def _unfinished_note(results: Results) -> str:
-    """Says how many trials have no score of their own, and what the means make of them."""
-    counts = collections.Counter(stored.status for stored in results)
-    words = {"failed": "Failed, and at the floor", "running": "Unfinished, and in no mean"}
-    return ". ".join(
-        f"{text}: {counts[status]} of {len(results)} trials"
-        for status, text in words.items()
-        if counts[status]
-    )
-
-
 def _print_means(axes: Axes, means: Float[np.ndarray, "rows columns"]) -> None:
     """Writes each mean in its cell, if the cells are large enough."""
     if max(means.shape) > _MOST_TICKS:
@@ -221,7 +220,7 @@ def sorted_values(trials: Trials, field: str) -> list[Any]:
     def order(value: Any) -> tuple[Any, ...]:
         return value is None, isinstance(value, tuple), isinstance(value, str), value
 
-    return sorted({stored.fields[field] for stored in trials}, key=order)
+    return sorted({stored.coordinates[field] for stored in trials}, key=order)
 
 
 def tick_text(value: Any) -> str:

@@ -11,6 +11,7 @@ from atrpp_jax.interventions.sites import expand_sites
 from atrpp_jax.models import parameters
 from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.models.matching import cost_of
 from atrpp_jax.running.resolve.assembly import assemble
 from atrpp_jax.running.resolve.idle_fields import (
     MOST_MODELS_TRACED,
@@ -40,6 +41,7 @@ def cautions(trials: Sequence[Trial]) -> dict[Trial, list[str]]:
     found: dict[Trial, list[str]] = {trial: [] for trial in trials}
     for trial in trained:
         found[trial] += [*of_models[trial.task, trial.model], *_of_schedule(trial)]
+        found[trial] += _inexact_state(trial)
     for trial in trials:
         found[trial] += _missing_sites(trial)
     for trial, caution in _idle_training_fields(trained):
@@ -54,6 +56,19 @@ def warn_of(found: dict[Trial, list[str]]) -> None:
         distinct[_MOST_SHOWN:] = [f"results.csv will have {len(distinct) - _MOST_SHOWN} more."]
     for caution in distinct:
         warnings.warn(caution, stacklevel=2)
+
+
+def _inexact_state(trial: Trial) -> list[str]:
+    if trial.match != "state" or not (target := trial.match_target):
+        return []
+    task, model, _ = trial.assembly
+    size = cost_of(model, "state", task.sequence_length("train"))
+    if size == target:
+        return []
+    return [
+        f"match='state' is not exact for {trial.name}: at width {model.config.width} it keeps "
+        f"{size:,} numbers, which is {size / target - 1:+.1%} off {target:,}."
+    ]
 
 
 def _missing_sites(trial: Trial) -> list[str]:

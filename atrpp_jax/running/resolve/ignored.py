@@ -109,11 +109,9 @@ def _check_overrides_have_a_place(
         if path in FILLED_IN and value and value != variants[0].settled_values.get(path):
             raise bad_value(path, value, "a run fills this in itself; leave it out")
     match = overrides.get("match", "none")
-    if match != "none" and not any(variant.entry for variant in variants):
-        remedy = (
-            "it sizes the models of a sweep to the config's own, and there is no sweep; add one"
-        )
-        raise bad_value("match", match, remedy)
+    if match != "none" and not any(v.entry or v.asked.match_target for v in variants):
+        problem = "it sizes the models of a sweep to the config's own, and there is no sweep"
+        raise bad_value("match", match, f"{problem}; add one, or set match_target")
 
 
 def _swept_fields(variants: Sequence[Variant]) -> set[str]:
@@ -146,9 +144,11 @@ def _why_ignored(variant: Variant, path: str) -> str:
     was_reset = variant.asked_values[path] != variant.settled_values.get(path)
     if path in FILLED_IN:
         return ""
-    if group in ("model", "train", "match") and trial.is_circuit:
+    if group in ("model", "train", "match", "match_target") and trial.is_circuit:
         cause = f"in the circuit {trial.model.name}, which sets its own sizes and is not trained"
         return cause if was_reset else ""
+    if path == "match_target" and was_reset:
+        return "with match='none'"
     if group == "model":
         return _why_model_ignores(trial, path, was_reset)
     if path.startswith("train.curriculum.") and was_reset:

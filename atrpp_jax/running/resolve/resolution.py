@@ -14,20 +14,17 @@ import jax
 from ml_collections import ConfigDict
 
 from atrpp_jax import dotted
-from atrpp_jax.circuits.registry import CIRCUITS, is_circuit, settled_circuit
+from atrpp_jax.circuits.registry import CIRCUITS, settled_circuit
 from atrpp_jax.datasets.catalogue import Recipe, find_data_set
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions import sites
-from atrpp_jax.models import costs
 from atrpp_jax.models.attention_maps import offers_maps
-from atrpp_jax.models.checks import checked_model
 from atrpp_jax.models.config import ModelConfig
-from atrpp_jax.models.matching import matched, with_width_for_its_heads
 from atrpp_jax.models.registry import forget_compiled_mixers, is_shipped
 from atrpp_jax.running import task_code
-from atrpp_jax.running.resolve.assembly import assemble
 from atrpp_jax.running.resolve.ignored import Variant, check_own_mixers, check_settings_count
-from atrpp_jax.running.resolve.overrides import Overridden, with_overrides, with_values
+from atrpp_jax.running.resolve.overrides import with_overrides, with_values
+from atrpp_jax.running.resolve.sizing import check_matched_sizes, sized
 from atrpp_jax.running.resolve.trials import Trial, parse_trials
 from atrpp_jax.settings import parse
 from atrpp_jax.tasks.built import BuiltTask
@@ -77,7 +74,7 @@ def resolve(
         distinct[entry_text] = settled.identity[0], start, tuple(seeds)
     _check_sites(list(trials.values()))
     _check_own_model_trains(values, checked)
-    _check_matched_sizes(values, checked)
+    check_matched_sizes(values, checked)
     check_settings_count(checked, values, values.overrides)
     for trial in {trial.model: trial for trial in trials.values()}.values():
         check_own_mixers(trial)
@@ -121,14 +118,16 @@ def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
     trial = _with_rungs(trial)
     trial = dataclasses.replace(trial, task=_with_acting_aids(trial))
     task = make_task(trial.task)
-    _check_length(task)
+    check_length(task)
     if trial.is_circuit:
         circuit = settled_circuit(trial.model)
-        trial = dataclasses.replace(trial, model=circuit, train=UNTRAINED, match="none")
+        trial = dataclasses.replace(
+            trial, model=circuit, train=UNTRAINED, match="none", match_target=None
+        )
     else:
         curriculum = trial.train.curriculum if task.has_aids else NO_CURRICULUM
         train = dataclasses.replace(trial.train, curriculum=curriculum)
-        trial = dataclasses.replace(trial, model=_sized(trial, base), train=train)
+        trial = sized(dataclasses.replace(trial, train=train), base)
 
     model = trial.assembly.model
     if trial.train.sharpening.kind != "none" and not offers_maps(model):
@@ -147,13 +146,14 @@ def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
 
 
 @lru_cache(maxsize=256)
-def _check_length(task: BuiltTask) -> None:
+def check_length(task: BuiltTask) -> None:
+    """Refuses a task that has rows past the limit."""
     for split in task.splits:
         if (length := task.sequence_length(split)) > MAX_SEQUENCE_LENGTH:
             remedy = f"the {split} split is past the limit of {MAX_SEQUENCE_LENGTH}; shorten it"
             raise bad_value("task.sequence_length", length, remedy)
     for rung in task.rung_tasks:
-        _check_length(rung)
+        check_length(rung)
 
 
 def _check_budget(trial: Trial) -> None:
@@ -171,30 +171,6 @@ def _check_file(trial: Trial) -> None:
     if model.config.positions == "learned" and length > model.vocabulary.length:
         remedy = f"a row of {length} tokens is past the learned positions; raise task.length"
         raise bad_value("eval.file", trial.eval.file, remedy)
-
-
-def _sized(trial: Trial, base: Mapping[str, Any]) -> ModelConfig:
-    if trial.match == "none":
-        return _with_placed_canon(trial.task, checked_model(trial.model))
-    model = checked_model(with_width_for_its_heads(trial.model))
-    model = _with_placed_canon(trial.task, model)
-    reference = parse(ModelConfig, base.get("model", {}), "model")
-    if not is_circuit(reference):
-        reference = checked_model(reference)
-    task, built, _ = assemble(trial.task, model)
-    wanted = assemble(trial.task, reference).model
-    sized = matched(built, wanted, trial.match, task.sequence_length("train"))
-    return dataclasses.replace(sized, source=model.source)
-
-
-def _with_placed_canon(task: TaskConfig, model: ModelConfig) -> ModelConfig:
-    """Without the letters of `canon` that add no layer to this model. Any mixer can have A."""
-
-    def parameters(canon: str) -> int:
-        return costs.parameter_count(assemble(task, dataclasses.replace(model, canon=canon)).model)
-
-    placed = [place for place in model.canon if place == "A" or parameters(place) > parameters("")]
-    return dataclasses.replace(model, canon="".join(placed))
 
 
 def _with_acting_aids(trial: Trial) -> TaskConfig:
@@ -252,7 +228,9 @@ def _check_own_model_trains(values: Mapping[str, Any], variants: Sequence[Varian
     own = parse(ModelConfig, values.get("model", {}), "model")
     trained = {name for variant in variants for name in variant.asked.model.pattern}
     left_out = set(own.pattern) - trained
-    sets_the_size = any(variant.asked.match != "none" for variant in variants)
+    sets_the_size = any(
+        variant.asked.match != "none" and not variant.asked.match_target for variant in variants
+    )
     if not left_out or sets_the_size or own.name == ModelConfig.name:
         return
     problem = "every entry of config.sweep names another model"
@@ -260,22 +238,6 @@ def _check_own_model_trains(values: Mapping[str, Any], variants: Sequence[Varian
         warnings.warn(f"model.name={own.name!r} does not train, since {problem}", stacklevel=3)
         return
     raise bad_value("model.name", own.name, f"{problem}; add an entry for it, or empty the sweep")
-
-
-def _check_matched_sizes(values: Overridden, variants: Sequence[Variant]) -> None:
-    """Matching must not undo the size that an entry or a flag asks for without a word."""
-    for variant in variants:
-        for field in ("width", "mlp_ratio"):
-            path, model = f"model.{field}", variant.settled.model
-            asked, sized = getattr(variant.asked.model, field), getattr(model, field)
-            if variant.settled.is_circuit or asked == sized:
-                continue
-            problem = f"match={variant.asked.match!r} gives {model.name} {sized:g}"
-            if path in variant.entry:
-                raise bad_value(path, asked, f"{problem}; add 'match': 'none' to that entry")
-            if path in values.overrides:
-                meaning = f"{path}={asked} sizes the model that the others are matched to"
-                warnings.warn(f"{meaning}, and {problem}; to keep it, set match=none", stacklevel=3)
 
 
 def _warn_of_equal_entries(entries: int, variants: int) -> None:

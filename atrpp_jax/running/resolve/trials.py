@@ -44,8 +44,11 @@ class Settings:
     wandb: WandbConfig = WandbConfig()
     match: str = setting(
         "none",
-        "Size each model of the sweep to the config's own.",
-        choices=("none", "parameters", "flops"),
+        "Size each model of the sweep to the config's own, or to match_target.",
+        choices=("none", "parameters", "flops", "state"),
+    )
+    match_target: int | None = setting(
+        None, "The parameters, FLOPs a token or numbers of state to match.", minimum=1
     )
     label: str = setting("", "A name for tables and plots.")
     same_code: str = setting(
