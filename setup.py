@@ -15,7 +15,7 @@ setup(
     long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
-    python_requires=">=3.11",
+    python_requires=">=3.11.4",
     packages=find_packages(include=["atrpp_jax*", "experiments*", "launch*"]),
     entry_points={"console_scripts": ["atrpp = atrpp_jax.__main__:main"]},
     package_data={

@@ -13,11 +13,13 @@ from experiments.configs._mixers import tuned
 
 
 def get_config(form: str = "pairs") -> ConfigDict:
-    """A sweep over a Transformer and a tuned Mamba. The task's `form` is `pairs` or `treecall`."""
+    """A sweep over a Transformer and Mamba. The task's `form` is `pairs` or `treecall`."""
     if form not in ("pairs", "treecall"):
         raise InputError(f"config='recall:{form}': choose from recall:pairs, recall:treecall")
     config = default_config("recall" if form == "pairs" else form)
     config.model.update(layers=2, heads=1, mlp_ratio=0)
     config.train.update(steps=3000, learning_rate=0.01, stop_accuracy=0.995)
-    config.sweep = [{"model.name": "transformer"}, tuned("mamba")]
+    # The published Mamba learns the pairs in most seeds. On trees, only the tuned one has been run.
+    mamba = {"model.name": "mamba"} if form == "pairs" else tuned("mamba")
+    config.sweep = [{"model.name": "transformer"}, mamba]
     return config
