@@ -31,6 +31,7 @@ setup(
     install_requires=[
         "absl-py>=1.4",
         "beautifulsoup4>=4.13.5",  # It decodes users' text files.
+        "cloudpickle>=2.2",  # It sends a generator to another process, to be checked there.
         "einops>=0.8",
         "etils[epath]>=1.13",
         "flax>=0.11.2",

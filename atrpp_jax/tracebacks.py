@@ -37,7 +37,8 @@ def traceback_text(error: BaseException) -> str:
 def is_users_file(filename: str) -> bool:
     """Whether it is in neither this project nor an installed library."""
     is_generated = filename.startswith(("<frozen", "<string"))
-    return not is_generated and not _is_under(filename, [*_OURS, *_LIBRARIES])
+    is_compiled = filename.endswith(".pyx")  # NumPy's generators give paths within its sources.
+    return not (is_generated or is_compiled) and not _is_under(filename, [*_OURS, *_LIBRARIES])
 
 
 def _is_users(frame: traceback.FrameSummary) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Iterator
 
 from atrpp_jax import storage
 from atrpp_jax.datasets.catalogue import TRAIN_EXAMPLES, Recipe
+from atrpp_jax.datasets.stages import recipe_of_stages
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.signature.measurement import as_pairs
 from atrpp_jax.interventions.signature.positions import CLASSES, position_classes
@@ -14,6 +16,7 @@ from atrpp_jax.progress import progress_bar, say
 from atrpp_jax.running.predictions import named_rows, score_files
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
+from atrpp_jax.running.resolve.stored_rows import has_stages, hint_rate_of, task_of_splits
 from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.settings import LARGEST_SEED
 from atrpp_jax.tasks.ancestry import audit as shortcuts
@@ -87,19 +90,30 @@ def describe(flags: argparse.Namespace) -> int:
 
 
 def build(flags: argparse.Namespace) -> int:
-    """Writes each task as a TFDS data set, and prints its folder."""
-    trials, data_dir = _trials(flags), storage.absolute(flags.data_dir)
+    """Writes the TFDS data sets that the config's trials read, and prints their folders."""
+    trials = resolve(with_overrides(chosen_config(flags)[1], {"train.data_dir": ""}))
     from atrpp_jax.datasets import files  # TFDS is slow to import.
 
-    for trial in {make_task(trial.task): trial for trial in trials}.values():
-        task = make_task(trial.task)
-        counts = {split: task.evaluation_count(split, trial.eval) for split in task.splits}
-        counts["train"] = flags.count
-        recipe = Recipe(trial.task, _seed(flags, trial.eval.seed), tuple(counts.items()))
-        with progress_bar("build", sum(counts.values()), "example") as advance:
+    recipes = {recipe.path: recipe for trial in trials for recipe in _recipes(trial, flags)}
+    data_dir = storage.absolute(flags.data_dir)
+    for recipe in recipes.values():  # Before anything is written.
+        if not files.built_folder(recipe, data_dir):
+            files.check_size(recipe, make_task(recipe.task))
+    for recipe in recipes.values():
+        task = make_task(recipe.task)
+        with progress_bar("build", sum(dict(recipe.counts).values()), "example") as advance:
             folder = files.build(recipe, task, data_dir, advance)
         print(folder)
     return 0
+
+
+def _recipes(trial: Trial, flags: argparse.Namespace) -> Iterator[Recipe]:
+    """The task's splits, and then any stages of its training."""
+    task, seed = make_task(trial.task), _seed(flags, trial.eval.seed)
+    counts = {split: task.evaluation_count(split, trial.eval) for split in task.splits}
+    yield Recipe(task_of_splits(trial.task), seed, tuple({**counts, "train": flags.count}.items()))
+    if has_stages(trial):
+        yield recipe_of_stages(trial.task, hint_rate_of(trial), seed, flags.count)
 
 
 def audit(flags: argparse.Namespace) -> int:
@@ -131,7 +145,7 @@ def audit(flags: argparse.Namespace) -> int:
 
 
 def _trials(flags: argparse.Namespace) -> list[Trial]:
-    """The data set that the config would read need not exist yet, and it has no rungs."""
+    """The data set that the config would read need not exist yet, and splits have no rungs."""
     overrides = {"train.data_dir": "", "train.climb": False}
     return resolve(with_overrides(chosen_config(flags)[1], overrides))
 
@@ -192,7 +206,9 @@ def parser() -> Parser:
     describing = commands.add_parser(
         "describe", help="print the floors, and an automaton's algebra and cascade"
     )
-    building = commands.add_parser("build", help="write every split as a TFDS data set")
+    building = commands.add_parser(
+        "build", help="write every split, and the rows with hints or rungs, with TFDS"
+    )
     building.add_argument("--data_dir", required=True, help="where data sets go")
     building.add_argument(
         "--count",

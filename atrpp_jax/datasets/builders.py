@@ -13,7 +13,9 @@ import tensorflow_datasets as tfds
 
 from atrpp_jax.datasets.catalogue import TRAIN_EXAMPLES, VERSION, Recipe
 from atrpp_jax.datasets.features import example_shapes, to_features
+from atrpp_jax.datasets.stages import stage_batches
 from atrpp_jax.tasks.automata.catalogue import PAPER
+from atrpp_jax.tasks.examples import Example, select
 from atrpp_jax.tasks.registry import make_task, stored_task
 
 OTHER_EXAMPLES = 8192
@@ -49,7 +51,7 @@ class _Sampled(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type
     def _info(self) -> tfds.core.DatasetInfo:
         recipe = self.builder_config.recipe
         task = make_task(recipe.task)
-        shapes = to_features(example_shapes(task))
+        shapes = to_features(first_row(recipe, recipe.counts[0][0]))
         return tfds.core.DatasetInfo(
             builder=self,
             description=f"{self.__doc__} Settings: {json.dumps(recipe.values)}",
@@ -64,13 +66,25 @@ class _Sampled(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type
 
     def _generate_examples(self, split: str, count: int) -> Iterator[tuple[int, dict[str, Any]]]:
         recipe, index = self.builder_config.recipe, 0
-        task = make_task(recipe.task)
-        for batch in task.plain_batches(split, recipe.seed, count):
+        for batch in _batches(recipe, split, count):
             features = to_features(batch)
             for row in range(len(batch.tokens)):
                 yield index, {name: values[row] for name, values in features.items()}
                 index += 1
             self.on_progress(len(batch.tokens))
+
+
+def first_row(recipe: Recipe, split: str) -> Example:
+    """For its shapes and types. A task's splits all go by `train`, which is traced and not run."""
+    if recipe.hint_rate is None:
+        return example_shapes(make_task(recipe.task))
+    return select(next(_batches(recipe, split, 1)), 0)
+
+
+def _batches(recipe: Recipe, split: str, count: int) -> Iterator[Example]:
+    if recipe.hint_rate is None:
+        return make_task(recipe.task).plain_batches(split, recipe.seed, count)
+    return stage_batches(recipe, split, count)
 
 
 def _feature(like: Any) -> Any:
@@ -125,7 +139,7 @@ BUILDERS = {builder.name: builder for builder in (Atrpp, Flipflop, Automata, Rec
 
 
 def builder_for(family: str) -> Any:
-    """The shipped builder of that name, or a new one for a user's task."""
+    """The shipped builder of that name, or a new one for a user's task or for stages."""
     if family in BUILDERS:
         return BUILDERS[family]
     members = {"name": family, "__module__": __name__, "__doc__": f"The task {family}."}

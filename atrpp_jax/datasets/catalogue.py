@@ -24,26 +24,34 @@ _FAMILIES = {"pointer_chasing": "atrpp"}  # Tasks that share another's TFDS buil
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """All that decides the rows of a data set."""
+    """All that decides the rows of a data set.
+
+    One that has a `hint_rate`, even of 0, holds stages in place of the task's splits: training rows
+    with the task's aids, for each rung and each level of hints.
+    """
 
     task: TaskConfig
     seed: int
     counts: tuple[tuple[str, int], ...]  # Examples in each split.
     stored_as: str = ""  # The name that it was found under.
+    hint_rate: float | None = None
 
     @property
     def values(self) -> dict[str, Any]:
         """As its file stores it."""
-        return {
-            "task": _without(self.task, aids_of(self.task)),
-            "seed": self.seed,
-            "counts": dict(self.counts),
-        }
+        values = {"task": self.fields_of(self.task), "seed": self.seed, "counts": dict(self.counts)}
+        return values if self.hint_rate is None else {**values, "hint_rate": self.hint_rate}
+
+    def fields_of(self, task: TaskConfig) -> dict[str, Any]:
+        """Those that shape its rows. Aids shape stages alone."""
+        left_out = aids_of(self.task) if self.hint_rate is None else ()
+        return {name: value for name, value in task.as_dict().items() if name not in left_out}
 
     @property
     def family(self) -> str:
         """The name of its TFDS builder."""
-        return _FAMILIES.get(self.task.name, self.task.name)
+        family = _FAMILIES.get(self.task.name, self.task.name)
+        return family if self.hint_rate is None else f"{family}_stages"
 
     @property
     def name(self) -> str:
@@ -53,7 +61,10 @@ class Recipe:
     @property
     def training_name(self) -> str:
         """Covers the training rows alone, so that more evaluation rows make no new trial."""
-        return f"{VERSION}/seed{self.seed}/{dict(self.counts)['train']}"
+        if self.hint_rate is None:
+            return f"{VERSION}/seed{self.seed}/{dict(self.counts)['train']}"
+        stages = storage.fingerprint([self.hint_rate, aids_of(self.task), dict(self.counts)])
+        return f"{VERSION}/seed{self.seed}/stages-{stages}"
 
     @property
     def path(self) -> str:
@@ -65,12 +76,10 @@ def find_data_set(data_dir: str, task: TaskConfig, seed: int, least: Mapping[str
     """A data set with at least that many rows in each split."""
     fitting = [
         recipe
-        for recipe in stored_recipes(storage.absolute(data_dir), task, seed)
+        for recipe in stored_recipes(storage.absolute(data_dir), Recipe(task, seed, ()))
         if all(dict(recipe.counts).get(split, 0) >= count for split, count in least.items())
     ]
-    if len({recipe.training_name for recipe in fitting}) > 1:
-        remedy = "its data sets for this task differ in their training rows; keep one there"
-        raise bad_value("train.data_dir", data_dir, remedy)
+    _check_one_choice(data_dir, fitting)
     if not fitting:
         remedy = (
             "no data set there has this task, eval.seed and eval.examples; "
@@ -80,21 +89,45 @@ def find_data_set(data_dir: str, task: TaskConfig, seed: int, least: Mapping[str
     return fitting[0]
 
 
-def stored_recipes(data_dir: epath.Path, task: TaskConfig, seed: int) -> Iterator[Recipe]:
-    """The whole data sets of that task and seed. They are known by their files, not their names."""
-    aids = aids_of(task)
-    for folder in storage.list_folder(data_dir / Recipe(task, seed, ()).family):
+def find_stages(data_dir: str, like: Recipe) -> Recipe | None:
+    """The data set with the stages of training on that task, with its aids and those hints."""
+    fitting = list(stored_recipes(storage.absolute(data_dir), like))
+    _check_one_choice(data_dir, fitting)
+    return fitting[0] if fitting else None
+
+
+def stages_with_any_aids(data_dir: str, like: Recipe) -> bool:
+    """Whether `find_stages` would find one for some values of the task's aids."""
+    return any(stored_recipes(storage.absolute(data_dir), like, ignoring=aids_of(like.task)))
+
+
+def stored_recipes(
+    data_dir: epath.Path, like: Recipe, ignoring: Collection[str] = ()
+) -> Iterator[Recipe]:
+    """The whole data sets that differ from it at most in their counts, and in those fields.
+
+    They are known by their files, not their names.
+    """
+
+    def compared(task: TaskConfig) -> dict[str, Any]:
+        return {name: value for name, value in like.fields_of(task).items() if name not in ignoring}
+
+    for folder in storage.list_folder(data_dir / like.family):
         if not storage.exists(folder / VERSION / RECIPE_FILE):
             continue
         stored = read_recipe(folder / VERSION)
-        is_alike = stored["task"]["name"] == task.name and stored["seed"] == seed
-        if is_alike and _without(stored_task(stored["task"]), aids) == _without(task, aids):
-            yield Recipe(task, seed, tuple(stored["counts"].items()), folder.name)
+        kind = stored["task"]["name"], stored["seed"], stored.get("hint_rate")
+        is_alike = kind == (like.task.name, like.seed, like.hint_rate)
+        if is_alike and compared(stored_task(stored["task"])) == compared(like.task):
+            counts = tuple(stored["counts"].items())
+            yield dataclasses.replace(like, counts=counts, stored_as=folder.name)
 
 
-def _without(task: TaskConfig, aids: Collection[str]) -> dict[str, Any]:
-    """The fields that shape stored rows."""
-    return {name: value for name, value in task.as_dict().items() if name not in aids}
+def _check_one_choice(data_dir: str, fitting: Collection[Recipe]) -> None:
+    if len({recipe.training_name for recipe in fitting}) > 1:
+        paths = " and ".join(recipe.path.removesuffix(f"/{VERSION}") for recipe in fitting)
+        remedy = f"its data sets for this task differ in their training rows; keep one of {paths}"
+        raise bad_value("train.data_dir", data_dir, remedy)
 
 
 def read_recipe(folder: epath.Path) -> dict[str, Any]:

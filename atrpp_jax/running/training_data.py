@@ -6,8 +6,8 @@ A trial that starts from another copies that one's settings and steps into its r
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -20,13 +20,15 @@ from atrpp_jax.progress import progress_bar
 from atrpp_jax.running import task_code
 from atrpp_jax.running.memory_tokens import WithMemory
 from atrpp_jax.running.resolve.assembly import task_with_memory
-from atrpp_jax.running.resolve.resolution import data_set_of
+from atrpp_jax.running.resolve.stored_rows import data_set_of, stages_of
 from atrpp_jax.running.resolve.trials import Trial, stored_trial, trial_values
 from atrpp_jax.storage import workdir
 from atrpp_jax.storage.workdir import Row
 from atrpp_jax.tasks.built import BuiltTask
+from atrpp_jax.tasks.curriculum import CurriculumConfig
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.tasks.registry import aids_of, parse_task
+from atrpp_jax.tasks.stages import Stage, hint_level
 from atrpp_jax.training import overlap
 from atrpp_jax.training.evaluation import Seen, evaluated_examples
 
@@ -85,7 +87,8 @@ def _trials_of(runs: Sequence[Row], trial: Trial, folder: epath.Path) -> Iterato
     """A run that read the trial's own data set finds it where that trial does."""
     for run in runs:
         earlier = stored_trial(folder, run)
-        if earlier.train.data and earlier.train.data == trial.train.data:
+        ours, theirs = ((t.task.name, t.task.options, t.train.data) for t in (trial, earlier))
+        if earlier.train.data and ours == theirs:
             earlier = dataclasses.replace(trial, train=earlier.train, seed=earlier.seed)
             earlier = dotted.replaced(earlier, {"train.data_dir": trial.train.data_dir})
         yield earlier
@@ -110,10 +113,20 @@ def _training_batches(runs: Sequence[Row], last: Trial, folder: epath.Path) -> I
             yield from overlap.sampled_batches(task, train, aids_of(trial.task), seed, stretches)
             continue
         data = stored_data(trial, task)
-        steps = (step for stretch in stretches for step in range(*stretch[:2]))
-        two_epochs = 2 * (data.counts["train"] // train.batch_size + 1)  # They hold a whole one.
-        for step in itertools.islice(steps, two_epochs):
-            yield data.training_batch(train.batch_size, seed, step)
+        for stage, steps in _steps_by_stage(train.curriculum, stretches).items():
+            yield from data.rows_read(train.batch_size, seed, steps, stage)
+
+
+def _steps_by_stage(
+    curriculum: CurriculumConfig, stretches: Sequence[overlap.StepRange]
+) -> dict[Stage, list[range]]:
+    """The curve has the hints only at its lines. Steps between two count for each level there."""
+    steps = collections.defaultdict(list)
+    for first_step, end_step, rung, *faded in stretches:
+        most, fewest = (hint_level(curriculum, curriculum_step) for curriculum_step in faded)
+        for level in range(fewest, most + 1):
+            steps[Stage(rung, level)].append(range(first_step, end_step))
+    return steps
 
 
 def seen_examples(
@@ -141,8 +154,10 @@ def _task_of(trial: Trial) -> BuiltTask:
 
 
 def stored_data(trial: Trial, task: BuiltTask) -> Any:
-    """The built data set that the trial reads."""
-    return _opened(storage.absolute(trial.train.data_dir) / data_set_of(trial).path, task)
+    """The built data that the trial reads."""
+    data_dir, stages = storage.absolute(trial.train.data_dir), stages_of(trial)
+    splits = _opened(data_dir / data_set_of(trial).path, task)
+    return splits.with_stages(_opened(data_dir / stages.path, task)) if stages else splits
 
 
 @cache

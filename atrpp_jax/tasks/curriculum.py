@@ -29,8 +29,8 @@ def aid(
     """Declares a field of a task that makes training examples easier. At 0 it must do nothing.
 
     `sample_with_hints` reads it as a traced number, so a sweep over it compiles once. In every
-    other method it is 0. It is in no data set's name, and trials that differ only in their aids are
-    ranked together.
+    other method it is 0. It changes no split, and trials that differ only in their aids are ranked
+    together.
 
     Args:
       default: The value when the config gives none.

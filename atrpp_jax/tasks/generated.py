@@ -88,13 +88,16 @@ class GeneratedTask(BuiltTask):
         """On a ladder, each row is of one of the rungs so far."""
         forms, counts = self._training_forms, [size]
         shape = _shape(forms, "train")
-        if len(forms) > 1:
-            counts = np.random.default_rng(entropy).multinomial(size, mixture(len(forms))).tolist()
+        mixing = np.random.default_rng(entropy) if len(forms) > 1 else None
+        if mixing:
+            counts = mixing.multinomial(size, mixture(len(forms))).tolist()
         rows: list[Row] = []
         for number, (form, count) in enumerate(zip(forms, counts, strict=True), 1):
             if drawn := generating.draw(form, [*entropy, number], "train", count):
                 generating.check_fit(form, drawn, "train", shape.length)
                 rows += [Row(row.tokens, row.targets, row.scored, None, {}) for row in drawn]
+        if mixing:
+            rows = [rows[index] for index in mixing.permutation(size)]
         return as_batch(self.definition, rows, shape)._replace(hidden=None)
 
 

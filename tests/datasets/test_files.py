@@ -14,15 +14,16 @@ from atrpp_jax.datasets import files
 from atrpp_jax.datasets.builders import BUILDERS
 from atrpp_jax.datasets.catalogue import Recipe
 from atrpp_jax.running.resolve.overrides import with_overrides
-from atrpp_jax.running.resolve.resolution import data_set_of, resolve
+from atrpp_jax.running.resolve.resolution import resolve
+from atrpp_jax.running.resolve.stored_rows import data_set_of
 from atrpp_jax.running.training_data import stored_data
-from atrpp_jax.tasks.registry import parse_task
+from atrpp_jax.tasks.registry import aids_of, parse_task
 from tests import builders
 from tests.commands import contents
 from tests.running.test_damage import flips
 from tests.tasks.test_released_rows import SETTINGS
 
-NO_AIDS = {"train.curriculum.hint_rate": 0}
+NO_AIDS = {"train.curriculum.hint_rate": 0, "task.zero_hop_share": 0}
 CYCLES = {"name": "pointer_chasing", "num_keys": 6, "num_types": 4, "queries": 2}
 READER = """
 import json, sys
@@ -100,6 +101,18 @@ def test_changed_parameters_never_reuse_old_data(trees, change):
         resolve(with_overrides(default_config(), reading | change))
 
 
+def test_plain_rows_train_without_aids_and_rungs_and_say_so_but_hints_are_refused(trees):
+    reading = {"train.data_dir": str(trees.parents[2]), "eval.examples": 20}
+    with pytest.raises(InputError, match=r"hint_rate=0.45; run `atrpp data build`"):
+        resolve(with_overrides(default_config(), reading))
+    config = default_config()
+    config.train.climb, config.train.curriculum.hint_rate = True, 0
+    with pytest.warns(UserWarning, match="trains without task.zero_hop_share and train.climb"):
+        (trial,) = resolve(with_overrides(config, reading))
+    assert trial.train.data == "1.0.0/seed0/150" and not trial.assembly.task.ladder
+    assert not any(aids_of(trial.task).values())
+
+
 def test_stored_data_takes_no_second_kind_of_epoch(trees):
     reading = {"train.data_dir": str(trees.parents[2]), "eval.examples": 20, **NO_AIDS}
     with pytest.raises(InputError, match="repeat_every=5"):
@@ -147,10 +160,12 @@ def released(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*has only plain rows")
 @pytest.mark.parametrize("fields", [CYCLES, SETTINGS["extended"], SETTINGS["treecall"]])
 def test_a_released_data_set_is_found_whatever_the_aids_and_has_the_samplers_rows(released, fields):
     reading = {"train": {"data_dir": str(released), "curriculum": {"hint_rate": 0}}}
     (trial,) = resolve({"task": fields, "eval": {"examples": 4}, **reading})
+    assert trial.train.data == "1.0.0/seed0/8" and not any(aids_of(trial.task).values())
     task = trial.assembly.task
     data = stored_data(trial, task)
     for split in ("train", "test"):
@@ -168,6 +183,7 @@ def test_aids_are_no_part_of_a_data_sets_name():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*has only plain rows")
 def test_a_run_trains_on_stored_rows_with_memory_tokens_on_one_device_or_on_several(
     released, tmp_path
 ):

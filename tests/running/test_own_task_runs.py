@@ -125,8 +125,8 @@ def test_it_is_sampled_built_and_trained_from_files_by_the_commands(tmp_path):
     run("atrpp_jax", "data", "build", config, "--data_dir=data", "--count=4096", cwd=tmp_path)
     (features,) = tmp_path.glob("data/copy/*/*/features.json")
     assert "feature_place" in features.read_text()
-    stored = ("--config.train.data_dir=data", "--config.train.curriculum.hint_rate=0")
-    run("atrpp_jax", "run", config, *stored, "--config.signature.pairs=0", cwd=tmp_path)
+    stored = "--config.train.data_dir=data"
+    run("atrpp_jax", "run", config, stored, "--config.signature.pairs=0", cwd=tmp_path)
     (test,) = [row for row in results(tmp_path / "runs/study") if row["split"] == "test"]
     assert float(test["accuracy"]) > 0.95
 

@@ -270,10 +270,10 @@ def test_the_order_of_a_set_of_strings_is_refused_and_a_sorted_one_is_not():
 
 
 def test_an_error_shows_the_users_line_alone():
-    with pytest.raises(ZeroDivisionError) as raised:
-        task_of(generating_with(lambda rng: 1 / 0))
+    with pytest.raises(ValueError, match="low >= high") as raised:
+        task_of(generating_with(lambda rng: rng.integers(3, 2)))
     text = traceback_text(raised.value)
-    assert "1 / 0" in text and "generating.py" not in text
+    assert "rng.integers(3, 2)" in text and "generating.py" not in text and "pyx" not in text
 
 
 SOURCE = '''

@@ -150,7 +150,7 @@ def test_a_ladder_is_measured_in_whatever_rises(fields, unit, levels):
         ({"rung_hops": (2, 3)}, {}, r"task.hops=.*train only \[2, 3\]"),
         ({"hops": (1, 2), "rung_records": (6, 9)}, {}, r"task.hops=.*train only \[2\]"),
         ({"rung_records": (4, 5)}, {}, "up to 6 records; add a rung"),
-        ({"rung_hops": 1}, {"data_dir": "data"}, "stored data has no rungs"),
+        ({"rung_hops": 1}, {"data_dir": "data"}, "has this task, with its rungs"),
         ({"rung_hops": 1}, {"token_budget": 100}, "one step reads 992 tokens"),
     ],
 )

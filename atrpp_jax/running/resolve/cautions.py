@@ -92,7 +92,7 @@ def _of_schedule(trial: Trial) -> Iterator[str]:
             "train.token_budget ends may never lower its rate; set it to 0."
         )
     if train.climb:
-        cause = "stored data has" if train.data_dir else "this task has"
+        cause = "its stored data has" if train.data_dir else "this task has"
         yield f"train.climb=True does nothing, since {cause} no rungs."
     floor = make_task(trial.task).floor("validation")
     if train.stop_accuracy is not None and train.stop_accuracy <= floor:

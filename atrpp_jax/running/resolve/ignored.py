@@ -152,9 +152,11 @@ def _why_ignored(variant: Variant, path: str) -> str:
     if group == "model":
         return _why_model_ignores(trial, path, was_reset)
     if path.startswith("train.curriculum.") and was_reset:
-        return "with stored data" if trial.train.data_dir else f"on {trial.task.name}"
+        return f"on {trial.task.name}"
     if group == "task" and was_reset and (trial.is_circuit or trial.train.data_dir):  # An aid.
-        return "in a circuit, which is not trained" if trial.is_circuit else "with stored data"
+        return (
+            "in a circuit, which is not trained" if trial.is_circuit else "with plain stored rows"
+        )
     if path == "train.decay_share" and _ends_before_decay(trial):
         return "since train.token_budget ends training before that share of train.steps"
     if group == "signature" and not trial.signature.pairs:
@@ -164,7 +166,8 @@ def _why_ignored(variant: Variant, path: str) -> str:
     if path == "task.automaton" and not _is_a_shipped_automaton(variant.asked_values[path]):
         return ""  # It is the name of the user's table.
     if path == "train.climb" and trial.train.climb:
-        return "with stored data" if trial.train.data_dir else "since this task has no rungs"
+        has_rungs = trial.train.data_dir and trial.assembly.task.rungs_up_to_itself()
+        return "with plain stored rows" if has_rungs else "since this task has no rungs"
     return switched_off(trial).get(path, "")
 
 

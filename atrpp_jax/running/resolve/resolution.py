@@ -15,7 +15,6 @@ from ml_collections import ConfigDict
 
 from atrpp_jax import dotted
 from atrpp_jax.circuits.registry import CIRCUITS, settled_circuit
-from atrpp_jax.datasets.catalogue import Recipe, find_data_set
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions import sites
 from atrpp_jax.models.attention_maps import offers_maps
@@ -25,6 +24,7 @@ from atrpp_jax.running import task_code
 from atrpp_jax.running.resolve.ignored import Variant, check_own_mixers, check_settings_count
 from atrpp_jax.running.resolve.overrides import with_overrides, with_values
 from atrpp_jax.running.resolve.sizing import check_matched_sizes, sized
+from atrpp_jax.running.resolve.stored_rows import as_stored, name_of_training_rows
 from atrpp_jax.running.resolve.trials import Trial, parse_trials
 from atrpp_jax.settings import parse
 from atrpp_jax.tasks.built import BuiltTask
@@ -94,14 +94,6 @@ def forget_traced_code(trials: Sequence[Trial]) -> None:
         jax.clear_caches()
 
 
-def data_set_of(trial: Trial) -> Recipe:
-    """The built data set in `train.data_dir` that the trial reads."""
-    task = make_task(trial.task)
-    scored = [split for split in task.splits if split != "train"]
-    counts = {split: task.evaluation_count(split, trial.eval) for split in scored}
-    return find_data_set(trial.train.data_dir, trial.task, trial.eval.seed, counts)
-
-
 def _parsed_variants(values: Mapping[str, Any], entries: Sequence[Any]) -> list[list[Trial]]:
     """For each entry of the sweep, its trials."""
     variants = []
@@ -115,8 +107,8 @@ def _parsed_variants(values: Mapping[str, Any], entries: Sequence[Any]) -> list[
 
 def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
     """Checks a trial, fills in what is derived, and resets what cannot affect it."""
-    trial = _with_rungs(trial)
-    trial = dataclasses.replace(trial, task=_with_acting_aids(trial))
+    climbing = _with_rungs(trial)
+    trial = as_stored(trial, dataclasses.replace(climbing, task=_with_acting_aids(climbing)))
     task = make_task(trial.task)
     check_length(task)
     if trial.is_circuit:
@@ -142,7 +134,7 @@ def _settled(trial: Trial, base: Mapping[str, Any]) -> Trial:
     if trial.train.init_from and trial.train.continue_from:
         remedy = "train.init_from is set too; a trial has one start, so leave one of them empty"
         raise bad_value("train.continue_from", trial.train.continue_from, remedy)
-    return dotted.replaced(trial, {"train.data": _data_set(trial), "train.origin": ""})
+    return dotted.replaced(trial, {"train.data": name_of_training_rows(trial), "train.origin": ""})
 
 
 @lru_cache(maxsize=256)
@@ -175,7 +167,7 @@ def _check_file(trial: Trial) -> None:
 
 def _with_acting_aids(trial: Trial) -> TaskConfig:
     """The task, with 0 for each aid that cannot act, so that no table declares it."""
-    if trial.is_circuit or trial.train.data_dir:
+    if trial.is_circuit:
         return without_aids(trial.task)
     idle = aids_of(trial.task).keys() & make_task(trial.task).idle_fields()
     return trial.task.updated(dict.fromkeys(idle, 0.0))
@@ -183,7 +175,7 @@ def _with_acting_aids(trial: Trial) -> TaskConfig:
 
 def _with_rungs(trial: Trial) -> Trial:
     """Writes `train.climb` out as the task's rungs. It stays set where there can be none."""
-    if not trial.train.climb or trial.train.data_dir:
+    if not trial.train.climb:
         return trial
     task = make_task(trial.task)
     if not task.ladder:
@@ -191,21 +183,6 @@ def _with_rungs(trial: Trial) -> Trial:
             return trial
         trial = dataclasses.replace(trial, task=task_code.versioned(trial.task.updated(rungs)))
     return dotted.replaced(trial, {"train.climb": False})
-
-
-def _data_set(trial: Trial) -> str:
-    if not trial.train.data_dir:
-        return ""
-    if trial.assembly.task.ladder:
-        remedy = "stored data has no rungs, and this task climbs a ladder; leave this empty"
-        raise bad_value("train.data_dir", trial.train.data_dir, remedy)
-    if trial.train.curriculum.hint_rate:
-        remedy = "stored data has no curriculum; set train.curriculum.hint_rate to 0"
-        raise bad_value("train.data_dir", trial.train.data_dir, remedy)
-    if trial.train.repeat_every:
-        remedy = "stored data repeats when its rows run out; leave this or train.data_dir unset"
-        raise bad_value("train.repeat_every", trial.train.repeat_every, remedy)
-    return data_set_of(trial).training_name
 
 
 def _check_sites(trials: Sequence[Trial]) -> None:
