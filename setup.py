@@ -37,7 +37,7 @@ setup(
         "flax>=0.11.2",
         "gcsfs>=2025.3",
         "importlib_resources",  # TFDS needs it for a builder inside a package, and omits it.
-        "jax>=0.7.2",
+        "jax>=0.7.2,!=0.12.2",  # Under 0.12.2, Flax 0.12.12 cannot import NNX.
         "jaxtyping>=0.3",
         "jinja2>=3.1",
         "lazy-loader>=0.4",
@@ -89,6 +89,7 @@ setup(
             "sympy",
             "tensorboard",
             "types-psutil",
+            "zstandard",  # JAX then compresses its cache of programs with it, and not with zlib.
             "types-tqdm",
             "uv",
             "wandb>=0.19.10",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import logging
 import os
 import re
@@ -67,6 +68,7 @@ def run_command(parser: Parser, main: Callable[[argparse.Namespace], int]) -> No
     # Orbax logs dozens of lines for a checkpoint, and on a full disk tracebacks from its threads.
     absl_logging.set_verbosity(absl_logging.FATAL)
     _show_warnings_about_devices()
+    gc.set_threshold(100_000)  # Tracing makes many objects, and the collector would scan them all.
     sys.unraisablehook = lambda _: None
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     try:

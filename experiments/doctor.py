@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import gc
 import os
 import platform
 import time
@@ -84,7 +83,6 @@ def _turn_off_optimizations() -> None:
 
 def _compile_quickly_on_cpus() -> None:
     """Each program here runs once, on a few tokens. An accelerator's is compiled as in a run."""
-    gc.set_threshold(100_000)  # Tracing makes many objects, and the collector would scan them all.
     if jax.__version__.startswith("0.10."):  # XLA aborts on a flag that it lacks.
         flag = "--xla_cpu_use_fusion_emitters=false"
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"

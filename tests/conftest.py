@@ -14,7 +14,10 @@ os.environ["NO_GCE_CHECK"] = "true"  # TFDS must not look for a cloud around it.
 _CACHE = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-# They also import the same source, which is several times as fast from bytecode.
+# No test reads the source locations and module names that a program carries for profilers.
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+os.environ["FLAX_PROFILE"] = "false"
+# Commands also import the same source, which is several times as fast from bytecode.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin, on cores that other tests need.
@@ -33,6 +36,7 @@ from atrpp_jax.tasks.registry import SHIPPED_TASKS, TASKS
 from tests.forks import GC_THRESHOLD
 from tests.running.object_store import ObjectStore
 
+gc.freeze()
 gc.set_threshold(GC_THRESHOLD)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -64,7 +64,9 @@ def _live_generators() -> list[Any]:
 
 
 def _states(generators: list[Any]) -> list[bytes]:
-    states = [pickle.dumps(generator) for generator in generators]
+    # After `gc.freeze()`, the collector no longer lists the two global generators.
+    global_ones = [random.getstate(), np.random.get_state()]
+    states = [pickle.dumps(generator) for generator in generators + global_ones]
     if torch := sys.modules.get("torch"):
         states.append(torch.get_rng_state().numpy().tobytes())
     return states
