@@ -3,6 +3,7 @@ from .analysis import plots as plots
 from .analysis import stats as stats
 from .analysis.results import load as load
 from .errors import InputError as InputError
+from .evaluation import evaluate as evaluate
 from .experiment import run as run
 from .interventions.attribution import attribution as attribution
 from .interventions.inspector.any_model import patch_module as patch_module

@@ -91,6 +91,7 @@ def setting(
     choices: Collection[str] | None = None,
     affects_results: bool = True,
     traced: bool = False,
+    defines_tokens: bool = False,
 ) -> Any:
     """Declares a field. In a tuple, the range and the choices apply to every item.
 
@@ -103,6 +104,7 @@ def setting(
         "choices": choices,
         "affects_results": affects_results,
         "traced": traced,
+        "defines_tokens": defines_tokens,
     }
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -175,6 +177,7 @@ def option(
     minimum: float | None = None,
     maximum: float | None = None,
     choices: Collection[Any] | None = None,
+    defines_tokens: bool = False,
 ) -> Any:
     """Declares a field of a mixer or a task together with the values that it may take.
 
@@ -187,12 +190,15 @@ def option(
       minimum: The least value. In a tuple, the range and the choices apply to every item.
       maximum: The greatest value.
       choices: The only values allowed.
+      defines_tokens: For a task, whether another value gives the same tokens another meaning.
+        `atrpp evaluate` then refuses to change it.
 
     >>> import atrpp_jax
     >>> class Leaky(atrpp_jax.Mixer):
     ...     leak: float = option(0.5, "How much of the state is lost.", minimum=0, maximum=1)
     """
-    return setting(default, meaning, minimum=minimum, maximum=maximum, choices=choices)
+    rules: dict[str, Any] = {"minimum": minimum, "maximum": maximum, "choices": choices}
+    return setting(default, meaning, **rules, defines_tokens=defines_tokens)
 
 
 class Option(NamedTuple):

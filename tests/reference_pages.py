@@ -21,7 +21,7 @@ from atrpp_jax.tasks.registry import SHIPPED_TASKS, task_options
 DOCS = Path(__file__).parents[1] / "docs"
 
 SECTIONS = {
-    "Running": ("default_config", "run", "InputError", "read_table"),
+    "Running": ("default_config", "run", "evaluate", "InputError", "read_table"),
     "Your own code": (
         "Mixer",
         "register_mixer",

@@ -86,8 +86,11 @@ class Gallery:
                 texts[tail] = f"{_LINES} This split is held out: choose on {CHOOSING_SPLIT}."
 
         shown = self._states(results, suffix) if _varies_the_state(results) else []
+        # Nobody chooses the length or the load that `atrpp evaluate` set, so those show `test`.
+        evaluated = {f"task.{name}" for stored in results for name in stored.evaluated_fields}
+        on_test = {"test" if x == CHOOSING_SPLIT else x: _LINES + limit for x in texts}
         for field in swept[:_MOST_SWEPT_FIELDS]:
-            for split, text in texts.items():
+            for split, text in (on_test if field in evaluated else texts).items():
                 title = f"Accuracy against {field}, on {split}{suffix}"
                 shown += self._figure(title, text, plots.accuracy_against, results, field, split)
         if "model.layers" in swept and any(stored.trial.is_circuit for stored in results):

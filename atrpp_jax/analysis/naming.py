@@ -196,6 +196,7 @@ def _name_variants(trials: Sequence[StoredTrial]) -> None:
 def _name_tasks(trials: Sequence[StoredTrial]) -> None:
     for name, group in grouped(trials, lambda stored: stored.trial.task.name).items():
         varied = dotted.varied([stored.task_fields for stored in group])
+        varied += [field for stored in group for field in stored.evaluated_fields]
         for stored in group:
             fields = stored.task_fields
             shown = [field for field in (*stored.traits.named_by, *varied) if field in fields]

@@ -201,7 +201,7 @@ def _facts(results: Results) -> dict[str, list[Any]]:
 
 def _notes(results: Results) -> list[str]:
     """What a reader should know before the figures: warnings, failures and damage."""
-    notes = []
+    notes = tables.evaluation_notes(list(results))
     for stored in results:
         task = stored.record["task"]
         notes += task["warnings"]

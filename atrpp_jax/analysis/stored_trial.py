@@ -133,6 +133,16 @@ class StoredTrial:
         return "outside" in self.record
 
     @property
+    def trained_on(self) -> str:
+        """If `atrpp evaluate` scored it on another setting, the task's fields in training."""
+        return self.record.get("evaluated", {}).get("trained_on", "")
+
+    @property
+    def evaluated_fields(self) -> list[str]:
+        """The fields of its task that `atrpp evaluate` set, which the task's name must show."""
+        return self.record.get("evaluated", {}).get("fields", [])
+
+    @property
     def continues(self) -> str:
         """The hash in the name of the trial that it was trained on from, or nothing."""
         origin = self.trial.train.origin
@@ -289,7 +299,8 @@ class StoredTrial:
     def runaway_loss(self) -> str:
         """A warning if training ended with weights that have blown up, and otherwise nothing."""
         loss = self.score("test", "log_loss")
-        is_trained_here = not (self.trial.is_circuit or self.is_outside)
+        # Sound weights can have any loss on a setting that they were not trained on.
+        is_trained_here = not (self.trial.is_circuit or self.is_outside or self.trained_on)
         if not self.evaluation or not is_trained_here or loss <= RUNAWAY_LOG_LOSS:
             return ""
         return (

@@ -27,7 +27,7 @@ _RESULTS = [
     "anchor_high", "variant", "status", "steps", "parameters", "flops_per_token", "state_size",
     "curriculum", "warning", "task", "solved", "pairs_kept", "reason", "floor_kind",
     "continues", *ANSWERS, "certificate_note", "frontier", "frontier_unit", "shortcut",
-    "seen_share", "unseen_accuracy", "tuned", "optimizer", "match_target",
+    "seen_share", "unseen_accuracy", "tuned", "optimizer", "match_target", "trained_on",
 ]  # fmt: skip
 _MOST_LINES = 40
 
@@ -44,6 +44,7 @@ def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
             "tuned": stored.trial.model.is_tuned,
             "optimizer": optimizer(stored),
             "match_target": stored.trial.match_target,
+            "trained_on": stored.trained_on,
             "mechanism": stored.mechanism,
             **stored.answers,
             "certificate_note": stored.certificate_note,
@@ -174,6 +175,7 @@ def summary_text(trials: Sequence[StoredTrial]) -> str:
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if len(trials) > len(shown):
         lines.append(f"... and {len(trials) - len(shown)} more, in results.csv")
+    lines += evaluation_notes(shown)
     if any(stored.record["task"].get("floor_kind") == "measured" for stored in shown):
         lines.append("The floor is measured on sampled examples, and not derived.")
     if any(map(has_easy_base, shown)):
@@ -187,6 +189,13 @@ def summary_text(trials: Sequence[StoredTrial]) -> str:
         f"Guessing {guess['name']} scores {figure(guess['accuracy'])}." for guess in guesses
     )
     return "\n".join([*lines, *surprises(shown), *certificate_notes(shown)])
+
+
+def evaluation_notes(trials: Sequence[StoredTrial]) -> list[str]:
+    """One line on the trials that `atrpp evaluate` scored, if there are any."""
+    if tasks := dict.fromkeys(stored.task_name for stored in trials if stored.trained_on):
+        return [f"Stored weights were scored on {' and '.join(tasks)}, with no more training."]
+    return []
 
 
 def seen_share(stored: StoredTrial) -> float:

@@ -19,6 +19,7 @@ from atrpp_jax.running import task_code
 from atrpp_jax.running.description import describe_code, versions
 from atrpp_jax.running.resolve.resolution import forget_traced_code
 from atrpp_jax.running.resolve.trials import Trial, stored_trial
+from atrpp_jax.running.stored_work import check_is_not_evaluated
 from atrpp_jax.running.trained import TrainedModel
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage import workdir
@@ -66,6 +67,7 @@ class OpenedTrial:
         if "outside" in record:
             remedy = "its model was only scored here, so it has no weights; name a trained trial"
             raise bad_value("folder", str(path), remedy)
+        check_is_not_evaluated("folder", path, record)
         stored = stored_trial(path, record)
         forget_traced_code([stored])
         trial = _with_present_task(stored, record)
@@ -89,7 +91,7 @@ class OpenedTrial:
         if self._source and not _computes_as_in_training(self.run):
             remedy = (
                 "its code has changed since training; register the code that it had then, or if "
-                "it computes the same pass same_code=True"
+                "it computes the same pass same_code=True (--same_code to atrpp evaluate)"
             )
             raise bad_value("model.name", self.run.trial.model.name, remedy)
 

@@ -16,7 +16,7 @@ from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.models import costs
 from atrpp_jax.models.checks import present_source
 from atrpp_jax.running.resolve.trials import Trial, stored_trial
-from atrpp_jax.running.stored_work import StoredWork, hash_in_name
+from atrpp_jax.running.stored_work import StoredWork, check_is_not_evaluated, hash_in_name
 from atrpp_jax.storage import workdir
 from atrpp_jax.tasks.registry import aids_of
 
@@ -108,7 +108,9 @@ def _check_tokens_add_up(trial: Trial, name: str, record: workdir.Row) -> None:
 def _earlier_hash(trial: Trial) -> str:
     named = storage.absolute(trial.train.continue_from)
     if workdir.is_trial(named):
-        earlier = stored_trial(named, workdir.read_trial(named))
+        record = workdir.read_trial(named)
+        check_is_not_evaluated("train.continue_from", named, record)
+        earlier = stored_trial(named, record)
         fixed = [name for name in _differences(trial, earlier) if name.startswith(_SHAPE_THE_STATE)]
         fixed = [name for name in fixed if name.removeprefix("task.") not in aids_of(trial.task)]
         if fixed:
@@ -175,6 +177,7 @@ def _source_of_weights(trial: Trial) -> str:
     if not workdir.is_trial(folder):
         raise bad_value("train.init_from", source, "name a trial's folder: WORKDIR/trials/NAME")
     record = workdir.read_trial(folder)
+    check_is_not_evaluated("train.init_from", folder, record)
     other = stored_trial(folder, record)
     if "training" not in record or other.is_circuit:
         remedy = "that trial has not finished training; run it first"

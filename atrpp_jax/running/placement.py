@@ -30,6 +30,9 @@ def place(trials: Sequence[Trial], workdir: epath.Path) -> dict[Trial, epath.Pat
     trials = with_origins(trials)
     check_is_workdir(workdir)
     work = StoredWork(workdir)
+    if work.has_only_scores:
+        remedy = "it holds the scores of `atrpp evaluate`; choose another --workdir"
+        raise bad_value("workdir", str(workdir), remedy)
     stored, versions = list(work.trials.values()), CodeVersions(work.trials)
     if any(trial.task.source or trial.model.source for trial in stored):
         trials = list(map(versions.named, trials))

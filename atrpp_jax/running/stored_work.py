@@ -12,6 +12,7 @@ import re
 from etils import epath
 
 from atrpp_jax import storage
+from atrpp_jax.errors import bad_value
 from atrpp_jax.running.resolve.trials import Trial, stored_trial
 from atrpp_jax.storage import workdir
 
@@ -24,13 +25,29 @@ def hash_in_name(folder: epath.Path, trial: Trial) -> str:
     return named[1] if named else trial.identity[0]
 
 
+def check_is_not_evaluated(field: str, folder: epath.Path, record: workdir.Row) -> None:
+    """Refuses a trial of `atrpp evaluate` where its weights are needed."""
+    if "evaluated" in record:
+        remedy = (
+            f"it has only scores; name the trial with the weights, {record['evaluated']['trial']}"
+        )
+        raise bad_value(field, str(folder), remedy)
+
+
 class StoredWork:
-    """A *recipe* here is the first part of a trial's identity: all its settings but the seed."""
+    """A *recipe* here is the first part of a trial's identity: all its settings but the seed.
+
+    What `atrpp evaluate` stored is left out: it was never trained with the settings that it names.
+    """
 
     def __init__(self, path: epath.Path) -> None:
         self._path = path
         folders = workdir.trial_folders(path) if storage.is_folder(path) else []
         records = dict(zip(folders, storage.for_each(workdir.read_trial, folders), strict=True))
+        records = {
+            folder: record for folder, record in records.items() if "evaluated" not in record
+        }
+        self.has_only_scores = bool(folders) and not records
         self.trials = {folder: stored_trial(folder, record) for folder, record in records.items()}
         self.folders = {trial.identity: folder for folder, trial in self.trials.items()}
         self.recipes: dict[str, str] = {}  # By the hash in a name.

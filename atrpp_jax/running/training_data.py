@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -133,10 +133,23 @@ def seen_examples(
     trial: Trial, folder: epath.Path, record: Row, check_stop: Callable[[], None] = lambda: None
 ) -> Seen | None:
     """Which of the trial's evaluation examples training has met. None if that cannot be known."""
+    task = _task_of(trial)
+    stored = stored_data(trial, task).batches if trial.train.data else None
+    evaluated = evaluated_examples(task, trial.eval, stored)
+    return seen_among(evaluated, trial, folder, record, check_stop)
+
+
+def seen_among(
+    evaluated: Iterable[Example],
+    trial: Trial,
+    folder: epath.Path,
+    record: Row,
+    check_stop: Callable[[], None] = lambda: None,
+) -> Seen | None:
+    """Which of these examples the trial's training has met. None if that cannot be known."""
     runs, task = training_so_far(trial, folder, record), _task_of(trial)
     if runs is None or why_not_at_hand(runs, trial, folder):
         return None
-    stored = stored_data(trial, task).batches if trial.train.data else None
     title = f"{trial.name} seed {trial.seed}, compare with training"
     with progress_bar(title, _example_count(runs), "example", check_stop) as advance:
 
@@ -145,7 +158,7 @@ def seen_examples(
                 advance(len(batch.tokens))
                 yield batch
 
-        return overlap.find_seen(task, evaluated_examples(task, trial.eval, stored), trained())
+        return overlap.find_seen(task, evaluated, trained())
 
 
 def _task_of(trial: Trial) -> BuiltTask:

@@ -150,3 +150,10 @@ def test_the_report_has_the_figure_if_a_model_comes_in_several_sizes(sizes, monk
     first, *_ = gallery.sweeps(sizes)
     assert first["title"] == "Accuracy against state" and "Not shown: window" in first["text"]
     assert not gallery.sweeps(sizes.select(model=["transformer", "window"]))
+
+
+def test_a_model_is_drawn_only_at_the_size_of_task_that_it_was_scored_on(tmp_path):
+    for name, nodes in (("lstm", 8), ("lstm", 12), ("transformer", 8)):
+        add_trial(tmp_path, {"model.name": name, "task.max_nodes": nodes}, test=0.5)
+    drawn = points(plots.accuracy_against(load(tmp_path), "task.max_nodes"))
+    assert drawn == {"lstm": [[0, 0.5], [1, 0.5]], "transformer": [[0, 0.5]]}

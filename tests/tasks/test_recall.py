@@ -57,6 +57,15 @@ def test_a_solver_agrees_with_every_label_and_with_the_floor(fields, solve):
         assert np.mean(guesses) == pytest.approx(task.floor(split), abs=0.03)
 
 
+def test_the_longest_of_several_trees_is_of_the_same_grammar():
+    plain, longer = builders.task("treecall"), builders.task("treecall", longest_of=4)
+    examples = longer.examples("test", 1, 512)
+    for tokens, targets in solver.rows(longer, examples):
+        assert answers(plain, treecall, tokens) == targets
+    longest = plain.examples("test", 1, 2048).length.reshape(-1, 4).max(1)
+    assert examples.length.mean() == pytest.approx(longest.mean(), rel=0.04)
+
+
 @CASES
 @pytest.mark.parametrize(
     ("corruption", "edits"), [("referent_document", 2), ("referent_query", 1), ("value", 1)]

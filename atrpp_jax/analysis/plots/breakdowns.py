@@ -51,7 +51,8 @@ def length_extrapolation(results: Results) -> Figure:
     figure, axes = _breakdown_lines(results, rows)
     trained_lengths = [rows_by_number(stored, "test", axis.group) for stored in results]
     longest = sorted({max(lengths) for lengths in trained_lengths if lengths})
-    axes.vlines(longest, 0, 1.03, "#999999", linewidth=0.8, label="longest in training")
+    where = "on test" if any(stored.trained_on for stored in results) else "in training"
+    axes.vlines(longest, 0, 1.03, "#999999", linewidth=0.8, label=f"longest {where}")
     axes.locator_params("x", integer=True)
     axes.set_xlabel(_GROUP_LABELS.get(axis.group, axis.group))
     axes.set_ylabel(accuracy_label(f"accuracy on test, then on {axis.split}", results))

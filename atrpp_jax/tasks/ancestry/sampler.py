@@ -71,10 +71,16 @@ class DocumentSampler(Task):
     active_types: int = option(4, "Types in one document.", minimum=2)
     queries: int = option(16, "Queries after each training document.", minimum=1, maximum=256)
     record_form: str = option(
-        "tokens", "Three tokens for each record, or one.", choices=("tokens", "fused")
+        "tokens",
+        "Three tokens for each record, or one.",
+        choices=("tokens", "fused"),
+        defines_tokens=True,
     )
     query_form: str = option(
-        "tuple", "Two tokens for each query, or one.", choices=("tuple", "token")
+        "tuple",
+        "Two tokens for each query, or one.",
+        choices=("tuple", "token"),
+        defines_tokens=True,
     )
     distractors: int = option(0, "Inert markers in each record.", minimum=0, maximum=16)
     min_distance: int = option(0, "Least records from a referent to its answer.", minimum=0)

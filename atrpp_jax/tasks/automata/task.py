@@ -35,19 +35,26 @@ class Run(NamedTuple):
 class Automata(Task):
     """A random word, in which each position asks for the state that the automaton has reached."""
 
-    automaton: str = option("C2", "A name such as S5 or Grid9. With a table, any name.")
+    automaton: str = option(
+        "C2", "A name such as S5 or Grid9. With a table, any name.", defines_tokens=True
+    )
     actions: int | None = option(
         None, "A cyclic group's inputs: a adds a. None: 2.", minimum=2, maximum=catalogue.MAX_INPUTS
     )
-    table: tuple[tuple[int, ...], ...] = option((), "Your own next state, by state and input.")
-    start: int = option(0, "Your table's first state.", minimum=0)
+    table: tuple[tuple[int, ...], ...] = option(
+        (), "Your own next state, by state and input.", defines_tokens=True
+    )
+    start: int = option(0, "Your table's first state.", minimum=0, defines_tokens=True)
     label_map: tuple[int, ...] = option(
         (),
         "A label for each of your states, as labels='mapped'.",
         minimum=0,
         maximum=catalogue.MAX_STATES,
+        defines_tokens=True,
     )
-    labels: str = option("state", "state, or one of the automaton's indirect labels.")
+    labels: str = option(
+        "state", "state, or one of the automaton's indirect labels.", defines_tokens=True
+    )
     reveal: float = option(
         1.0, "The chance that a training label is shown.", minimum=1e-6, maximum=1
     )
@@ -61,7 +68,7 @@ class Automata(Task):
         minimum=0.001,
         maximum=0.999,
     )
-    scratchpad: bool = option(False, "Follow each input with its state.")
+    scratchpad: bool = option(False, "Follow each input with its state.", defines_tokens=True)
 
     training_only = ("reveal",)
     corruptions = edits.DESCRIPTIONS

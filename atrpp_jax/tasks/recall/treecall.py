@@ -36,18 +36,28 @@ _AMBIGUOUS = (
 class Treecall(Task):
     """Recall of a terminal's parent, in the yield of a tree that carries no markers."""
 
-    depth: int = option(3, "Levels below the root.", minimum=2, maximum=8)
-    max_children: int = option(3, "The most children of a terminal.", minimum=2, maximum=16)
-    terminals: int = option(8, "Terminals on each level.", minimum=4, maximum=1024)
-    head: str = option("right", "A parent's side of its children.", choices=("right", "left"))
+    depth: int = option(3, "Levels below the root.", minimum=2, maximum=8, defines_tokens=True)
+    max_children: int = option(
+        3, "The most children of a terminal.", minimum=2, maximum=16, defines_tokens=True
+    )
+    terminals: int = option(
+        8, "Terminals on each level.", minimum=4, maximum=1024, defines_tokens=True
+    )
+    head: str = option(
+        "right", "A parent's side of its children.", choices=("right", "left"), defines_tokens=True
+    )
     grammar_seed: int = option(
-        0, "Draws the rules' probabilities.", minimum=0, maximum=LARGEST_SEED
+        0, "Draws the rules' probabilities.", minimum=0, maximum=LARGEST_SEED, defines_tokens=True
     )
     queries: int = option(8, "Queries after each training document.", minimum=1, maximum=256)
     rules: str = option(
         "levels",
         "levels: each yield has one parse. The others are Arora et al.'s random grammars.",
         choices=("levels", "arora", "arora_long", "arora_wide"),
+        defines_tokens=True,
+    )
+    longest_of: int = option(
+        1, "Each document is the longest of this many, from one grammar.", minimum=1, maximum=256
     )
 
     corruptions = CORRUPTIONS
@@ -159,9 +169,18 @@ class Treecall(Task):
         return float(votes.max(1).sum() / max(chances.sum(), 1e-30))
 
     def _example(self, key: PRNGKeyArray, queries: int) -> Example:
-        parse, draws = self.trees.draw(key, queries)
+        parse, draws = self._longest_tree(key, queries)
         referents = weighted_index(self.trees.query_weights(parse)[None], draws)
         return self._encode(parse._replace(asked=parse.terminal[referents]))
+
+    def _longest_tree(self, key: PRNGKeyArray, queries: int) -> tuple[Parse, Any]:
+        """Other sizes of tree need another grammar. This raises the load within one grammar."""
+        if self.longest_of == 1:
+            return self.trees.draw(key, queries)
+        keys = jax.random.split(key, self.longest_of)
+        drawn = jax.vmap(lambda key: self.trees.draw(key, queries))(keys)
+        longest = (drawn[0].terminal >= 0).sum(-1).argmax()
+        return jax.tree.map(lambda part: part[longest], drawn)
 
     def _encode(self, parse: Parse) -> Example:
         xp, queries = namespace(parse.terminal), parse.asked.shape[-1]
