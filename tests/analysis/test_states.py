@@ -157,3 +157,11 @@ def test_a_model_is_drawn_only_at_the_size_of_task_that_it_was_scored_on(tmp_pat
         add_trial(tmp_path, {"model.name": name, "task.max_nodes": nodes}, test=0.5)
     drawn = points(plots.accuracy_against(load(tmp_path), "task.max_nodes"))
     assert drawn == {"lstm": [[0, 0.5], [1, 0.5]], "transformer": [[0, 0.5]]}
+
+
+def test_a_long_legend_is_not_cut_off(tmp_path):
+    for length in range(12):
+        add_trial(tmp_path, {"label": f"a model with a rather long name (trained on {length=})"})
+    figure = plots.accuracy_by_split(load(tmp_path))
+    (legend,) = figure.legends
+    assert legend.get_window_extent().height <= figure.bbox.height

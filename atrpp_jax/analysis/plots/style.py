@@ -74,9 +74,19 @@ def styled(plot: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
     @functools.wraps(plot)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Figure:
         with mpl.rc_context(_SETTINGS):
-            return plot(*args, **kwargs)
+            figure = plot(*args, **kwargs)
+        _make_room_for_legend(figure)
+        return figure
 
     return wrapper
+
+
+def _make_room_for_legend(figure: Figure) -> None:
+    """Matplotlib cuts off a legend that is taller than its figure."""
+    for legend in figure.legends:
+        lines = sum(text.get_text().count("\n") + 1 for text in legend.texts)
+        points = _SETTINGS["font.size"] * (1.25 * lines + legend.labelspacing * len(legend.texts))
+        figure.set_figheight(max(figure.get_figheight(), points / 72 + 0.3))
 
 
 def colour(look: Look) -> str:

@@ -139,7 +139,7 @@ def accuracy_grid(results: Results, rows: str, columns: str, split: str = "test"
         for axis, values in ((axes.xaxis, column_values), (axes.yaxis, row_values)):
             stride = math.ceil(len(values) / _MOST_TICKS)
             axis.set_ticks(range(0, len(values), stride), map(tick_text, values[::stride]))
-        title = f"{wrapped(name)} ({_floor_range(settings[name], split)})"
+        title = f"{wrapped(name)}\n{_floor_range(settings[name], split)}"
         axes.set(title=title, xlabel=columns, ylabel=rows)
     figure.colorbar(image, ax=grid, label=accuracy_label(f"mean {split} accuracy", trials))
     return figure
