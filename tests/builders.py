@@ -30,13 +30,24 @@ def random_model(config, vocabulary=VOCABULARY):
     """Every parameter is random, so that no path hides behind a zero or a one."""
     model = Backbone(config, vocabulary)
     shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 2), np.int32))["params"]
+    return model, _drawn(shapes)
+
+
+def random_mixer(config):
+    """The first block's mixer alone, and its random weights. It is quicker to trace."""
+    mixer = Backbone(config, VOCABULARY).mixers[0]
+    x = np.zeros((1, 1, config.width), np.float32)
+    return mixer, _drawn(jax.eval_shape(mixer.init, jax.random.key(0), x, None)["params"])
+
+
+def _drawn(shapes):
     random = np.random.RandomState(0)
 
     def draw(path, leaf):
         scale = leaf.shape[0] ** -0.5 if path[-1].key == "kernel" else 0.7
         return (scale * random.randn(*leaf.shape)).astype(np.float32)
 
-    return model, jax.tree.map_with_path(draw, shapes)
+    return jax.tree.map_with_path(draw, shapes)
 
 
 def assembled(task_fields, **model):

@@ -16,12 +16,14 @@ from atrpp_jax.models.mixers.deltanet import DeltaNet
 from atrpp_jax.models.mixers.deltaproduct import DeltaProduct
 from atrpp_jax.models.mixers.forgetting_attention import ForgettingAttention
 from atrpp_jax.models.mixers.gated_deltanet import GatedDeltaNet
+from atrpp_jax.models.mixers.gated_deltanet2 import GatedDeltaNet2
 from atrpp_jax.models.mixers.gla import GatedLinearAttention
 from atrpp_jax.models.mixers.kda import KimiDeltaAttention
 from atrpp_jax.models.mixers.lstm import Lstm
 from atrpp_jax.models.mixers.mamba import Mamba
 from atrpp_jax.models.mixers.mamba2 import Mamba2
 from atrpp_jax.models.mixers.mamba3 import Mamba3
+from atrpp_jax.models.mixers.mamba3_mimo import Mamba3Mimo
 from atrpp_jax.models.mixers.rwkv7 import Rwkv7
 from atrpp_jax.models.mixers.table import Table
 
@@ -43,6 +45,8 @@ SHIPPED: dict[str, type[Mixer]] = {
     "rwkv7": Rwkv7,
     "mamba3": Mamba3,
     "forgetting_attention": ForgettingAttention,
+    "gated_deltanet2": GatedDeltaNet2,
+    "mamba3_mimo": Mamba3Mimo,
 }
 MIXERS = dict(SHIPPED)
 

@@ -37,6 +37,8 @@ _LINEAR_MIXERS = (
     "deltaproduct",
     "rwkv7",
     "mamba3",
+    "gated_deltanet2",
+    "mamba3_mimo",
 )
 
 

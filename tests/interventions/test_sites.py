@@ -39,6 +39,7 @@ from tests.models.suite import ALL, PLAIN, every
 OF_THE_BLOCK = {"block_input", "mixer_input", "mixer_output", "mlp_output", "state"}
 QKV = ("queries", "keys", "values")
 DELTA_RULE = ("convolution_output", *QKV, "strengths", "log_decays", "heads", "gates")
+MAMBA3 = (*QKV, "steps", "rates", "own_shares", "speeds", "heads", "gates")
 SHIPPED_SITES = {
     "transformer": (*QKV, "heads"),
     "window": (*QKV, "heads"),
@@ -52,10 +53,12 @@ SHIPPED_SITES = {
     "table": ("convolution_output", *QKV, "addresses"),
     "gated_deltanet": DELTA_RULE,
     "kda": DELTA_RULE,
+    "gated_deltanet2": (*DELTA_RULE, "write_gates"),
     "deltaproduct": ("convolution_output", *QKV, "strengths", "heads", "gates"),
     "gla": (*QKV, "log_decays", "heads", "gates"),
     "rwkv7": (*QKV, "removal_keys", "strengths", "log_decays", "heads", "gates"),
-    "mamba3": (*QKV, "steps", "rates", "own_shares", "speeds", "heads", "gates"),
+    "mamba3": MAMBA3,
+    "mamba3_mimo": MAMBA3,
     "forgetting_attention": (*QKV, "log_forgets", "heads"),
 }
 
@@ -126,6 +129,7 @@ def test_a_change_at_any_site_acts_alike_on_a_sequence_in_pieces_and_whole(confi
             "mamba2": SHIPPED_SITES["mamba2"],
             "canon": ("queries",),
             "forgetting_attention": ("log_forgets",),
+            "mamba3_mimo": ("gates",),  # It has an axis over ranks, after that over tokens.
         }.items()
         for site in sites
     ],

@@ -13,7 +13,7 @@ from atrpp_jax.models import behaviour, modes
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.behaviour import ASPECTS, GRADIENTS, OUTPUTS, WEIGHTS
 from atrpp_jax.models.checks import checked_model
-from atrpp_jax.models.registry import forget_compiled_mixers
+from atrpp_jax.models.registry import SHIPPED, forget_compiled_mixers
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.loss import batch_sums
 from tests import builders
@@ -72,6 +72,14 @@ def test_a_version_has_one_name_at_every_size_and_option():
 
     model_with(lambda mixer, y: mixer.gain * y, __annotations__={"gain": float}, gain=1.0)
     assert name() == name(width=24, heads=3) == name(mixers={"own": {"gain": 2.0}})
+
+
+@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="Another JAX traces to other programs.")
+@pytest.mark.parametrize(("name", "source"), [("kda", "a8a1df6e95e2"), ("mamba3", "882048ff7f5c")])
+def test_a_subclass_of_a_shipped_mixer_keeps_the_name_that_its_trials_have(name, source):
+    """Other mixers share code with these two. Even a new order of its steps gives another name."""
+    register_mixer("own", type("Own", (SHIPPED[name],), {}))
+    assert checked_model(builders.small_config("own")).source == source
 
 
 def test_an_edit_that_acts_at_one_length_shows():

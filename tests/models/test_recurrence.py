@@ -34,7 +34,7 @@ def run(erases, writes, state, chunk_size):
 
 def by_a_loop(erases, writes, state):
     outputs = []
-    by_time = [np.moveaxis(x.astype(np.float64), 2, 0) for x in writes]
+    by_time = [np.moveaxis(x.astype(np.float64), 2, 0) for x in jax.tree.leaves(writes)]
     for query, key, value, strength, log_decay in zip(*by_time, strict=True):
         state = np.exp(log_decay)[..., None] * state
         if erases:

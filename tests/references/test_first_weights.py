@@ -16,6 +16,7 @@ MAMBA = {"d_model": 16, "expand": COUNT // 16, "d_state": 4}
 FLA = {"hidden_size": 16, "head_dim": 1, "num_heads": COUNT}
 DECAY = {"step_bias": "dt_bias", "log_rate": "A_log"}
 TAPS = {"convolution/taps": "k_conv1d.weight"}
+MAMBA3 = {"step_bias": "dt_bias", "key_bias": "B_bias", "query_bias": "C_bias", "skip": "D"}
 
 # Their layer, and for each of our parameters the name of theirs.
 CASES = {
@@ -33,13 +34,15 @@ CASES = {
         lambda: load("mamba_ssm.modules.mamba2").Mamba2(**MAMBA, headdim=1),
         {"convolution/taps": "conv1d.weight", **DECAY, "skip": "D"},
     ),
-    "mamba3": (
-        lambda: mamba3_layer(**MAMBA, headdim=1),
-        {"step_bias": "dt_bias", "key_bias": "B_bias", "query_bias": "C_bias", "skip": "D"},
+    "mamba3": (lambda: mamba3_layer(**MAMBA, headdim=1), MAMBA3),
+    "mamba3_mimo": (
+        lambda: mamba3_layer(**MAMBA, headdim=1, is_mimo=True),
+        MAMBA3 | {"value_scales": "mimo_x", "gate_scales": "mimo_z", "output_scales": "mimo_o"},
     ),
     "deltanet": (lambda: fla_layers("delta_net").DeltaNet(hidden_size=16, expand_k=256), TAPS),
     "gated_deltanet": (lambda: fla_layers("gated_deltanet").GatedDeltaNet(**FLA), TAPS | DECAY),
     "kda": (lambda: fla_layers("kda").KimiDeltaAttention(**FLA), TAPS | DECAY),
+    "gated_deltanet2": (lambda: fla_layers("gdn2").GatedDeltaNet2(**FLA), TAPS | DECAY),
     "deltaproduct": (
         lambda: fla_layers("gated_deltaproduct").GatedDeltaProduct(**FLA),
         TAPS | DECAY,

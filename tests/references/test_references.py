@@ -18,12 +18,16 @@ from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 from transformers.models.olmo_hybrid.modeling_olmo_hybrid import OlmoHybridGatedDeltaNet
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
 
+from atrpp_jax.models import costs
+from atrpp_jax.models.backbone import Backbone
+from atrpp_jax.models.mixers.mamba3_mimo import Mamba3Mimo
 from atrpp_jax.models.parameters import path_text
-from tests.builders import random_model, small_config
+from tests.builders import VOCABULARY, random_mixer, small_config
 from tests.references.without_gpu import fla_layers, mamba3_layer
 
-WIDTH, HEADS, STATE, TIME = 24, 3, 12, 43  # Three chunks of 15, the last of them partial.
+WIDTH, HEADS, STATE, TIME = 24, 3, 12, 15  # Two chunks, the second of them partial.
 SIZE = WIDTH // HEADS
+SIZES = {"layers": 1, "width": WIDTH, "heads": HEADS, "state_size": STATE, "chunk_size": 8}
 TOLERANCE = 1e-4  # Of an array's largest entry.
 torch.set_num_threads(1)
 
@@ -71,7 +75,7 @@ def mamba(w, x, mixer):
 
 
 def mamba2(w, x, mixer):
-    sizes = {"num_heads": HEADS, "head_dim": SIZE * mixer.expand, "n_groups": 1, "chunk_size": 16}
+    sizes = {"num_heads": HEADS, "head_dim": SIZE * mixer.expand, "n_groups": 1, "chunk_size": 8}
     config = transformers.Mamba2Config(
         hidden_size=WIDTH, state_size=STATE, expand=mixer.expand, **sizes
     )
@@ -197,6 +201,29 @@ def kimi_linear(w, x, mixer):
     return call(KimiLinearDeltaAttention(config, 0), x, weights)
 
 
+def gated_deltanet2(w, x, mixer):
+    layer = fla_layers("gdn2").GatedDeltaNet2(
+        WIDTH, mixer.expand, SIZE, HEADS, allow_neg_eigval=mixer.negative_eigenvalues
+    )
+    if not mixer.sigmoid_gate:  # The authors' code, from which this layer was adapted, has a SiLU.
+        layer.o_norm.activation = torch.nn.functional.silu
+    weights = {
+        **qkv(w, [WIDTH, WIDTH, WIDTH * mixer.expand]),
+        "f_proj.0.weight": dense(w, "step_down"),
+        "f_proj.1.weight": dense(w, "step_up"),
+        "dt_bias": w["step_bias"],
+        "A_log": w["log_rate"],
+        "b_proj.weight": dense(w, "strength"),
+        "w_proj.weight": dense(w, "write_gate"),
+        "g_proj.0.weight": dense(w, "gate_down"),
+        "g_proj.1.weight": dense(w, "gate_up"),
+        "g_proj.1.bias": w["gate_up/bias"],
+        "o_norm.weight": w["norm/scale"],
+        "o_proj.weight": dense(w, "output"),
+    }
+    return call(layer, x, weights)
+
+
 def gla(w, x, mixer):
     layer = fla_layers("gla").GatedLinearAttention(
         hidden_size=WIDTH, num_heads=HEADS, use_short_conv=mixer.tuned
@@ -225,20 +252,31 @@ def forgetting_attention(w, x, mixer):
     return call(layer, x, weights)
 
 
-def mamba3(w, x, mixer):
-    layer = mamba3_layer(
+def _their_mamba3(mixer):
+    return mamba3_layer(
         d_model=WIDTH,
         d_state=STATE,
         expand=mixer.expand,
         headdim=SIZE * mixer.expand,
         rope_fraction=mixer.turning_share,
+        is_mimo=isinstance(mixer, Mamba3Mimo),
+        mimo_rank=mixer.steps_per_token,
     )
-    # It turns neighbouring channels together, where we pair two halves.
-    turning = int(STATE * mixer.turning_share)
-    order = [*np.arange(turning).reshape(2, -1).T.ravel().tolist(), *range(turning, STATE)]
-    inputs = dense(w, "gate", "value"), dense(w, "key")[order], dense(w, "query")[order]
+
+
+def mamba3(w, x, mixer):
+    layer = _their_mamba3(mixer)
+    # Channel i turns with i + pairs in ours, with i + STATE / 2 in their MIMO form, and with its
+    # neighbour in their plain one.
+    turning, still = torch.arange(STATE).tensor_split([2 * layer.num_rope_angles])
+    if layer.is_mimo:
+        order = torch.cat([turning.reshape(2, -1), still.reshape(2, len(still) // 2)], 1).ravel()
+    else:
+        order = torch.cat([turning.reshape(2, -1).T.ravel(), still])
+    keys_and_queries = dense(w, "key", "query").reshape(-1, STATE, WIDTH)[:, order].flatten(0, 1)
+    timing = dense(w, "step", "rate", "own_share", "speed")
     weights = {
-        "in_proj.weight": torch.cat([*inputs, dense(w, "step", "rate", "own_share", "speed")]),
+        "in_proj.weight": torch.cat([dense(w, "gate", "value"), keys_and_queries, timing]),
         "B_norm.weight": w["key_norm/scale"][order],
         "C_norm.weight": w["query_norm/scale"][order],
         "B_bias": w["key_bias"][..., order],
@@ -247,6 +285,9 @@ def mamba3(w, x, mixer):
         "D": w["skip"],
         "out_proj.weight": dense(w, "output"),
     }
+    if layer.is_mimo:
+        scales = w["value_scales"], w["gate_scales"], w["output_scales"]
+        weights.update(zip(("mimo_x", "mimo_z", "mimo_o"), scales, strict=True))
     return call(layer, x, weights)
 
 
@@ -279,6 +320,7 @@ def rwkv7(w, x, mixer):
     return torch.stack(outputs).reshape(x.shape)
 
 
+# A mixer's first case is in chunks. A second one compiles faster without, and covers that path too.
 CASES = [
     ("mamba", mamba, {"expand": 2}),
     ("mamba2", mamba2, {"expand": 2}),
@@ -288,15 +330,31 @@ CASES = [
     ("gated_deltanet", qwen3_next, {"expand": 2}),
     ("gated_deltanet", olmo_hybrid, {"negative_eigenvalues": True, "chunk_size": 1}),
     ("kda", kimi_linear, {}),
+    ("gated_deltanet2", gated_deltanet2, {"expand": 2}),
+    (
+        "gated_deltanet2",
+        gated_deltanet2,
+        {"sigmoid_gate": True, "negative_eigenvalues": True, "chunk_size": 1},
+    ),
     ("deltaproduct", deltaproduct, {"expand": 2}),
-    ("deltaproduct", deltaproduct, {"householders": 3, "reflects": False, "forgets": True}),
+    (
+        "deltaproduct",
+        deltaproduct,
+        {"householders": 3, "reflects": False, "forgets": True, "chunk_size": 1},
+    ),
     ("gla", gla, {}),
     ("gla", gla, {"tuned": True, "chunk_size": 1}),
     ("rwkv7", rwkv7, {}),
     ("mamba3", mamba3, {"expand": 2}),
     ("mamba3", mamba3, {"turning_share": 1.0, "chunk_size": 1}),
+    ("mamba3_mimo", mamba3, {"expand": 2}),
+    ("mamba3_mimo", mamba3, {"rank": 3, "turning_share": 1.0, "chunk_size": 1}),
     ("forgetting_attention", forgetting_attention, {}),
-    ("forgetting_attention", forgetting_attention, {"normalises_keys": True, "gates_output": True}),
+    (
+        "forgetting_attention",
+        forgetting_attention,
+        {"normalises_keys": True, "gates_output": True, "chunk_size": TIME},
+    ),
 ]
 
 
@@ -304,9 +362,7 @@ CASES = [
     ("name", "reference", "options"), CASES, ids=[f"{name} {options}" for name, _, options in CASES]
 )
 def test_a_mixer_equals_its_reference(name, reference, options):
-    sizes = {"layers": 1, "width": WIDTH, "heads": HEADS, "state_size": STATE, "chunk_size": 20}
-    model, params = random_model(small_config(name, mixers={name: options}, **sizes))
-    (mixer,), weights = model.mixers, params["blocks_0"]["mixer"]
+    mixer, weights = random_mixer(small_config(name, mixers={name: options}, **SIZES))
     # With fast decays alone, a fault in what one chunk hands to the next would fade away unseen.
     for bias in {"step_bias", "decay_bias"} & weights.keys():
         weights = {**weights, bias: 2 * weights[bias] - 2.5}
@@ -333,6 +389,13 @@ def test_a_mixer_equals_its_reference(name, reference, options):
     }
     print(f"the largest error is {max(errors.values()):.1e}")
     assert not {path: error for path, error in errors.items() if not error < TOLERANCE}
+
+
+@pytest.mark.parametrize("name", ["mamba3", "mamba3_mimo"])
+def test_mamba3_counts_its_authors_cache_and_one_weight_for_each_head(name):
+    model = Backbone(small_config(name, **SIZES, expand=2), VOCABULARY)
+    cache = _their_mamba3(model.mixers[0]).allocate_inference_cache(1, TIME)
+    assert costs.state_size(model, 2) == sum(array.numel() for array in cache) + HEADS
 
 
 def by_path(tree):

@@ -12,6 +12,7 @@ from torch.nn import functional
 _NEED_A_GPU = ("fla", "mamba_ssm", "triton", "cutlass", "cuda", "quack")
 
 
+@cache
 def load(name, **replacements):
     """An installed module, with mocks for what it imports from those packages.
 
@@ -43,13 +44,14 @@ class ShortConvolution(torch.nn.Conv1d):
 
 
 class Norm(torch.nn.RMSNorm):
-    """With a second argument, it is gated by that one's SiLU."""
+    """With a second argument, it is gated by that one's activation."""
 
-    def __init__(self, hidden_size, eps, **_):
+    def __init__(self, hidden_size, eps, activation="swish", **_):
         super().__init__(hidden_size, eps)
+        self.activation = {"swish": functional.silu, "sigmoid": torch.sigmoid}[activation]
 
     def forward(self, x, gate=None):
-        return super().forward(x) * (1 if gate is None else functional.silu(gate))
+        return super().forward(x) * (1 if gate is None else self.activation(gate))
 
 
 class GroupNorm(torch.nn.Module):
@@ -84,6 +86,11 @@ def _delta_product(q, k, v, g, beta, num_householder, use_qk_l2norm_in_kernel, *
     return plain(_unit(q), _unit(k), v, g, beta, scale, num_householder=num_householder)
 
 
+def _gated_delta_rule2(q, k, v, g, b, w, use_qk_l2norm_in_kernel, **_):
+    assert use_qk_l2norm_in_kernel
+    return load("fla.ops.gdn2.naive").naive_recurrent_gdn2(_unit(q), _unit(k), v, g, b, w)
+
+
 def _gla(q, k, v, gk, **_):
     return load("fla.ops.gla.naive").naive_recurrent_gla(q, k, v, gk)
 
@@ -111,33 +118,47 @@ def fla_layers(name):
         GroupNorm=GroupNorm,
         fused_recurrent_delta_rule=_delta_rule,
         chunk_gated_delta_product=_delta_product,
+        chunk_gdn2=_gated_delta_rule2,
         fused_recurrent_gla=_gla,
         parallel_based=_based,
         parallel_forgetting_attn=_forgetting_attention,
     )
 
 
-def _mamba3_by_steps(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, **_):
+def _mamba3_by_steps(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, scales, pairwise, **_):
     """Feeds one token at a time to the two functions that mamba-ssm tests its own step with."""
     turn = load("mamba_ssm.ops.triton.mamba3.mamba3_mimo_rotary_step")
     step = load("mamba_ssm.ops.cute.mamba3.mamba3_step_fn").selective_state_update_fused_ref_v2
     batch, time, heads, size = V.shape
+    Q, K = (x.expand(-1, -1, -1, heads, -1) for x in (Q, K))
+    by_rank = (x.transpose(0, 1) for x in (*scales, Q_bias, K_bias))
+    value_scales, gate_scales, output_scales, *biases = by_rank
     state, angle = torch.zeros(batch, heads, size, K.shape[-1]), torch.zeros_like(Angles[:, 0])
-    last = torch.zeros(batch, 1, heads, K.shape[-1]), torch.zeros_like(V[:, 0])
-    whole, outputs = torch.ones(1, heads, size), []
+    last, outputs = (torch.zeros_like(K[:, 0]), torch.zeros_like(V[:, 0])), []
     for t in range(time):
         dt, value = DT[..., t], V[:, t]
-        query, key = (x[:, t, None].expand(-1, -1, heads, -1) for x in (Q, K))
         query, key, angle = turn.apply_rotary_qk_inference_reference(
-            query, key, angle, Angles[:, t], dt, Q_bias[None], K_bias[None]
+            Q[:, t], K[:, t], angle, Angles[:, t], dt, *biases, rotate_pairwise=pairwise
         )
-        present = ADT[..., t] / dt, key, query, whole, value, whole, Z[:, t], dt
-        y, state = step(state, *present, *last, Trap[..., t].sigmoid(), D, whole)
+        present = ADT[..., t] / dt, key, query, value_scales, value, gate_scales, Z[:, t], dt
+        y, state = step(state, *present, *last, Trap[..., t].sigmoid(), D, output_scales)
         last = key, value
         outputs.append(y)
     return torch.stack(outputs, 1)
 
 
+def _mamba3_siso(Q, K, Q_bias, K_bias, V, **others):
+    """As the layer's own `step` does, it takes a rank of 1 and scales of 1."""
+    ranked = {"Q": Q, "K": K, "Q_bias": Q_bias, "K_bias": K_bias}
+    ranked = {name: x.unsqueeze(2 if x.ndim == 4 else 1) for name, x in ranked.items()}
+    ones = torch.ones_like(V[0, 0, :, None])
+    return _mamba3_by_steps(**ranked, V=V, **others, scales=[ones] * 3, pairwise=True)
+
+
+def _mamba3_mimo(MIMO_V, MIMO_Z, MIMO_Out, **others):
+    return _mamba3_by_steps(**others, scales=(MIMO_V, MIMO_Z, MIMO_Out), pairwise=False)
+
+
 def mamba3_layer(**settings):
-    replacements = {"RMSNormGated": Norm, "mamba3_siso_combined": _mamba3_by_steps}
-    return load("mamba_ssm.modules.mamba3", **replacements).Mamba3(**settings)
+    kernels = {"mamba3_siso_combined": _mamba3_siso, "mamba3_mimo_combined": _mamba3_mimo}
+    return load("mamba_ssm.modules.mamba3", RMSNormGated=Norm, **kernels).Mamba3(**settings)

@@ -5,13 +5,14 @@
     state[t] = faded + outer(key[t], change[t])
     output[t] = query[t] @ state[t]
 
-Four mixers are cases of it:
+Five mixers are cases of it:
 
-    Mixer           Decay             Writes for each token
-    deltanet        None              One
-    gated_deltanet  For each head     One
-    kda             For each channel  One
-    deltaproduct    For each head     Several, as a longer sequence
+    Mixer            Decay             Writes for each token
+    deltanet         None              One
+    gated_deltanet   For each head     One
+    kda              For each channel  One
+    gated_deltanet2  For each channel  One, which erases what `removal_key[t] @ faded` finds
+    deltaproduct     For each head     Several, as a longer sequence
 
 The chunked form is that of Yang et al. (2024).
 """
@@ -36,6 +37,7 @@ class Writes(NamedTuple):
     value: Float[Array, "batch heads time values"]
     strength: Float[Array, "batch heads time 1"]
     log_decay: Float[Array, "batch heads time #keys"] | None = None  # None: nothing fades.
+    removal_key: Float[Array, "batch heads time keys"] | None = None  # None: the key.
 
 
 def delta_rule(writes: Writes, state: State | None, chunk_size: int) -> tuple[Outputs, State]:
@@ -46,7 +48,7 @@ def delta_rule(writes: Writes, state: State | None, chunk_size: int) -> tuple[Ou
 def _step(state: State, write: Writes) -> tuple[State, Array]:
     if write.log_decay is not None:
         state *= jnp.exp(write.log_decay)[..., None]
-    held = read(write.key, state)
+    held = read(write.key if write.removal_key is None else write.removal_key, state)
     change = write.strength * (write.value - held)
     state += outer(write.key, change)
     return state, read(write.query, state)
@@ -61,11 +63,12 @@ def _chunk(writes: Writes, dtype: DTypeLike) -> Effect:
     values, the rest is the plain linear recurrence. The solve is in float32 whatever `dtype` is,
     since each change passes its rounding error on to all the later ones.
     """
-    query, key, value, strength, log_decay = writes
+    query, key, value, strength, log_decay, removal_key = writes
+    removal_key = key if removal_key is None else removal_key
     decay = Decay(log_decay)
-    overlaps = strength * jnp.tril(decay.scores(key, key), -1)
+    overlaps = strength * jnp.tril(decay.scores(removal_key, key), -1)
     own_changes, probes = solve_unit_lower(
-        overlaps, (strength * value, strength * decay.since_start(key))
+        overlaps, (strength * value, strength * decay.since_start(removal_key))
     )
     scores, writers = decay.scores(query, key, dtype), decay.until_end(key).mT
     return Effect(

@@ -70,10 +70,7 @@ class KimiDeltaAttention(Mixer):
         # How hard each token writes, and how much of each channel it lets go.
         greatest_strength = 2 if self.negative_eigenvalues else 1
         strengths = greatest_strength * nn.sigmoid(Linear(heads, name="strength")(x))
-        step_bias = self.param("step_bias", random_step_bias, (width,))
-        start = slow_log_rate if self.tuned else random_log_rate
-        rate = jnp.repeat(jnp.exp(self.param("log_rate", start, (heads,))), size)
-        log_decays = -rate * nn.softplus(low_rank("step", x, size, width) + step_bias)
+        log_decays = channel_log_decays(self, x, heads, rank=size, slow=self.tuned)
 
         writes = Writes(
             query=head_site("queries", unit_length(queries)),
@@ -87,3 +84,14 @@ class KimiDeltaAttention(Mixer):
         y = normalise(self.config, "norm", y / size**0.5, PUBLISHED_EPSILON)
         gates = Site(name="gates")(nn.sigmoid(low_rank("gate", x, size, width)))
         return output_projection(width)(merge_heads(y) * gates), Remembered(tail, state)
+
+
+def channel_log_decays(
+    mixer: Mixer, x: Float[Array, "batch time width"], heads: int, rank: int, slow: bool
+) -> Float[Array, "batch time width"]:
+    """-rate * softplus(x W + b), with a rate for each head. The mixer gets these parameters."""
+    width = x.shape[-1]
+    step_bias = mixer.param("step_bias", random_step_bias, (width,))
+    start = slow_log_rate if slow else random_log_rate
+    rate = jnp.repeat(jnp.exp(mixer.param("log_rate", start, (heads,))), width // heads)
+    return -rate * nn.softplus(low_rank("step", x, rank, width) + step_bias)

@@ -31,10 +31,23 @@ _LEAST_RATE = 1e-4
 class LastWrite(NamedTuple):
     """What a token leaves to the next one, besides the state."""
 
-    key: Float[Array, "batch heads 1 state"]
+    key: Float[Array, "batch heads 1 *rank state"]
     value: Float[Array, "batch heads 1 size"]
     weight: Float[Array, "batch heads 1 1"]
     angle: Float[Array, "batch heads 1 pairs"]
+
+
+class Timing(NamedTuple):
+    """How far each token fades and turns the state, and how it shares out its step."""
+
+    step: Float[Array, "batch heads time 1"]  # Delta[t].
+    rate: Float[Array, "batch heads time 1"]  # -A[t].
+    own_share: Float[Array, "batch heads time 1"]  # lambda[t]. The write before gets the rest.
+    angle: Float[Array, "batch heads time pairs"]  # The running sum of Delta[t] * theta[t].
+
+    def writes(self, keys: Array, values: Array) -> LastWrite:
+        """What each token would leave to the next one."""
+        return LastWrite(keys, values, self.own_share * self.step, self.angle % (2 * jnp.pi))
 
 
 class Mamba3(Mixer):
@@ -75,7 +88,7 @@ class Mamba3(Mixer):
         self, x: Float[Array, "batch time width"], carry: Carry
     ) -> tuple[Float[Array, "batch time width"], Carry]:
         width, heads, size = x.shape[-1], self.heads, self.state_size
-        inner, pairs = width * self.expand, int(size * self.turning_share) // 2
+        inner = width * self.expand
         last, state = carry or (None, None)
 
         def with_head_bias(name: str) -> Float[Array, "batch heads time state"]:
@@ -84,46 +97,55 @@ class Mamba3(Mixer):
             bias = self.param(f"{name}_bias", nn.initializers.ones, (heads, 1, size))
             return jnp.expand_dims(shared, 1) + bias
 
-        def for_each_head(name: str) -> Float[Array, "batch heads time 1"]:
-            return split_heads(Linear(heads, name=name)(x), heads).astype(jnp.float32)
-
         queries = head_site("queries", with_head_bias("query"))
         keys = head_site("keys", with_head_bias("key"))
         values = head_site("values", split_heads(Linear(inner, name="value")(x), heads))
-        step_bias = self.param("step_bias", random_step_bias, (heads, 1, 1))
-        steps = head_site("steps", nn.softplus(for_each_head("step") + step_bias))
-        positive = _heavy_tail if self.heavy_tail else nn.softplus
-        rates = head_site("rates", jnp.maximum(positive(for_each_head("rate")), _LEAST_RATE))
-        own_shares = head_site("own_shares", nn.sigmoid(for_each_head("own_share")))
-        speeds = Site(name="speeds")(jnp.pi * jnp.tanh(Linear(pairs, name="speed")(x)))
-
-        angles = jnp.cumsum(steps * jnp.expand_dims(speeds, 1), 2) + (last.angle if last else 0)
-        queries, keys = turned(queries, angles), turned(keys, angles)
-        writes = LastWrite(keys, values, own_shares * steps, angles % (2 * jnp.pi))
+        timing = self.timing(x, last)
+        queries, keys = turned(queries, timing.angle), turned(keys, timing.angle)
+        writes = timing.writes(keys, values)
 
         # A token's write reaches the state one step late, when both of its weights are known.
-        previous = _delayed(writes, last)
-        log_decays = -steps * rates
-        weights = jnp.exp(log_decays) * (previous.weight + (1 - own_shares) * steps)
-        delayed = Steps(queries, previous.key, weights * previous.value, log_decays)
-        y, state = linear_recurrence(delayed, state, self.chunk_size)
+        steps, last = delayed(queries, writes, timing, last)
+        y, state = linear_recurrence(steps, state, self.chunk_size)
 
         # So the token reads its own write apart, with the skip connection.
         skip = self.param("skip", nn.initializers.ones, (heads, 1, 1))
         y += (writes.weight * (queries * keys).sum(-1, keepdims=True) + skip) * values
 
         gates = Site(name="gates")(nn.silu(Linear(inner, name="gate")(x)))
-        last = LastWrite(*(part[:, :, -1:] for part in writes))
         return output_projection(width)(merge_heads(y) * gates), Remembered(last, state)
+
+    @nn.nowrap
+    def timing(self, x: Float[Array, "batch time width"], last: LastWrite | None) -> Timing:
+        """Each part is a projection of the token."""
+        heads, pairs = self.heads, int(self.state_size * self.turning_share) // 2
+
+        def for_each_head(name: str) -> Float[Array, "batch heads time 1"]:
+            return split_heads(Linear(heads, name=name)(x), heads).astype(jnp.float32)
+
+        step_bias = self.param("step_bias", random_step_bias, (heads, 1, 1))
+        steps = head_site("steps", nn.softplus(for_each_head("step") + step_bias))
+        positive = _heavy_tail if self.heavy_tail else nn.softplus
+        rates = head_site("rates", jnp.maximum(positive(for_each_head("rate")), _LEAST_RATE))
+        own_shares = head_site("own_shares", nn.sigmoid(for_each_head("own_share")))
+        speeds = Site(name="speeds")(jnp.pi * jnp.tanh(Linear(pairs, name="speed")(x)))
+        angles = jnp.cumsum(steps * jnp.expand_dims(speeds, 1), 2) + (last.angle if last else 0)
+        return Timing(steps, rates, own_shares, angles)
+
+
+def delayed(
+    queries: Array, writes: LastWrite, timing: Timing, last: LastWrite | None
+) -> tuple[Steps, LastWrite]:
+    """Steps in which each token makes the write of the one before it. And the write left over."""
+    last = last or LastWrite(*(jnp.zeros_like(part[:, :, :1]) for part in writes))
+    parts = zip(last, writes, strict=True)
+    previous = LastWrite(*(jnp.concatenate([before, now[:, :, :-1]], 2) for before, now in parts))
+    log_decays = -timing.step * timing.rate
+    weights = jnp.exp(log_decays) * (previous.weight + (1 - timing.own_share) * timing.step)
+    steps = Steps(queries, previous.key, weights * previous.value, log_decays)
+    return steps, LastWrite(*(part[:, :, -1:] for part in writes))
 
 
 def _heavy_tail(x: Array) -> Array:
     """It nears 0 as 1 / |x|, where a softplus does so exponentially."""
     return jnp.where(x >= 0, 1 + x, 1 / (1 + abs(x)))
-
-
-def _delayed(writes: LastWrite, last: LastWrite | None) -> LastWrite:
-    """At each token, the write of the one before it."""
-    last = last or LastWrite(*(jnp.zeros_like(part[:, :, :1]) for part in writes))
-    parts = zip(last, writes, strict=True)
-    return LastWrite(*(jnp.concatenate([before, now[:, :, :-1]], 2) for before, now in parts))
