@@ -60,6 +60,7 @@ setup(
     ],
     extras_require={
         "cuda": ["jax[cuda12]"],
+        "cuda13": ["jax[cuda13]"],
         "tpu": ["jax[tpu]"],
         "equinox": ["equinox>=0.13"],
         "wandb": ["wandb>=0.19.10"],

@@ -21,7 +21,7 @@ COMMANDS = {
         "sample, audit or build a task's data, or score predictions",
     ),
     "pretrained": ("experiments.pretrained", "score a language model on a task written as text"),
-    "submit": ("launch.submit", "launch a run locally, on Slurm or on Cloud TPU"),
+    "submit": ("launch.submit", "launch a run locally, on Slurm, or on TPUs"),
     "doctor": ("experiments.doctor", "check this machine's devices, storage and numbers"),
     "leaderboard": ("experiments.leaderboard", "make an entry, or draw the leaderboard"),
     "benchmark": ("experiments.benchmark", "time this framework beside its peers"),

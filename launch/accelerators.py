@@ -6,7 +6,6 @@ machine. The hosts and the memory serve only to foresee the plan: the pod makes 
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 from atrpp_jax.errors import bad_value, choose_from
@@ -15,9 +14,9 @@ from atrpp_jax.errors import bad_value, choose_from
 class Generation(NamedTuple):
     """The number in a name counts cores, and JAX joins the two of a v4 or v5p chip."""
 
-    runtime: str
+    runtime: str  # Empty if queued resources do not serve it.
     cores_per_device: int
-    devices_per_host: int  # In a pod. Up to 8 cores are one host in every generation.
+    devices_per_host: int  # In a pod.
     memory_gb: int  # Of a device.
     sizes: range | tuple[int, ...]
     has_flex_start: bool
@@ -31,6 +30,7 @@ GENERATIONS = {
     "v5litepod": Generation("v2-alpha-tpuv5-lite", 1, 4, 16, _SQUARES, True),
     "v5p": Generation("v2-alpha-tpuv5", 2, 4, 95, range(8, 12289, 8), True),
     "v6e": Generation("v2-alpha-tpuv6e", 1, 4, 32, _SQUARES, True),
+    "tpu7x": Generation("", 1, 8, 96, (2, *range(8, 18433, 8)), False),
 }
 
 
@@ -42,12 +42,8 @@ class Accelerator(NamedTuple):
     devices_per_host: int
 
 
-def accelerator(name: str) -> Accelerator:
-    """Refuses a name that queued resources do not serve."""
-    if re.match(r"(tpu|v)([7-9]|\d\d)", name):
-        problem = "queued resources do not serve TPU7x or later"
-        remedy = "use v6e or earlier, or start `atrpp run --hosts=auto` under GKE"
-        raise bad_value("accelerator", name, f"{problem}; {remedy}")
+def accelerator(name: str, on_gke: bool = False) -> Accelerator:
+    """The hosts are those of a queued resource, or else those that xpk asks for."""
     family, _, size = name.partition("-")
     if family == "v5e":
         raise bad_value("accelerator", name, f"gcloud calls it v5litepod-{size}; write that")
@@ -55,9 +51,14 @@ def accelerator(name: str) -> Accelerator:
         remedy = f"write GENERATION-SIZE, as in v6e-8, and {choose_from(family, GENERATIONS)}"
         raise bad_value("accelerator", name, remedy)
     generation, cores = GENERATIONS[family], int(size)
+    if not (generation.runtime or on_gke):
+        raise bad_value("accelerator", name, "queued resources do not serve it; use --backend=gke")
+    if on_gke and family in ("v2", "v3"):
+        raise bad_value("accelerator", name, "xpk does not serve it; use --backend=tpu")
     if cores not in generation.sizes:
         nearest = min(generation.sizes, key=lambda other: abs(other - cores))
         raise bad_value("accelerator", name, f"no such size; the nearest is {family}-{nearest}")
     devices = cores // generation.cores_per_device
-    hosts = 1 if cores <= 8 else devices // generation.devices_per_host
+    is_one_host = cores <= 8 and not on_gke
+    hosts = 1 if is_one_host else max(1, devices // generation.devices_per_host)
     return Accelerator(generation, hosts, devices // hosts)

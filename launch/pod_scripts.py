@@ -76,7 +76,14 @@ def install(setup: str) -> str:
 
 
 def launch(job: Job, with_doctor: bool) -> str:
-    """Starts the run, detached so that it outlives the connection.
+    """Starts the run, detached so that it outlives the connection."""
+    run = f'job=$PWD; {" && ".join(run_steps(job, with_doctor))}; echo $? > "$job/code"'
+    detached = f"setsid nohup sh -c {shlex.quote(run)} >> log 2>&1 < /dev/null & echo $! > pid"
+    return f"{_ENTER} && rm -f code && cat {_BOOT} > boot && {{ {detached}; }}"
+
+
+def run_steps(job: Job, with_doctor: bool) -> list[str]:
+    """The commands of a run, which is the last. `$job` is the folder with the snapshot and `venv`.
 
     ATRPP_HOSTS and ATRPP_PLATFORM let a test run it on something other than a pod.
     """
@@ -87,10 +94,7 @@ def launch(job: Job, with_doctor: bool) -> str:
     if with_doctor:
         steps.append(f"{atrpp} doctor {shlex.quote(f'--workdir={job.workdir}')} {machine}")
     config = f'--config="$job/snapshot/{snapshot.CONFIG}"'
-    steps.append(f"{atrpp} run {config} {shlex.join(job.run_flags)} {machine}")
-    run = f'job=$PWD; {" && ".join(steps)}; echo $? > "$job/code"'
-    detached = f"setsid nohup sh -c {shlex.quote(run)} >> log 2>&1 < /dev/null & echo $! > pid"
-    return f"{_ENTER} && rm -f code && cat {_BOOT} > boot && {{ {detached}; }}"
+    return [*steps, f"{atrpp} run {config} {shlex.join(job.run_flags)} {machine}"]
 
 
 def poll() -> str:
@@ -119,12 +123,16 @@ def log_end(standing: str) -> str:
     return f'{_ENTER} && {_STANDING}; [ "$s" != {shlex.quote(standing)} ] || printf "%s\\n" {end}'
 
 
-def write_archive(job: Job, copy: snapshot.Snapshot, path: Path) -> None:
-    """It holds the snapshot and the versions here, so the pod computes what this machine would."""
+def files(job: Job, copy: snapshot.Snapshot) -> dict[str, bytes]:
+    """The snapshot and the versions here, so that the pod computes what this machine would."""
     contents = {f"snapshot/{name}": data for name, data in copy.contents.items()}
-    contents["requirements.txt"] = "\n".join(requirements(job, copy)).encode()
+    return contents | {"requirements.txt": "\n".join(requirements(job, copy)).encode()}
+
+
+def write_archive(job: Job, copy: snapshot.Snapshot, path: Path) -> None:
+    """Packs those files."""
     with tarfile.open(path, "w:gz") as archive:
-        for name, data in contents.items():
+        for name, data in files(job, copy).items():
             entry = tarfile.TarInfo(name)
             entry.size = len(data)
             archive.addfile(entry, io.BytesIO(data))

@@ -1,4 +1,4 @@
-"""Launches a sweep in local processes, on Slurm or on Cloud TPU, and looks after it."""
+"""Launches a sweep in local processes, on Slurm, or on TPUs, and looks after it."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from atrpp_jax.running.resolve.cautions import cautions, warn_of
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.storage import workdir as layout
 from experiments.command_line import Parser, chosen_config, chosen_workdir, run_command
-from launch import imports, local, slurm, snapshot, tpu
+from launch import gke, imports, local, slurm, snapshot, tpu
 from launch.job import Backend, Job, find_record, read_record
 
-BACKENDS: dict[str, Backend] = {"local": local, "slurm": slurm, "tpu": tpu}
+BACKENDS: dict[str, Backend] = {"local": local, "slurm": slurm, "gke": gke, "tpu": tpu}
 
 
 def main(flags: argparse.Namespace) -> int:

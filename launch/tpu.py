@@ -27,7 +27,8 @@ _FIRST_READS = 3
 _MOST_HOURS = 24 * 365
 
 
-def _hours(text: str) -> float:
+def hours(text: str) -> float:
+    """The `type` of `--max_hours`."""
     with contextlib.suppress(ValueError):
         if 0 < float(text) <= _MOST_HOURS:
             return float(text)
@@ -45,7 +46,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "runtime": {"help": "default: that of the accelerator"},
     "spot": _switch("cheaper, and may be preempted"),
     "flex_start": _switch("the service itself ends the TPU after --max_hours"),
-    "max_hours": {"type": _hours, "default": 24, "help": "until the pod is deleted, done or not"},
+    "max_hours": {"type": hours, "default": 24, "help": "until the pod is deleted, done or not"},
     "internal_ips": _switch("no external addresses: launch from inside the network"),
     "iap": _switch("no external addresses: connect through Identity-Aware Proxy"),
     "create_flag": {"action": "append", "default": [], "help": "as in --create_flag=--network=x"},
@@ -61,7 +62,7 @@ FLAGS: dict[str, dict[str, Any]] = {
 def commands(job: Job, flags: argparse.Namespace) -> str:
     """The gcloud commands of a launch, one on a line, for a dry run to print."""
     tpu_checks.check_flags(flags)
-    say_lines(tpu_checks.plan_on_pod(job, flags))
+    say_lines(tpu_checks.plan_on_pod(job, accelerator(flags.accelerator)))
     if problem := tpu_checks.obstacle(job, flags, job.take_snapshot()):
         say(f"warning: a real launch would be refused: {problem}")
     tpu_checks.warn_of_wandb(job, flags)
@@ -83,7 +84,7 @@ def commands(job: Job, flags: argparse.Namespace) -> str:
 def start(job: Job, flags: argparse.Namespace) -> int:
     """Runs the job on a pod and returns its exit code. The pod is deleted however it ends."""
     tpu_checks.check_flags(flags)
-    tpu_checks.plan_on_pod(job, flags)
+    tpu_checks.plan_on_pod(job, accelerator(flags.accelerator))
     copy = job.take_snapshot()
     if problem := tpu_checks.obstacle(job, flags, copy):
         raise problem

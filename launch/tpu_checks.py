@@ -14,7 +14,7 @@ from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.progress import say
 from atrpp_jax.running import plan
 from launch import pod_scripts
-from launch.accelerators import accelerator
+from launch.accelerators import Accelerator, accelerator
 from launch.gcloud import READ_SECONDS, GcloudError, Resource, call
 from launch.job import Job
 from launch.snapshot import Snapshot
@@ -41,9 +41,8 @@ def check_flags(flags: argparse.Namespace) -> None:
         raise bad_value("max_hours", flags.max_hours, remedy)
 
 
-def plan_on_pod(job: Job, flags: argparse.Namespace) -> str:
+def plan_on_pod(job: Job, pod: Accelerator) -> str:
     """The plan that the pod will make, in words. It refuses a batch that does not divide."""
-    pod = accelerator(flags.accelerator)
     machine = plan.Machine.of_accelerators(
         pod.hosts, pod.devices_per_host, pod.generation.memory_gb
     )

@@ -82,7 +82,7 @@ def test_a_dry_run_prints_commands_that_parse_and_runs_none(cloud):
     ("more", "named"),
     [
         (["--accelerator=v5litepod-64"], "train.batch_size=32: 64 devices cannot share it"),
-        (["--accelerator=tpu7x-8"], "do not serve TPU7x"),
+        (["--accelerator=tpu7x-8"], "use --backend=gke"),
         (["--flex_start", "--accelerator=v4-8"], "--flex_start serves v5litepod"),
         (["--partition=big"], "partition='big': it is for --backend=slurm"),
         (["--config.train.batch_size=32"], "a worker's disk goes with the pod; use gs://"),
