@@ -26,7 +26,6 @@ CASES = {
     for case in (
         cases.patch_cold,
         cases.patch_warm,
-        cases.patch_ssm,
         cases.train_transformer,
         cases.train_mamba,
         cases.train_mamba2,

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from atrpp_jax.interventions import cone, general
+from atrpp_jax.interventions import cone
 from atrpp_jax.models import costs
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.training.program import hyperparameters_of
@@ -89,28 +89,6 @@ def patch_warm(setting: Setting) -> Figures:
         "patch_tuned_peer": speed_up(times, "ours", "tuned"),
     }
     return {"times": times, "ratios": ratios, "largest_difference": _largest_difference(grids)}
-
-
-def patch_ssm(setting: Setting) -> Figures:
-    """The grid of Mamba, by the fast path and by the general one."""
-    task, model, params = workloads.build(MAMBA)
-    pairs, grids = workloads.even_pairs(task, BATCH), {}
-
-    def run(name: str, patcher: Any) -> None:
-        grids[name] = patcher.patch_layers(model, params, pairs, "block_input").patched
-
-    # One pair is enough to compile the general path.
-    general.patch_layers(model, params, workloads.even_pairs(task, 1), "block_input")
-    works = {
-        "ours": Work(partial(run, "ours", cone)),
-        "general": Work(partial(run, "general", general), warm_up=False),
-    }
-    times = race(works, setting.repeats)
-    return {
-        "times": times,
-        "ratios": {"patch_ssm": speed_up(times, "ours", "general")},
-        "largest_difference": _largest_difference(grids),
-    }
 
 
 def train_transformer(setting: Setting) -> Figures:
