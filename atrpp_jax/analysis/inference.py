@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,12 +42,17 @@ def estimate(values: Any) -> Estimate:
     if count < FEWEST_SEEDS:
         return Estimate(mean, standard_error, math.nan, math.nan)
 
-    resamples = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
-    percentiles = np.percentile(values[resamples].mean(axis=1), [2.5, 97.5])
+    percentiles = np.percentile(values[_resamples(count)].mean(axis=1), [2.5, 97.5])
     student_over_normal = special.stdtrit(count - 1, 0.975) / special.ndtri(0.975)
     bias_correction = (count / (count - 1)) ** 0.5
     low, high = mean + student_over_normal * bias_correction * (percentiles - mean)
     return Estimate(mean, standard_error, float(low), float(high))
+
+
+@lru_cache(maxsize=8)
+def _resamples(count: int) -> Int[np.ndarray, "resamples count"]:
+    """Draws with replacement. They are always the same, so an interval is too."""
+    return np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
 
 
 def shared_components(
@@ -171,6 +177,7 @@ def compare_predictors(
     }
 
 
+@lru_cache(maxsize=8)
 def _regroupings(total: int, size: int) -> Int[np.ndarray, "regroupings size"]:
     """All ways to pick `size` of `total` rows, or a sample. The first is the observed one."""
     if math.comb(total, size) <= _RESAMPLES:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -14,6 +15,11 @@ from atrpp_jax.analysis.tables import figure
 
 def render(template: str, **values: Any) -> str:
     """The page that a file of `templates/` gives for these values, which are escaped."""
+    return _environment().get_template(template).render(**values)
+
+
+@cache  # It keeps the templates that it has compiled.
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("atrpp_jax.analysis", "templates"),
         autoescape=True,
@@ -22,7 +28,7 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters["figure"] = figure
-    return environment.get_template(template).render(**values)
+    return environment
 
 
 def image(png: bytes) -> str:

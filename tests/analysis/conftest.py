@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from atrpp_jax import load, storage
+from atrpp_jax import load, plots, storage
 from atrpp_jax.analysis import pages
 from atrpp_jax.analysis.report import write_report
 from experiments import EXAMPLE_RESULTS
 
 SSM = "mamba2 (tuned)"  # The variant of the shipped results that is no Transformer.
+_MECHANISM_PLOTS = ("attribution", "certificate", "example", "signatures", "similarity")
 
 
 @pytest.fixture
@@ -31,11 +32,17 @@ def trial_files(workdir, pattern="trial.json"):
 
 @pytest.fixture
 def report(monkeypatch):
-    """Writes a workdir's report without its images, and gives its text on one line."""
+    """Writes a workdir's report without its images, and gives its text on one line.
+
+    Heatmaps and certificates have many axes, which are slow to make, so a test asks for those.
+    """
     monkeypatch.setattr(pages, "as_file", lambda figure: b"")  # Drawing takes most of the time.
 
-    def write(workdir):
-        write_report(load(workdir), storage.absolute(workdir))
+    def write(workdir, mechanisms=False):
+        with monkeypatch.context() as patch:
+            for name in () if mechanisms else _MECHANISM_PLOTS:
+                patch.setattr(plots, name, lambda *_: plots.style.Figure())
+            write_report(load(workdir), storage.absolute(workdir))
         return " ".join((workdir / "report.html").read_text().split())
 
     return write

@@ -57,7 +57,7 @@ def points(figure):
 
 def test_a_task_with_three_splits_and_nothing_else_gets_a_report(tmp_path, report):
     add_own_task(tmp_path)
-    assert headings(report(tmp_path)) == [
+    assert headings(report(tmp_path, mechanisms=True)) == [
         "Settings chosen on validation",
         "Variants",
         "Trials",
@@ -69,7 +69,7 @@ def test_a_task_with_three_splits_and_nothing_else_gets_a_report(tmp_path, repor
 
 def test_a_signature_with_no_anchors_and_one_corruption_gets_its_figures(tmp_path, report):
     add_own_task(tmp_path, ["noisy"], signature=True)
-    page = report(tmp_path)
+    page = report(tmp_path, mechanisms=True)
     assert {"Mechanism", "Sig across seeds", "Similarity"} <= set(headings(page))
     assert page.count("Restoration by layer") == 1 and "anchor score" not in page
 

@@ -66,7 +66,7 @@ def test_a_tar_file_that_breaks_off_at_a_header_is_refused(tmp_path, damage):
 def test_a_flipped_byte_in_a_compressed_tar_file_is_noticed(tmp_path, compression, place):
     path = tmp_path / f"run.tar.{compression}"
     with tarfile.open(path, f"w:{compression}") as archive:
-        archive.add(EXAMPLE_RESULTS / "trials", "trials")
+        archive.add(min(EXAMPLE_RESULTS.glob("trials/*")), "trials/one")
     data = bytearray(path.read_bytes())
     data[int(place * len(data))] ^= 0xFF
     path.write_bytes(data)

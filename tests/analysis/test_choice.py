@@ -263,10 +263,10 @@ def test_the_reports_grid_is_on_validation(tmp_path, report, monkeypatch):
     for layers, rate in ((2, 0.01), (2, 0.02), (4, 0.01), (4, 0.02)):
         add_trial(tmp_path, {"model.layers": layers, RATE: rate}, validation=layers * rate)
     report(tmp_path)
-    by_last_label = {figure.axes[-1].get_ylabel(): figure for figure in figures}
+    by_last_label = {figure.axes[-1].get_ylabel(): figure for figure in figures if figure.axes}
     grid = by_last_label["mean validation accuracy"].axes[0]
     assert grid.images[0].get_array().tolist() == [[0.02, 0.04], [0.04, 0.08]]
 
 
 def test_a_report_with_nothing_to_choose_has_no_such_table(workdir, report):
-    assert "Settings chosen" not in report(workdir)
+    assert "Settings chosen" not in report(workdir, mechanisms=True)

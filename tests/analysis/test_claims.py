@@ -98,7 +98,7 @@ def test_seeds_on_different_files_share_no_mean_and_each_file_has_its_own_floor(
     rows = tmp_path / "rows"
     for seed, text in enumerate(("w1r1r1\nw1i0r1\n", "W1 R1 R1\r\nw1i0r1", "w1r1r1\nw1r1w0r0\n")):
         rows.write_text(text)
-        run(tmp_path / "run", seeds=(seed,), eval__file=str(rows))
+        run(tmp_path / "run", seeds=(seed,), eval__file=str(rows), train__steps=0)
     summary = stats.summary(load(tmp_path / "run"), "file")
     assert sorted(zip(summary["seeds"], summary["floor"], strict=True)) == [(1, 0.75), (2, 1.0)]
 

@@ -23,7 +23,7 @@ def unstable(tmp_path):
 
 def test_the_summary_counts_a_failed_seed_and_not_an_unfinished_one(unstable, report):
     add_trial(unstable, {RATE: 0.01}, 3, "running")
-    assert "Test accuracy is 0.742" in report(unstable)
+    assert "Test accuracy is 0.742" in report(unstable, mechanisms=True)
     (row,) = (row for row in results(unstable, "summary.csv") if row["split"] == "test")
     assert float(row["mean"]) == pytest.approx(MEAN) and row["seeds"] == "3"
     assert float(row["standard_error"]) == pytest.approx(np.std([1, 1, FLOOR], ddof=1) / 3**0.5)

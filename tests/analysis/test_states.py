@@ -76,7 +76,8 @@ def test_attentions_state_is_counted_at_the_length_of_a_longer_split():
 
 
 def test_a_stored_trial_gains_the_state_that_its_mixer_has_come_to_give(tmp_path):
-    config = {"task": TASK, "model": {**MODEL, "name": "average"}, "signature": {"pairs": 0}}
+    task = {"name": "flipflop", "length": 16}  # Its floors need no measuring.
+    config = {"task": task, "model": {**MODEL, "name": "average"}, "signature": {"pairs": 0}}
     runs = []
     for mixer in (Average, StatedAverage):
         atrpp_jax.register_mixer("average", mixer)

@@ -18,6 +18,7 @@ from atrpp_jax.running.other_setting import other_setting
 from atrpp_jax.running.placement import place
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.trial import TrialRun
+from atrpp_jax.tasks import floors
 from atrpp_jax.tasks.base import Tokens
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, TASKS
 from tests import builders
@@ -57,8 +58,9 @@ def recall():
 
 
 @pytest.fixture
-def first(tmp_path):
+def first(tmp_path, monkeypatch):
     """A user's mixer with 3 learned positions, on a user's task."""
+    monkeypatch.setattr(floors, "_MOST_ROWS", 256)
     runpy.run_path(str(STORED / "own-code-format-2/config.py"))
     return shutil.copytree(STORED / "own-code-format-2", tmp_path / "first")
 
