@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
@@ -51,15 +51,32 @@ def with_carry(kind: Any) -> Any:
     return type(kind.__name__, (kind,), members)
 
 
-def replay(run: Run, mixer: Any, x: Tokens, earlier: Tokens | None) -> tuple[Tokens, Tokens]:
-    """The outputs for x, which follows the earlier inputs, and all the inputs so far."""
+def replay(
+    run: Run,
+    mixer: Any,
+    x: Tokens,
+    earlier: Tokens | None,
+    length_for: Callable[[int], int] | None = None,
+    to_add_a_loss: str = "write self.sow('losses', NAME, number)",
+) -> tuple[Tokens, Tokens]:
+    """The outputs for x, which follows the earlier inputs, and all the inputs so far.
+
+    `length_for` gives the length to which that many tokens must be padded. Without it, that is
+    found by tracing.
+    """
     inputs = x if earlier is None else jnp.concatenate([earlier, x], 1)
     time = inputs.shape[1]
-    padding = _length_that_it_takes(run, mixer.clone(parent=None, name=None), time) - time
+    length_for = length_for or partial(_traced_length, run, mixer.clone(parent=None, name=None))
+    padding = length_for(time) - time
     # It is causal, so tokens after the end change nothing. Zeros could, by giving NaN.
     padded = jnp.pad(inputs, ((0, 0), (0, padding), (0, 0)), "edge") if padding else inputs
-    y = _output(mixer, run(mixer, padded), padded.shape)
+    y = _output(mixer, run(mixer, padded), padded.shape, to_add_a_loss)
     return y[:, time - x.shape[1] : time], inputs
+
+
+def length_that_it_takes(takes: Callable[[int], bool], time: int) -> int:
+    """Many mixers insist on whole chunks. If no padding helps, the mixer will say what is wrong."""
+    return next(filter(takes, sorted({time + -time % chunk for chunk in _CHUNKS})), time)
 
 
 def mode_arguments(call: Callable[..., Any], training: bool) -> dict[str, bool]:
@@ -77,25 +94,23 @@ def _takes_carry(call: Callable[..., Any]) -> bool:
     return len(in_order) > 2 and in_order[2] not in _NO_CARRIES
 
 
-def _output(mixer: Any, returned: Any, shape: tuple[int, ...]) -> Tokens:
+def _output(mixer: Any, returned: Any, shape: tuple[int, ...], to_add_a_loss: str) -> Tokens:
     """The first of what it returns. The rest may be attention weights, or a last state."""
-    y, *rest = returned if isinstance(returned, tuple) else (returned,)
+    y, *rest = returned if isinstance(returned, tuple | list) else (returned,)
     if getattr(y, "shape", None) != shape:
         remedy = "this mixer takes no carry, so it must return y, with the shape of x"
         raise bad_value("model.name", mixer.config.name, remedy)
     if any(isinstance(one, jax.Array) and not one.shape and one.dtype.kind == "f" for one in rest):
         remedy = (
             "this mixer returns a number beside y, which training would ignore; to add it to the "
-            "loss, write self.sow('losses', NAME, number), and return y alone"
+            f"loss, {to_add_a_loss}, and return y alone"
         )
         raise bad_value("model.name", mixer.config.name, remedy)
     return y
 
 
 @lru_cache(maxsize=1024)
-def _length_that_it_takes(run: Run, mixer: Any, time: int) -> int:
-    """Many mixers insist on whole chunks. If no padding helps, the mixer will say what is wrong."""
-
+def _traced_length(run: Run, mixer: Any, time: int) -> int:
     def takes(length: int) -> bool:
         def trace(x: Tokens) -> Any:
             return mixer.init(jax.random.key(0), x, method=run)
@@ -106,6 +121,5 @@ def _length_that_it_takes(run: Run, mixer: Any, time: int) -> int:
             return False
         return True
 
-    lengths = sorted({time + -time % chunk for chunk in _CHUNKS})
     with ThreadPoolExecutor(1) as apart:  # So that a patcher does not take these tries for calls.
-        return apart.submit(next, filter(takes, lengths), time).result()
+        return apart.submit(length_that_it_takes, takes, time).result()

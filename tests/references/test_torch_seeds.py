@@ -1,4 +1,5 @@
 import random
+import re
 
 import jax
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 
 import atrpp_jax
 from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.models.pytorch.building import Recipe
+from atrpp_jax.models.pytorch.seeds import problem_with_seeds
 from tests.references.torch_modules import Scaled
 
 DRAWN_ONCE = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
@@ -25,8 +28,7 @@ def starting_values(draw, seed=0):
 
 
 def problem_with(draw):
-    mixer = mixer_of(draw)
-    return mixer.mistranslation(mixer.init(jax.random.key(0), X, None), X)
+    return problem_with_seeds(Recipe(type(mixer_of(draw)), width=4, options=()))
 
 
 def after(seed, draw):
@@ -70,11 +72,13 @@ BY_DESIGN = {
 
 @pytest.mark.parametrize("name", FIXED_DRAWS)
 def test_random_weights_that_ignore_the_seed_are_refused(name):
-    assert "values from the same random values" in problem_with(FIXED_DRAWS[name])
+    assert re.search(r"values \(.*\) from the same random", problem_with(FIXED_DRAWS[name]))
 
 
 def test_weights_that_no_seed_can_repeat_are_refused():
-    assert "differently under one seed" in problem_with(lambda: np.random.default_rng().random(2))
+    mixer = mixer_of(lambda: np.random.default_rng().random(2))
+    problem = mixer.mistranslation(mixer.init(jax.random.key(0), X, None), X)
+    assert "differently under one seed" in problem
 
 
 @pytest.mark.parametrize("name", BY_DESIGN)

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.references.zoo.recurrences import InvertedDelta
+
 
 class Attention(nn.Module):
     def __init__(self, d_model, heads=2, fused=False, dropout=0.0, layer_idx=None, **unused):
@@ -31,6 +33,27 @@ class Attention(nn.Module):
             scores = torch.einsum("bhtd,bhsd->bhts", q, k).masked_fill(future, float("-inf"))
             y = self.dropout((scores / q.shape[-1] ** 0.5).softmax(-1)) @ v
         return self.out(y.transpose(1, 2).reshape(x.shape))
+
+
+class Lookup(nn.Module):
+    """Head n takes its keys from n + 1 tokens back, so it learns to read a record in few steps."""
+
+    def __init__(self, width, heads=2):
+        super().__init__()
+        self.heads, self.qkv, self.site_keys = heads, nn.Linear(width, 3 * width), nn.Identity()
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        earlier = [F.pad(k[:, :, n], (0, 0, n + 1, 0))[:, : x.shape[1]] for n in range(self.heads)]
+        k = torch.stack(earlier, 2)
+        q, k, v = (part.transpose(1, 2) for part in (q, self.site_keys(k), v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+
+class PadsItself(InvertedDelta):
+    def forward(self, x):
+        time = x.shape[1]
+        return super().forward(F.pad(x, (0, 0, 0, -time % self.size)))[:, :time]
 
 
 class GatedDelta(nn.Module):
@@ -139,20 +162,32 @@ class Diagonal(nn.Module):
         return y.real + y.conj().imag * self.out.angle() + y.abs()
 
 
-class Cached(nn.Module):
-    """It fills a buffer and an attribute on its first call at each length."""
+class Table(nn.Module):
+    """It fills a buffer, a tensor and an attribute when a sequence is longer than any before."""
 
-    def __init__(self, width):
+    def __init__(self):
         super().__init__()
-        self.inner, self.table = nn.Linear(width, width), None
         self.register_buffer("angles", torch.zeros(64, 1), persistent=False)
+        self.sines, self.ramps, self.known = torch.zeros(64, 1), {}, 0
+
+    def forward(self, time):
+        if time > self.known:
+            self.angles[:time] = torch.arange(time)[:, None]
+            self.sines[:time].copy_(self.angles[:time].sin())
+            self.known = time
+        if time not in self.ramps:
+            self.ramps[time] = torch.arange(time)[:, None] / 10
+        return self.angles[:time].cos() + 2 * self.sines[:time] + self.ramps[time]
+
+
+class Cached(nn.Module):
+    def __init__(self, width, table=None):
+        super().__init__()
+        self.inner, self.table = nn.Linear(width, width), table or Table()
 
     def forward(self, x):
-        time = x.shape[1]
-        if self.table is None or len(self.table) != time:
-            self.table = torch.arange(time).sin()[:, None]
-            self.angles[:time] = torch.arange(time)[:, None]
-        return (self.inner(x) * self.angles[:time].cos() + self.table).cumsum(1)
+        x *= self.table(x.shape[1])
+        return self.inner(x).cumsum(1)
 
 
 class Annealed(Gated):
@@ -165,6 +200,16 @@ class Annealed(Gated):
         return super().forward(x * (2 if self.steps > 1000 else 1))
 
 
+class CountsEvaluations(Gated):
+    def __init__(self, width):
+        super().__init__(width)
+        self.calls = {"eval": 0}
+
+    def forward(self, x):
+        self.calls["eval"] += not self.training
+        return super().forward(x / (1 + self.calls["eval"] // 1000))
+
+
 class ScaledOnce(Gated):
     scale = None
 
@@ -172,6 +217,48 @@ class ScaledOnce(Gated):
         if self.scale is None:
             self.scale = x.detach().abs().mean()
         return super().forward(x / self.scale)
+
+
+class RunningMean(Gated):
+    def __init__(self, width):
+        super().__init__(width)
+        self.register_buffer("mean", torch.zeros(width))
+
+    def forward(self, x):
+        y = super().forward(x - self.mean)
+        self.mean.lerp_(x.detach().mean((0, 1)), 0.1)
+        return y
+
+
+class Stretched(Gated):
+    """Its angles are scaled to the longest sequence that it has seen."""
+
+    longest = 0
+
+    def forward(self, x):
+        self.longest = max(self.longest, x.shape[1])
+        return super().forward(x * (torch.arange(x.shape[1])[:, None] / self.longest).cos())
+
+
+class Renormalised(Gated):
+    def forward(self, x):
+        self.gate.weight.data = F.normalize(self.gate.weight.data)
+        return super().forward(x)
+
+
+class Clipped(Gated):
+    def forward(self, x):
+        self.gate.weight.data.clamp_(-5, 5)
+        return super().forward(x)
+
+
+class Features(Gated):
+    def __init__(self, width):
+        super().__init__(width)
+        self.features = nn.Parameter(torch.randn(width, width), requires_grad=False)
+
+    def forward(self, x):
+        return super().forward(x @ self.features)
 
 
 class Centred(Gated):

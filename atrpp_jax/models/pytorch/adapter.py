@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.models.mixer import Mixer
-
-_OPTION_TYPES = (bool, int, float, str)
+from atrpp_jax.models.translated import class_for
 
 
 def from_torch(make: Callable[..., Any]) -> type[Mixer]:
@@ -34,20 +32,4 @@ def from_torch(make: Callable[..., Any]) -> type[Mixer]:
     if isinstance(make, torch.nn.Module) or not callable(make):
         remedy = "give the module's class, or a function from the width to a module"
         raise bad_value("make", type(make).__name__, remedy)
-    name = getattr(make, "__name__", "TorchMixer")
-    options = {}
-    for argument in list(inspect.signature(make).parameters.values())[1:]:
-        is_many = argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
-        if argument.default is argument.empty and not is_many:
-            raise bad_value("make", name, f"its argument {argument.name} needs a default")
-        is_free = not hasattr(TorchMixer, argument.name) and argument.name != "config"
-        if isinstance(argument.default, _OPTION_TYPES) and is_free:
-            options[argument.name] = argument.default
-
-    members = {
-        "__module__": make.__module__,
-        "__annotations__": {option: type(default) for option, default in options.items()},
-        **options,
-        "make": staticmethod(make),
-    }
-    return type(name, (TorchMixer,), members)
+    return class_for(make, TorchMixer)

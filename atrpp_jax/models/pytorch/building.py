@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import pickle
 import random
 import threading
@@ -13,12 +14,14 @@ import numpy as np
 import torch
 
 from atrpp_jax.errors import bad_value
+from atrpp_jax.models.auxiliary_losses import names_a_loss
+from atrpp_jax.models.pytorch import lines
 
 _GLOBAL_GENERATORS = threading.RLock()
 
 
 class Recipe(NamedTuple):
-    """All that is needed to build one module. Nothing is shared between two that it builds."""
+    """All that is needed to build one module."""
 
     kind: Any  # The mixer's class. A new one is made whenever code may have been edited.
     width: int
@@ -32,8 +35,52 @@ class Recipe(NamedTuple):
             raise bad_value("make", self.kind.__name__, "it must give a torch.nn.Module")
         for name, parameter in module.named_parameters():
             if problem := _why_untrainable(parameter):
-                raise bad_value("module", type(module).__name__, f"its parameter {name} {problem}")
+                fact = lines.noted(f"its parameter {name}", lines.creating(module, name))
+                raise bad_value("module", type(module).__name__, f"{fact} {problem}")
         return module
+
+    @contextlib.contextmanager
+    def borrowed(self, seed: int = 0) -> Iterator[torch.nn.Module]:
+        """A new module to call. Any part of it that the user holds too is put back as it was."""
+        module = self.build(seed)
+        with contextlib.ExitStack() as undoing:
+            for part in module.modules():
+                _keep(vars(part), undoing, depth=2)
+            yield module
+
+
+def trained(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters by name, but for frozen ones."""
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+
+def fixed(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Its buffers and its frozen parameters, by name."""
+    frozen = {name: one for name, one in module.named_parameters() if not one.requires_grad}
+    return dict(module.named_buffers()) | frozen
+
+
+def check_builds_anew(recipe: Recipe) -> None:
+    """Refuses a function that hands out weights which exist already, before any is touched."""
+    first, second = recipe.build(), recipe.build()
+    for name, weight in trained(first).items():
+        if any(weight is other for other in second.parameters()):
+            remedy = f"it gives the same parameter {name} on every call; build it within the call"
+            raise bad_value("make", recipe.kind.__name__, remedy)
+
+
+def losses_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """What the last call left for training to add to the loss, by name."""
+    losses = {}
+    for path, part in module.named_modules():
+        if hasattr(part, "get_auxiliary_loss"):  # As in zoology.
+            found = {"auxiliary_loss": part.get_auxiliary_loss()}  # type: ignore[operator]
+        else:
+            found = {name: value for name, value in vars(part).items() if names_a_loss(name)}
+        for name, value in found.items():
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                losses[f"{path}.{name}".lstrip(".")] = value
+    return losses
 
 
 @contextlib.contextmanager
@@ -56,11 +103,27 @@ def state_of_other_generators() -> bytes:
     return pickle.dumps((np.random.get_state(), random.getstate()))
 
 
+def _keep(value: Any, undoing: contextlib.ExitStack, depth: int) -> None:
+    """Has the stack restore a tensor's values, or a container's items down to this depth."""
+    if isinstance(value, torch.Tensor) and not value.requires_grad:
+        undoing.callback(_refill, value, value.clone())
+    elif isinstance(value, dict | list | set) and depth:
+        undoing.callback(_refill, value, copy.copy(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            _keep(item, undoing, depth - 1)
+
+
+def _refill(value: Any, saved: Any) -> None:
+    if not isinstance(value, torch.Tensor):
+        value.clear()
+        (value.extend if isinstance(value, list) else value.update)(saved)
+    elif not torch.equal(value, saved):
+        value.data = saved
+
+
 def _why_untrainable(parameter: torch.nn.Parameter) -> str:
     if torch.nn.parameter.is_lazy(parameter):
         return "has no shape yet; use a layer that is not lazy"
-    if not parameter.requires_grad:
-        return "is frozen; make it a buffer"
-    if parameter.dtype not in (torch.float32, torch.complex64):
+    if parameter.requires_grad and parameter.dtype not in (torch.float32, torch.complex64):
         return f"is {parameter.dtype}; make it float32 or complex64"
     return ""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,12 +17,18 @@ import torch
 from jax import lax
 from jaxtyping import Array
 
+from atrpp_jax.models.pytorch import indexing, linear_algebra, windows
+from atrpp_jax.models.pytorch.indexing import along
+
 _SAME_NAME = (
-    "acos", "asin", "atan", "atan2", "bitwise_and", "bitwise_not", "bitwise_or", "ceil",
-    "cos", "cosh", "exp", "exp2", "expm1", "floor", "isinf", "isnan", "log", "log1p", "log2",
-    "logaddexp", "logical_and", "logical_not", "logical_or", "maximum", "minimum", "pow",
-    "reciprocal", "remainder", "round", "sign", "sin", "sinh", "sqrt", "tan", "tanh", "where",
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_not",
+    "bitwise_or", "bitwise_xor", "ceil", "copysign", "cos", "cosh", "exp", "exp2", "expm1", "floor",
+    "fmax", "fmin", "fmod", "hypot", "isinf", "isnan", "log", "log10", "log1p", "log2", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "pow",
+    "reciprocal", "remainder", "round", "sign", "signbit", "sin", "sinh", "sqrt", "tan", "tanh",
+    "trunc", "where",
 )  # fmt: skip
+_SPECIAL = ("digamma", "erf", "erfc", "lgamma")
 _OPERATORS = ("eq", "ge", "gt", "le", "lt", "mul", "ne", "neg")
 
 
@@ -43,18 +50,14 @@ def _extreme(reduce: Callable[..., Array], find: Callable[..., Array]) -> Callab
     return operation
 
 
-def _along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * (dim % x.ndim), index)
-
-
 def _slice(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Array:
-    return x[_along(x, dim, slice(*slice(start, end, step).indices(x.shape[dim])))]
+    return x[along(x, dim, slice(*slice(start, end, step).indices(x.shape[dim])))]
 
 
 def _slice_scatter(
     x: Array, source: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Array:
-    return x.at[_along(x, dim, slice(*slice(start, end, step).indices(x.shape[dim])))].set(source)
+    return x.at[along(x, dim, slice(*slice(start, end, step).indices(x.shape[dim])))].set(source)
 
 
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
@@ -81,6 +84,11 @@ def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
     return x
 
 
+def _hardtanh(x: Array, low: float = -1, high: float = 1) -> Array:
+    """A value that is at a bound has no gradient."""
+    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+
+
 def _expand(x: Array, sizes: Sequence[int], implicit: bool = False) -> Array:
     padded = (1,) * (len(sizes) - x.ndim) + x.shape
     return jnp.broadcast_to(x, [a if b == -1 else b for a, b in zip(padded, sizes, strict=True)])
@@ -101,33 +109,6 @@ def _split(x: Array, sizes: Sequence[int], dim: int = 0) -> Sequence[Array]:
     return lax.split(x, sizes, dim % x.ndim)
 
 
-def _convolution(
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Array:
-    if transposed:
-        raise NotImplementedError("a transposed convolution")
-    if x.ndim == 3 and groups == x.shape[1] == len(weight) and stride[0] == 1:
-        # On a CPU, XLA's gradient of a depthwise convolution is far slower than this sum.
-        padded, taps = jnp.pad(x, [(0, 0), (0, 0), (padding[0],) * 2]), weight.shape[-1]
-        length = padded.shape[-1] - dilation[0] * (taps - 1)
-        starts = range(0, taps * dilation[0], dilation[0])
-        y: Any = sum(weight[:, :, n] * padded[..., at : at + length] for n, at in enumerate(starts))
-    else:
-        both_sides = [(width, width) for width in padding]
-        y = lax.conv_general_dilated(
-            x, weight, stride, both_sides, rhs_dilation=dilation, feature_group_count=groups
-        )
-    return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
-
-
 def _layer_norm(x: Array, shape: Sequence[int], weight: Any, bias: Any, epsilon: float) -> Any:
     axes = tuple(range(-len(shape), 0))
     mean, scale = x.mean(axes, keepdims=True), lax.rsqrt(x.var(axes, keepdims=True) + epsilon)
@@ -145,7 +126,9 @@ def _group_norm(x: Array, weight: Any, bias: Any, *sizes: Any) -> Any:
 
 def _vector_norm(x: Array, order: float = 2, dim: Any = None, keepdim: bool = False) -> Array:
     """As in PyTorch, its gradient at 0 is 0."""
-    if not 0 < order < math.inf:
+    if order == math.inf:
+        return jnp.max(abs(x), _axes(dim), keepdims=keepdim)
+    if not order > 0:
         raise NotImplementedError(f"a norm of order {order}")
     total = (abs(x) ** order).sum(_axes(dim), keepdims=keepdim)
     return jnp.where(total > 0, jnp.where(total > 0, total, 1) ** (1 / order), 0)
@@ -155,12 +138,18 @@ def _variance(x: Array, dim: Any = None, correction: Any = None, keepdim: bool =
     return x.var(_axes(dim), ddof=1 if correction is None else correction, keepdims=keepdim)
 
 
-def _solve_triangular(
-    a: Array, b: Array, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Array:
-    return lax.linalg.triangular_solve(
-        a, b, left_side=left, lower=not upper, unit_diagonal=unitriangular
-    )
+def _variance_and_mean(
+    x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False
+) -> tuple[Array, Array]:
+    return _variance(x, dim, correction, keepdim), x.mean(_axes(dim), keepdims=keepdim)
+
+
+def _product_and_bias(bias: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -> Array:
+    return beta * bias + alpha * (a @ b)
+
+
+def _distances(a: Array, b: Array, order: float, compute_mode: int | None = None) -> Array:
+    return _vector_norm(a[..., :, None, :] - b[..., None, :, :], order, -1)
 
 
 def _fourier(x: Array, dim: Sequence[int], normalization: int, onesided: bool) -> Array:
@@ -179,15 +168,6 @@ def _complex_fourier(x: Array, dim: Sequence[int], normalization: int, forward: 
     return jnp.fft.ifftn(x, axes=dim, norm=("forward", "ortho", "backward")[normalization])
 
 
-def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
-    kept = [slice(None if axis == dim % x.ndim else size) for axis, size in enumerate(index.shape)]
-    return jnp.take_along_axis(x[tuple(kept)], index, dim)
-
-
-def _index(x: Array, indices: Sequence[Any]) -> Array:
-    return x[tuple(slice(None) if index is None else index for index in indices)]
-
-
 def _unchanged(x: Array, non_blocking: bool = False) -> Array:
     return x
 
@@ -199,9 +179,13 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=1: a + (b if alpha == 1 else alpha * b),
     "sub": lambda a, b, alpha=1: a - (b if alpha == 1 else alpha * b),
     "div": _divide,
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), jnp.left_shift),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), jnp.right_shift),
     "abs": lambda x: abs(x) if jnp.iscomplexobj(x) else x * jnp.sign(x),  # Its slope at 0 is 0.
     "clamp": _clamp,
-    "erf": lax.erf,
+    **{name: getattr(lax, name) for name in _SPECIAL},
+    "erfinv": lax.erf_inv,
+    "hardtanh": _hardtanh,
     "rsqrt": lambda x: lax.rsqrt(1.0 * x),
     "sigmoid": jax.nn.sigmoid,
     "relu": jax.nn.relu,
@@ -238,20 +222,43 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "split_with_sizes": _split,
     # Indexing.
     "slice": _slice,
-    "select": lambda x, dim, index: x[_along(x, dim, index)],
+    "select": lambda x, dim, index: x[along(x, dim, index)],
     "slice_scatter": _slice_scatter,
-    "select_scatter": lambda x, source, dim, index: x.at[_along(x, dim, index)].set(source),
-    "index": _index,
+    "select_scatter": lambda x, source, dim, index: x.at[along(x, dim, index)].set(source),
+    "diagonal_scatter": indexing.diagonal_scatter,
+    "index": indexing.index,
     "index_select": lambda x, dim, index: jnp.take(x, index, dim),
     "embedding": lambda table, index, *_: table[index],
-    "gather": _gather,
+    "gather": indexing.gather,
+    "as_strided": indexing.as_strided,
+    "as_strided_scatter": indexing.as_strided_scatter,
+    "index_put": indexing.index_put,
+    "masked_scatter": indexing.masked_scatter,
+    "scatter": indexing.scatter,
+    "scatter_add": partial(indexing.scatter, reduce="add"),
+    "scatter_reduce": indexing.scatter_reduce,
+    # Order.
+    "sort": indexing.sort,
+    "topk": indexing.topk,
+    "kthvalue": indexing.kthvalue,
+    "cummax": partial(indexing.running_extreme, lax.cummax),
+    "cummin": partial(indexing.running_extreme, lax.cummin),
+    "searchsorted": indexing.searchsorted,
+    "bucketize": lambda x, bounds, **side: indexing.searchsorted(bounds, x, **side),
+    # Windows.
+    "convolution": windows.convolution,
+    "unfold": windows.unfold,
+    "max_pool2d_with_indices": windows.max_pool,
+    "avg_pool2d": windows.average_pool,
     # Along axes.
     **{name: _reduction(getattr(jnp, name)) for name in ("sum", "mean", "prod", "any", "argmax")},
+    "argmin": _reduction(jnp.argmin),
     "amax": _reduction(jnp.max),
     "amin": _reduction(jnp.min),
     "max": _extreme(jnp.max, jnp.argmax),
     "min": _extreme(jnp.min, jnp.argmin),
     "var": _variance,
+    "var_mean": _variance_and_mean,
     "linalg_vector_norm": _vector_norm,
     "cumsum": jnp.cumsum,
     "cumprod": jnp.cumprod,
@@ -262,9 +269,16 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "native_group_norm": _group_norm,
     # Products.
     **dict.fromkeys(("mm", "bmm"), jnp.matmul),
-    "addmm": lambda bias, a, b, beta=1, alpha=1: beta * bias + alpha * (a @ b),
-    "convolution": _convolution,
-    "linalg_solve_triangular": _solve_triangular,
+    **dict.fromkeys(("addmm", "addmv"), _product_and_bias),
+    "_cdist_forward": _distances,
+    # Linear algebra.
+    "linalg_solve_triangular": linear_algebra.solve_triangular,
+    "triangular_solve": linear_algebra.triangular_solve,
+    "_linalg_solve_ex": linear_algebra.solve,
+    "linalg_inv_ex": linear_algebra.inverse,
+    "linalg_cholesky_ex": linear_algebra.cholesky,
+    "cholesky_solve": linear_algebra.cholesky_solve,
+    "linalg_matrix_exp": jax.scipy.linalg.expm,
     # Complex numbers.
     "_fft_r2c": _fourier,
     "_fft_c2r": _inverse_fourier,

@@ -14,7 +14,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from atrpp_jax.models.noise import looks_like_noise
-from atrpp_jax.models.pytorch.building import Recipe
+from atrpp_jax.models.pytorch import lines
+from atrpp_jax.models.pytorch.building import Recipe, trained
 
 _OTHER_SEEDS = (1, 2, 3)
 
@@ -27,16 +28,19 @@ def problem_with_seeds(recipe: Recipe) -> str | None:
     with _IgnoringSeeds():
         redrawn = _weights(recipe.build(0))
 
+    def parameter(name: str) -> str:
+        return lines.noted(f"its parameter {name}", lines.creating(recipe.build(0), name))
+
     for name, values in first.items():
         if not _equal(values, again.get(name)):
             return (
-                f"starts its parameter {name} differently under one seed; set all its entries, and "
+                f"starts {parameter(name)} differently under one seed; set all its entries, and "
                 "draw them from the global generator of PyTorch or NumPy"
             )
         is_fixed = all(_equal(values, other.get(name)) for other in others)
         if is_fixed and (not _equal(values, redrawn.get(name)) or looks_like_noise(values)):
             return (
-                f"would start its parameter {name} from the same random values in every seed and "
+                f"would start {parameter(name)} from the same random values in every seed and "
                 "layer; draw it in the constructor, with no seed or generator of your own"
             )
     return None
@@ -59,7 +63,7 @@ class _IgnoringSeeds(TorchDispatchMode):
 
 
 def _weights(module: torch.nn.Module) -> dict[str, np.ndarray]:
-    return {name: value.numpy(force=True).copy() for name, value in module.named_parameters()}
+    return {name: value.numpy(force=True).copy() for name, value in trained(module).items()}
 
 
 def _equal(first: np.ndarray, second: np.ndarray | None) -> bool:
