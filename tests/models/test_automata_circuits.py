@@ -111,7 +111,7 @@ def test_the_boundary_detector_is_exact(fields):
     [
         ("krohn_rhodes", {"automaton": "S5"}, "not solvable.*use log_depth"),
         ("krohn_rhodes", {"automaton": "Grid100"}, "more than 1,000 sets"),
-        ("log_depth", {"automaton": "C5000"}, "more than 100,000,000 parameters"),
+        ("log_depth", {"automaton": "C1024"}, "more than 100,000,000 parameters"),
         ("log_depth", {"scratchpad": True}, "no scratchpad"),
         ("boundary_detector", {"automaton": "C4"}, "needs a grid"),
     ],

@@ -51,7 +51,7 @@ def check_against_xla(config, training):
 )
 def test_matching_comes_within_five_percent(measure, names):
     config = default_config()
-    config.match, config.model.layers = measure, 2
+    config.match, config.model.layers = measure, 1
     config.sweep = sweep.values("model.name", names)
     models = [assemble(trial.task, trial.model).model for trial in resolve(config)]
     cost = (

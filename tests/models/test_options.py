@@ -13,12 +13,14 @@ import pytest
 
 from atrpp_jax import SHARED, InputError, Mixer, default_config, option, register_mixer, sweep
 from atrpp_jax.models import behaviour, costs
+from atrpp_jax.models.checks import checked_model
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.mixer import mixer_options
 from atrpp_jax.models.registry import SHIPPED
 from atrpp_jax.running.resolve.cautions import cautions
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
+from atrpp_jax.settings import parse
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.optimizer import make_optimizer
 from experiments.flag_values import with_flags
@@ -126,18 +128,20 @@ OTHER_VALUES = {
 
 @pytest.mark.parametrize("name", [name for name in SHIPPED if mixer_options(SHIPPED[name])])
 def test_a_shipped_mixer_reads_its_own_options_and_not_the_shared_fields(name):
-    def program(group):
-        shared = [field for field in mixer_options(SHIPPED[name]) if hasattr(ModelConfig, field)]
-        values = {f"{group}.{field}": OTHER_VALUES[field] for field in shared}
-        if name in ("based", "gla"):  # Only then do they have a convolution.
-            values[f"model.mixers.{name}.tuned"] = True
-        (trial,) = trials({"model.name": name, "model.layers": 1, **values})
-        model = trial.assembly.model
+    def program(model):
         traced = jax.make_jaxpr(model.apply)({"params": costs.parameter_shapes(model)}, tokens)
         return str(traced), model.differs_in_training, costs.activations_per_token(model, 99)
 
     tokens = np.zeros((1, 9), np.int32)
-    assert program(f"model.mixers.{name}") == program("model")
+    fields = [field for field in mixer_options(SHIPPED[name]) if hasattr(ModelConfig, field)]
+    values = {field: OTHER_VALUES[field] for field in fields}
+    tuned = {"tuned": True} if name in ("based", "gla") else {}  # For their convolution.
+    plain = {"name": name, "layers": 1, "mlp_ratio": 0}
+    # Resolving also refuses each option that changes nothing.
+    (trial,) = trials({"model": {**plain, "mixers": {name: values | tuned}}})
+    own = trial.assembly.model
+    shared = parse(ModelConfig, {**plain, **values, "mixers": {name: tuned}}, "model")
+    assert program(own) == program(own.clone(config=checked_model(shared)))
 
 
 def test_an_option_is_part_of_the_identity_unless_it_changes_nothing():

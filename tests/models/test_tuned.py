@@ -46,8 +46,14 @@ def test_a_stored_mixer_starts_and_computes_as_it_did(name, options, canon, logi
     stored = migrated({"name": name, "mixers": {name: options}, "canon": canon, "mlp_ratio": 2})
     stored = {field: stored["model"][field] for field in ("name", "mixers", "canon")}
     config = small_config(layers=1, **stored)
-    init = jax.jit(Backbone(config, VOCABULARY).init_with_output)
-    logits, _ = init(jax.random.key(0), random_tokens(1, 5))
+    key = jax.random.key(0)
+
+    @jax.jit
+    def first_logits(tokens):
+        with jax.ensure_compile_time_eval():  # So that the cases share their compiled draws.
+            return Backbone(config, VOCABULARY).init_with_output(key, tokens)[0]
+
+    logits = np.asarray(first_logits(random_tokens(1, 5)))
     np.testing.assert_allclose(logits[0, -1, 2], logit, atol=1e-5)
     assert config.is_tuned == ("published" not in options)
 
