@@ -32,6 +32,7 @@ _MODES = {
 }
 _NO_CARRIES = (*_MODES, "mask", "attention_mask", "attn_mask", "key", "rng", "rngs")
 _CHUNKS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_RARER_CHUNKS = (3, 5, 6, 10, 12, 20, 24, 25, 40, 48, 50, 96, 100, 192, 200)
 
 
 @cache
@@ -76,7 +77,8 @@ def replay(
 
 def length_that_it_takes(takes: Callable[[int], bool], time: int) -> int:
     """Many mixers insist on whole chunks. If no padding helps, the mixer will say what is wrong."""
-    return next(filter(takes, sorted({time + -time % chunk for chunk in _CHUNKS})), time)
+    usual, rarer = ({time + -time % chunk for chunk in sizes} for sizes in (_CHUNKS, _RARER_CHUNKS))
+    return next(filter(takes, sorted(usual) + sorted(rarer - usual)), time)
 
 
 def mode_arguments(call: Callable[..., Any], training: bool) -> dict[str, bool]:

@@ -118,11 +118,12 @@ def test_modules_are_sized_to_one_state_by_either_method_that_states_it():
     assert [trial.model.width for trial in trials] == [20, 16]
 
 
-@pytest.mark.parametrize("time", [1, 7])
-def test_a_module_that_needs_whole_chunks_takes_any_length(time):
+@pytest.mark.parametrize(("time", "chunk"), [(1, 4), (7, 5)])
+def test_a_module_that_needs_whole_chunks_takes_any_length(time, chunk):
     """Whether it pads them itself or not. The reference is the delta rule, token by token."""
     x = np.random.RandomState(time).randn(2, time, WIDTH).astype(np.float32)
-    mixers = translated(recurrences.InvertedDelta), translated(torch_modules.PadsItself)
+    kinds = recurrences.InvertedDelta, torch_modules.PadsItself
+    mixers = [translated(kind, chunk_size=chunk) for kind in kinds]
     kernel = np.random.RandomState(0).randn(WIDTH, 3 * WIDTH + 1).astype(np.float32) / 4
     variables = {"params": {"torch": {"project": {"kernel": kernel, "bias": kernel[0]}}}}
     q, k, v, beta = np.split(x @ kernel + kernel[0], WIDTH * np.arange(1, 4), -1)

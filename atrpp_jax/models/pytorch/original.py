@@ -151,7 +151,7 @@ def _state(module: torch.nn.Module) -> State:
 def _numbers(held: dict[str, Any]) -> State:
     """The items of a list or a dictionary get names such as `counts[0]`."""
     return {
-        name + pytree.keystr(path): torch.as_tensor(leaf).cdouble().numpy(force=True).copy()
+        name + pytree.keystr(path): torch.as_tensor(leaf).to(torch.cdouble).numpy(force=True).copy()
         for name, value in held.items()
         for path, leaf in pytree.tree_leaves_with_path(value)
         if isinstance(leaf, torch.Tensor | int | float)
