@@ -11,14 +11,14 @@ from ml_collections import ConfigDict
 from atrpp_jax import dotted
 from atrpp_jax.models.mixer import mixer_options
 from atrpp_jax.models.registry import MIXERS
-from atrpp_jax.running.resolve.overrides import with_overrides
+from atrpp_jax.running.resolve.overrides import Overridden, with_overrides
 from atrpp_jax.running.resolve.trials import SeededSettings
 from atrpp_jax.tasks.registry import DEFAULT_TASK, TASKS, task_options
 
 _WORDS = {"true": True, "false": False}
 
 
-def with_flags(config: Mapping[str, Any] | ConfigDict, texts: Mapping[str, str]) -> dict[str, Any]:
+def with_flags(config: Mapping[str, Any] | ConfigDict, texts: Mapping[str, str]) -> Overridden:
     """The config with the flags laid over it. A text field stays text, whatever it looks like."""
     values = {path: _value(text) for path, text in texts.items()}
     first_reading = with_overrides(config, values)

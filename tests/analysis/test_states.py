@@ -166,3 +166,13 @@ def test_a_long_legend_is_not_cut_off(tmp_path):
     figure = plots.accuracy_by_split(load(tmp_path))
     (legend,) = figure.legends
     assert legend.get_window_extent().height <= figure.bbox.height
+
+
+def test_the_report_shows_test_against_a_field_that_evaluate_set(tmp_path, monkeypatch):
+    monkeypatch.setattr(Gallery, "_image", lambda *_: "")
+    evaluated = {"trained_on": "max_nodes=4", "fields": ["max_nodes"]}
+    for nodes in (8, 12):
+        folder = add_trial(tmp_path, {"task.max_nodes": nodes})
+        edit(folder / "trial.json", lambda record: record.update(evaluated=evaluated))
+    (figure,) = Gallery(storage.absolute("unused")).sweeps(load(tmp_path))
+    assert figure["title"] == "Accuracy against task.max_nodes, on test"

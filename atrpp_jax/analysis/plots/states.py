@@ -6,6 +6,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
@@ -62,7 +63,7 @@ def against_state(results: Results, split: str) -> Figure:
         label = accuracy_label(f"{split} accuracy", trials)
         axes.set(title=wrapped(task, 50), ylabel=label, ylim=(0, 1.03))
 
-    legend = {}
+    legend: dict[str, Artist] = {}
     for axes in grid:
         handles, labels = axes.get_legend_handles_labels()
         legend |= dict(zip(labels, handles, strict=True))
