@@ -1,6 +1,7 @@
 """Solves ATR++ from token names alone. It shares no code with the sampler."""
 
 import dataclasses
+import functools
 
 
 @dataclasses.dataclass
@@ -64,9 +65,10 @@ def read(tokens):
 
 def rows(task, examples):
     """Each example as token names, with its targets by position."""
+    name_of = functools.cache(task.token_name)  # ATR++ spells a name anew in each call.
     for tokens, length, positions, targets in zip(*examples[:4], strict=True):
-        names = [task.token_name(token) for token in tokens[:length].tolist()]
-        answers = map(task.token_name, targets.tolist())
+        names = list(map(name_of, tokens[:length].tolist()))
+        answers = map(name_of, targets.tolist())
         yield names, dict(zip(positions.tolist(), answers, strict=True))
 
 

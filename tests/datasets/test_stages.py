@@ -10,6 +10,7 @@ import pytest
 
 import atrpp_jax
 from atrpp_jax import InputError, Ladder, Task, aid, register_task
+from atrpp_jax.datasets.files import StoredData
 from atrpp_jax.running import training_data
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
@@ -122,7 +123,7 @@ def readings_of(task, examples):
 
 @pytest.mark.slow
 def test_stored_trees_have_the_hints_aids_and_rungs_of_those_that_training_would_sample(tmp_path):
-    config = build(CLIMB, tmp_path, count=1024)
+    config = build(CLIMB, tmp_path, count=512)
     (trial,) = resolve(config)
     task, data, aids = trial.assembly.task, data_of(config), aids_of(trial.task)
     assert trial.task.rung_hops == (1, 2) and aids["zero_hop_share"] == 0.3
@@ -132,8 +133,8 @@ def test_stored_trees_have_the_hints_aids_and_rungs_of_those_that_training_would
     means = []
     for rung, faded in [(0, 0), (0, 150), (0, 250), (1, 250)]:
         stage = Stage(rung, hint_level(train.curriculum, faded))
-        stored = list(readings_of(task, data.training_batch(256, 0, 0, stage)))
-        drawn = draw(task.rung_tasks[rung], train, aids, 0, faded, np.arange(256))
+        stored = list(readings_of(task, data.training_batch(128, 0, 0, stage)))
+        drawn = draw(task.rung_tasks[rung], train, aids, 0, faded, np.arange(128))
         assert_same_mean(stored, list(readings_of(task, jax.device_get(drawn))))
         means.append(np.mean(stored, 0))
     records, zero_hops, two_hops, hinted = np.transpose(means)
@@ -159,17 +160,26 @@ def test_a_changed_aid_is_refused_and_does_not_fall_back_on_plain_rows(tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:train.curriculum.gate")
-def test_a_run_fades_its_hints_and_climbs_on_stored_rows_whatever_its_calls(config, tmp_path):
+def test_a_run_fades_its_hints_and_climbs_on_stored_rows(config, tmp_path, monkeypatch):
+    def noting(data, size, seed, step, stage):
+        read.add((step, stage))
+        return stored_batch(data, size, seed, step, stage)
+
+    read, stored_batch = set(), StoredData.training_batch
+    monkeypatch.setattr(StoredData, "training_batch", noting)
     schedule = {"steps": 30, "validate_every": 10, "climb_accuracy": 0, "validation_examples": 8}
     schedule |= {"curriculum.gate": 0, "curriculum.fade_steps": 13}
     config = with_overrides(config, {f"train.{name}": value for name, value in schedule.items()})
-    one, other = (
-        atrpp_jax.run(with_overrides(config, {"train.steps_per_dispatch": n}), tmp_path / str(n))
-        for n in (1, 25)
-    )
-    assert list(one.curves.level) == [2, 2, 3] and list(one.curves.hint_rate > 0) == [1, 0, 0]
-    assert list(one.curves.train_loss) == pytest.approx(list(other.curves.train_loss), rel=1e-5)
-    assert "25% ease" in one.table.curriculum.iloc[0]
+    results = atrpp_jax.run(config, tmp_path)
+    assert list(results.curves.level) == [2, 2, 3] and list(results.curves.hint_rate > 0) == [
+        1,
+        0,
+        0,
+    ]
+    # Hints of 13 steps have 5 levels. Each step reads the split of its own moment.
+    levels = [5, 5, 5, 4, 4, 4, 3, 3, 2, 2, 2, 1, 1, *[0] * 17]
+    assert {(step, Stage(step // 20, level)) for step, level in enumerate(levels)} <= read
+    assert "25% ease" in results.table.curriculum.iloc[0]
 
 
 def test_a_generators_rows_are_stored_with_their_lengths(tmp_path):

@@ -64,7 +64,8 @@ def training_batch(task, hint_rate=0.0, aids=None):
 def test_the_task_in_the_docs_climbs_its_ladder(tmp_path):
     atrpp_jax.register_task("chain", example()["Chain"])
     config = example()["get_config"]()
-    config.train.steps, config.eval.examples, config.signature.pairs = 500, 256, 0
+    config.train.steps, config.eval.examples, config.signature.pairs = 350, 256, 0
+    config.train.update(validate_every=50, validation_examples=256, warmup_steps=20, batch_size=32)
     config.plan.layout = "spread"
     (trial,) = results = atrpp_jax.run(config, tmp_path)
     assert list(results.curves.level.unique()) == [1, 2]

@@ -120,7 +120,7 @@ def test_hints_act_while_they_last_and_then_training_is_the_task_itself():
     task = trial.assembly.task
 
     def tokens(rate):
-        return jax.vmap(lambda key: task.training_example(key, rate, {}).tokens)(keys)
+        return task.training_examples(keys, rate, {}).tokens
 
     assert not tokens(1.0)[:, :4].any()
     np.testing.assert_array_equal(tokens(0.0), task.evaluation_batch(keys, "train").tokens)
