@@ -131,12 +131,16 @@ def _what_analysis_uses(built: BuiltTask) -> list[Any]:
     task = built.definition
     used: list[Any] = [built.token_names(), task.query_start, bool(task.has_anchors)]
     used += [list(task.breakdown), list(task.training_only)]
+
+    def sample(key: Any, named: Any) -> Any:
+        return task.sample(key, named)
+
     for split in built.splits:
         if split == "train" and task.training_only:
             continue  # Those fields must leave this hash alone.
         floor, named = task.exact_floor(split), split_named(task, split)
         used += [split, None if floor is None else float(floor)]
-        used.append(_rows_hash(built, split, lambda key, named=named: task.sample(key, named)))
+        used.append(_rows_hash(built, split, partial(sample, named=named)))
     for split in _patched_splits(built) if defines(task, "corrupt") else ():
         used += [[name, _corruption_hash(built, split, name)] for name in task.corruptions]
 

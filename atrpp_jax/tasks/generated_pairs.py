@@ -46,7 +46,7 @@ def _corrupted(task: Task, clean: Row, returned: Any) -> Row:
         raise fault(task, f"{problem}; patching swaps position for position, so keep the length")
     if not defines(task, "role_names"):
         return row._replace(features={"roles": [-1] * time})
-    if np.shape(row.features.get("roles")) != (time,):
+    if np.shape(row.features.get("roles", 0)) != (time,):
         remedy = "return {'roles': ...} third from corrupt, with an index for each token"
         raise fault(task, f"it has role_names; {remedy}")
     return row._replace(features={"roles": row.features["roles"]})

@@ -135,7 +135,7 @@ def upper_bound(sizes: Sequence[int]) -> int:
     return int(top[-1]) + math.ceil(16 * (top[1:] - top[0]).mean())
 
 
-_parameters_of = lru_cache(maxsize=256)(parameters.of_generate)
+_parameters_of: Any = lru_cache(maxsize=256)(parameters.of_generate)
 
 
 def _endless(task: Task, rng: np.random.Generator, split: str) -> Iterator[tuple[Any, Row]]:

@@ -152,7 +152,8 @@ class Engine:
         """Starts the call on the host's batches, and reads the next ones while it runs."""
         assert self._feed
         settings = pack.hyperparameters
-        batches, good_until, ahead = [], [], []
+        batches: list[Example] = []
+        good_until, ahead = [], []
         for slot, seed in enumerate(settings["data_seed"].tolist()):
             curriculum = CurriculumConfig(
                 hint_rate=settings["curriculum.hint_rate"][slot],
@@ -164,7 +165,7 @@ class Engine:
             good_until.append(end_of_level(curriculum, stage.hint_level))
             if start < end:
                 ahead.append((seed, end, int(settings["steps"][slot]), stage))
-        states = call(Fed(self._placed(batches), self._to_devices(np.int32(good_until))))
+        states = call(Fed(self._placed(batches), self._to_devices(np.array(good_until, np.int32))))
         for next_call in ahead:
             self._feed.read_ahead(*next_call)
         return states
