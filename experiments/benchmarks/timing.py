@@ -108,7 +108,9 @@ def peak_memory() -> Iterator[list[float]]:
         spawned = False
         while True:
             with contextlib.suppress(psutil.Error):
-                children = this_process.children()
+                # Until a child has started its own program, it shows this process's memory.
+                own_command = this_process.cmdline()
+                children = [one for one in this_process.children() if one.cmdline() != own_command]
                 spawned = spawned or bool(children)
                 if spawned:
                     used[1] = max(used[1], resident_mb(children))
