@@ -99,9 +99,8 @@ def why_unsolved(found: Sequence[Score]) -> str:
         elif accuracy < (needed := needed_accuracy(floor)):
             return f"its {name} is {accuracy:.3f}, and a floor of {floor:.3f} needs {needed:.3f}"
         elif bdtr(round(answers * (1 - accuracy)), answers, 1 - floor) > SOLVED_LUCK:
-            return (
-                f"guessing could give that {name} on {answers} answers, with a floor of {floor:.3f}"
-            )
+            odds = f"{answers} answers and a floor of {floor:.3f}"
+            return f"guessing could give that {name}, with {odds}"
     return ""
 
 
