@@ -15,6 +15,7 @@ from atrpp_jax.errors import bad_value
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.mixer import Mixer
 from atrpp_jax.models.noise import looks_like_noise
+from atrpp_jax.models.overruns import reads_past_an_end
 from atrpp_jax.models.parameters import path_text
 from atrpp_jax.models.translated import TranslatedMixer
 
@@ -50,6 +51,11 @@ def find_breach(mixer: Mixer, length: int) -> str | None:
     if not isinstance(result, tuple) or len(result) != 2 or np.shape(result[0]) != x.shape:
         return "must return (y, carry), where y has the shape of x"
     whole, carry = np.asarray(result[0]), result[1]
+    if reads_past_an_end(mixer, length):
+        return (
+            f"reads past the end of an array on rows of {length:,} tokens; lengthen its table of "
+            "positions, or if the last entry is meant, clip the index with jnp.minimum"
+        )
     if not np.isfinite(whole).all():
         return "gives NaN or infinity on random inputs; bound its state"
     if isinstance(mixer, TranslatedMixer) and (problem := mixer.mistranslation(variables, x)):

@@ -6,15 +6,7 @@ A model can run with these, and its score is then low for a reason that is not i
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax.experimental import checkify
-
-from atrpp_jax.models import costs
-from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.tasks.built import BuiltTask
 
@@ -38,32 +30,9 @@ def never_trained(run: TrialRun, task: BuiltTask) -> Iterator[str]:
             "token that asks for them."
         )
 
-    is_longer = model.own_mixers and length > longest
-    if is_longer and _overruns_an_array(model, length) and not _overruns_an_array(model, longest):
-        yield (
-            f"{name} indexes past the end of an array on rows of {length:,} tokens, and JAX then "
-            "gives it the last entry or NaN; lengthen any table of positions in your mixer."
-        )
-
 
 def _tasks_trained_on(run: TrialRun) -> list[BuiltTask]:
     """The task itself, or else the rungs of its ladder that training reached."""
     spent = run.record.get("training", {}).get("rungs", ())
     rungs = zip(run.task.rung_tasks, spent, strict=False)  # An unfinished trial has spent none.
     return [rung for rung, work in rungs if work["steps"]] or [*run.task.rung_tasks] or [run.task]
-
-
-@lru_cache(maxsize=256)
-def _overruns_an_array(model: Backbone, length: int) -> bool:
-    """NumPy and PyTorch raise an error there, and JAX does not."""
-
-    def first_error() -> Any:
-        shapes = costs.parameter_shapes(model)
-        params = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-        checked = checkify.checkify(model.apply, checkify.index_checks)
-        return checked({"params": params}, jnp.zeros((1, length), jnp.int32))[0]
-
-    try:
-        return jax.jit(first_error)().get() is not None
-    except (NotImplementedError, TypeError, ValueError):  # It cannot look inside every loop.
-        return False

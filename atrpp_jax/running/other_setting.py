@@ -14,6 +14,7 @@ import numpy as np
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone
+from atrpp_jax.models.overruns import reads_past_an_end
 from atrpp_jax.running import task_code
 from atrpp_jax.running.resolve.assembly import task_with_memory
 from atrpp_jax.running.resolve.trials import Trial
@@ -148,6 +149,8 @@ def _why_too_long(name: str, model: Backbone, length: int) -> str:
         return f"{rows} are past the {model.vocabulary.length:,} learned positions of {name}"
     if model.own_mixers and (error := _error_at(model, length)):
         return f"{name} cannot read {rows} ({error})"
+    if any(reads_past_an_end(mixer, length) for mixer in model.own_mixers.values()):
+        return f"{name} cannot read {rows} (it reads past the end of an array)"
     return ""
 
 

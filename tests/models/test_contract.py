@@ -9,6 +9,7 @@ from atrpp_jax.interventions.cone import patch_layers
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.contract import check_contracts, find_breach
 from atrpp_jax.models.decoding import decode
+from atrpp_jax.models.overruns import reads_past_an_end
 from tests.builders import VOCABULARY, random_model, random_tokens, small_config
 
 
@@ -42,6 +43,37 @@ def test_a_mixer_that_breaks_the_contract_is_refused(mix, message):
     register_mixer("own", mixer_from(mix))
     with pytest.raises(InputError, match=message):
         check_contracts(Backbone(small_config("own"), VOCABULARY), 12)
+
+
+def reading(read):
+    class Tabled(Mixer):
+        @nn.compact
+        def __call__(self, x):
+            return x + read(self.param("table", nn.zeros, (10, 1)), jnp.arange(x.shape[1]))
+
+    register_mixer("own", Tabled)
+    return Backbone(small_config("own"), VOCABULARY)
+
+
+@pytest.mark.parametrize(
+    ("read", "is_wrong"),
+    [
+        (lambda table, at: jnp.take(table, at, 0), True),
+        (lambda table, at: jax.lax.map(lambda one: table[one], at), True),
+        (lambda table, at: jnp.take(table, at, 0, mode="clip"), False),
+        (lambda table, at: table[at] * (at < 10)[:, None], False),
+    ],
+    ids=["nan", "in a loop", "clipped", "masked"],
+)
+def test_a_read_past_the_end_counts_only_if_it_is_not_meant_and_reaches_an_output(read, is_wrong):
+    assert reads_past_an_end(reading(read).mixers[0], 11) == is_wrong
+
+
+def test_a_table_of_positions_must_cover_the_row():
+    model = reading(lambda table, at: table[at])
+    assert not reads_past_an_end(model.mixers[0], 10)
+    with pytest.raises(InputError, match="reads past the end of an array on rows of 11 tokens"):
+        check_contracts(model, 11)
 
 
 def test_the_fast_path_itself_refuses_such_a_mixer():

@@ -295,11 +295,12 @@ def test_positions_and_hop_counts_that_training_never_reached_are_named(tmp_path
         assert ("not trained on queries of 2 hop" in found) == is_named
 
 
-def test_a_mixer_that_runs_off_its_own_table_of_positions_is_named(tmp_path):
+def test_a_mixer_that_runs_off_its_own_table_of_positions_is_refused():
     atrpp_jax.register_mixer("tabled", Tabled)
-    config = {"task": {"name": "flipflop", "length": 16}, "model": {"name": "tabled"}}
-    assert not warnings_of(tmp_path, config, {"length": 24})
-    assert "past the end of an array" in warnings_of(tmp_path, config, {"length": 26})
+    task = setting("automata", {"length": 8}, {"length": 24}, name="tabled").task
+    assert "test" in task.splits and "past the end of an array" in task.missing_splits["length"]
+    with pytest.raises(InputError, match=r"25 tokens \(it reads past the end of an array"):
+        setting("automata", {"length": 8}, {"length": 25}, name="tabled")
 
 
 def test_a_high_loss_on_another_setting_is_not_called_divergence(tmp_path):
