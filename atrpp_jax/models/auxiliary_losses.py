@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 from jaxtyping import Array, Bool, Float
 
+from atrpp_jax.errors import bad_value
 from atrpp_jax.models import modes, programs
 from atrpp_jax.models.mixer import Mixer
 
@@ -35,14 +36,27 @@ def sown_by(mixer: Mixer) -> tuple[tuple[str, str], ...]:
     """The collection and the name of each loss that it sows in training. It compiles nothing."""
     found: dict[tuple[str, str], None] = {}
 
-    def sow(_: nn.Module, col: str, name: str, *__: Any, **___: Any) -> bool:
-        if names_a_loss(col, name):
+    def sow(module: nn.Module, col: str, name: str, *_: Any, **__: Any) -> bool:
+        if names_a_loss(col, name) and not module.is_initializing():
             found[col, name] = None
         return False
 
     with mock.patch.object(nn.Module, "sow", sow), programs.traced_afresh():
         modes.trace_training(mixer)
     return tuple(found)
+
+
+def check_reach_training(name: str, mixer: Mixer) -> None:
+    """Flax drops, without a word, what is sown in a transform that does not list its collection."""
+    if not (losses := sown_by(mixer)):
+        return
+    _, sown = modes.trace_training(mixer, mutable=[collection for collection, _ in losses])
+    kept = {(path[0], path[-1]) for path in traverse_util.flatten_dict(sown)}
+    for collection, loss in losses:
+        if (collection, loss) not in kept:
+            problem = f"this mixer sows {loss} inside an nn.scan, nn.vmap or nn.RNN that drops it"
+            remedy = f"give that variable_axes={{{collection!r}: 0}}, or sow it outside"
+            raise bad_value("model.name", name, f"{problem}; {remedy}")
 
 
 def losses_in(sown: Any) -> list[Array]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from atrpp_jax import dotted
 from atrpp_jax.errors import InputError, bad_value, choose_from
-from atrpp_jax.models import behaviour, modes, parameters
+from atrpp_jax.models import auxiliary_losses, behaviour, modes, parameters
 from atrpp_jax.models.config import CANON_PLACES, CircuitConfig, ModelConfig
 from atrpp_jax.models.mixer import (
     NamedMixer,
@@ -175,5 +175,6 @@ def _source(mixer: NamedMixer, config: ModelConfig) -> str:
     """Checks what only a user's mixer can get wrong, and names the version of its code."""
     built = mixer.build(config, parent=None)
     modes.check_needs(mixer.name, built)
+    auxiliary_losses.check_reach_training(mixer.name, built)
     parameters.check_rules(mixer.name, built)
     return behaviour.version_of(mixer, config)

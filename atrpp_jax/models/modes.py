@@ -92,15 +92,16 @@ def idle_dropout(mixer: Mixer) -> list[str]:
     return [path for path, is_off in idle.items() if is_off]
 
 
-def trace_training(mixer: Mixer) -> None:
-    """Runs its Python code as training does, and computes nothing."""
-    jax.eval_shape(lambda key: _run(mixer, key, STREAMS), _key())
+def trace_training(mixer: Mixer, mutable: Any = False) -> Any:
+    """Runs its Python code as training does, and gives the shapes of what `apply` returns."""
+    return jax.eval_shape(lambda key: _run(mixer, key, STREAMS, mutable), _key())
 
 
-def _run(mixer: Mixer, key: Any, streams: tuple[str, ...]) -> Any:
+def _run(mixer: Mixer, key: Any, streams: tuple[str, ...], mutable: Any = False) -> Any:
     x = _inputs(mixer)
     params = nn.meta.unbox(mixer.init(key, x[:, :2], None).get("params", {}))
-    return mixer.apply({"params": params}, x, None, rngs=dict.fromkeys(streams, key))
+    rngs = dict.fromkeys(streams, key)
+    return mixer.apply({"params": params}, x, None, rngs=rngs, mutable=mutable)
 
 
 def _inputs(mixer: Mixer) -> Any:

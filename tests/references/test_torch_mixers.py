@@ -137,6 +137,19 @@ def test_a_module_that_needs_whole_chunks_takes_any_length(time, chunk):
         np.testing.assert_allclose(y, expected, atol=1e-4)
 
 
+def test_a_loss_that_a_module_and_its_part_both_keep_counts_once():
+    class Outer(torch.nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.part = torch.nn.Linear(width, width)
+
+        def forward(self, x):
+            self.aux_loss = self.part.aux_loss = self.part.bias.square().sum()
+            return self.part(x)
+
+    assert auxiliary_losses.sown_by(translated(Outer)) == (("losses", "aux_loss"),)
+
+
 def test_a_loss_that_a_module_keeps_is_sown_and_one_that_it_returns_is_refused():
     mixer = translated(routing.MixtureOfMemories)
     assert auxiliary_losses.sown_by(mixer) == (("losses", "aux_loss"),)

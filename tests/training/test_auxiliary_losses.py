@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from atrpp_jax import Mixer, register_mixer
+from atrpp_jax import InputError, Mixer, register_mixer
 from atrpp_jax.models.auxiliary_losses import names_a_loss, total
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.training.program import Program, hyperparameters_of
@@ -49,6 +49,28 @@ def test_its_weight_is_part_of_the_code_and_a_value_that_is_only_logged_is_not()
 
     assert source("losses", "balance", 1.0) != source("losses", "balance", 2.0)
     assert source("intermediates", "size", 1.0) == source("intermediates", "size", 2.0)
+
+
+def test_a_loss_that_a_scan_would_drop_is_refused():
+    class Cell(nn.Module):
+        @nn.compact
+        def __call__(self, total, x):
+            self.sow("losses", "size", jnp.square(total).mean())
+            return total + x, total + x
+
+    def resolve_with(variable_axes):
+        class Scanning(Mixer):
+            @nn.compact
+            def __call__(self, x):
+                scanned = nn.scan(Cell, variable_axes=variable_axes, in_axes=1, out_axes=1)
+                return scanned()(jnp.zeros_like(x[:, 0]), x)[1]
+
+        register_mixer("scanning", Scanning)
+        return resolve({"task": {"name": "flipflop"}, "model": {"name": "scanning"}})[0]
+
+    assert resolve_with({"losses": 0}).assembly.model.sown_losses == [("losses", "size")]
+    with pytest.raises(InputError, match=r"sows size inside an nn\.scan"):
+        resolve_with({})
 
 
 def test_a_loss_is_known_by_the_word():

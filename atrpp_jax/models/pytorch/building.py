@@ -70,15 +70,19 @@ def check_builds_anew(recipe: Recipe) -> None:
 
 
 def losses_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """What the last call left for training to add to the loss, by name."""
-    losses = {}
+    """What the last call left for training to add to the loss, by name.
+
+    A module often keeps the very loss that one of its parts keeps. That counts once.
+    """
+    losses: dict[str, torch.Tensor] = {}
     for path, part in module.named_modules():
         if hasattr(part, "get_auxiliary_loss"):  # As in zoology.
             found = {"auxiliary_loss": part.get_auxiliary_loss()}  # type: ignore[operator]
         else:
             found = {name: value for name, value in vars(part).items() if names_a_loss(name)}
         for name, value in found.items():
-            if isinstance(value, torch.Tensor) and value.is_floating_point():
+            is_new = all(value is not other for other in losses.values())
+            if is_new and isinstance(value, torch.Tensor) and value.is_floating_point():
                 losses[f"{path}.{name}".lstrip(".")] = value
     return losses
 
