@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from etils import epath
@@ -82,7 +83,7 @@ class EvaluatedTrial:
         setting = [self.trial.task.as_dict(), examples, self.trial.label]
         self.folder = root / workdir.TRIALS_FOLDER / f"{source.name}-{storage.fingerprint(setting)}"
 
-    @property
+    @cached_property
     def cautions(self) -> list[str]:
         """What a reader of its scores must know."""
         found = list(never_trained(self.source, self._setting.task))
@@ -92,7 +93,20 @@ class EvaluatedTrial:
                 "examples are unknown, and no split counts as solved; if it samples what it did, "
                 "pass same_code."
             )
+        elif self._status == "complete" and (why := self._why_training_is_unknown()):
+            name = self.source.trial.name
+            found.append(f"What {name} trained on is unknown, so no split counts as solved: {why}.")
         return found
+
+    def _why_training_is_unknown(self) -> str:
+        """Its data set may have moved, or have a path that is relative to another folder."""
+        run = self.source
+        runs = training_data.training_so_far(run.trial, run.folder, run.record)
+        return training_data.why_not_at_hand(runs, run.trial, run.folder)
+
+    @property
+    def _all_cautions(self) -> list[str]:
+        return [*self.source.record.get("cautions", ()), *self.cautions]
 
     @property
     def is_stored(self) -> bool:
@@ -108,6 +122,7 @@ class EvaluatedTrial:
         return (
             record["status"] == self._status == "complete"
             and record["evaluated"]["weights"] == self._weights
+            and record["cautions"] == self._all_cautions  # Its training data may be back.
             # A user may have added `state_floats` since.
             and record["states"] == describe_states(self.source.model, self._setting.task)
         )
@@ -175,7 +190,7 @@ class EvaluatedTrial:
                 "state_size": costs.state_size(model, length),
             },
             "states": describe_states(model, task),
-            "cautions": [*source.get("cautions", ()), *self.cautions],
+            "cautions": self._all_cautions,
             "evaluated": {
                 "trial": str(self.source.folder),
                 "trained_on": self._trained_on,

@@ -13,6 +13,7 @@ import pytest
 import atrpp_jax
 from atrpp_jax import InputError, evaluation, stats, storage
 from atrpp_jax.models.registry import MIXERS
+from atrpp_jax.running import training_data
 from atrpp_jax.running.never_trained import never_trained
 from atrpp_jax.running.other_setting import other_setting
 from atrpp_jax.running.placement import place
@@ -147,6 +148,17 @@ def test_edited_code_is_refused_or_named_and_a_leak_voids_the_scores(first, tmp_
             atrpp_jax.evaluate(first, tmp_path / "out", {"task.length": 2})
         (stored,) = atrpp_jax.evaluate(first, tmp_path / "out", {"task.length": 2}, same_code=True)
     assert stored.status == "failed" and not stored.evaluation
+
+
+def test_missing_training_data_is_named_and_is_compared_once_it_is_back(first, tmp_path):
+    def scored():
+        (stored,) = atrpp_jax.evaluate(first, tmp_path / "out", {"task.length": 2}, same_code=True)
+        return stored
+
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="solved: it moved"):
+        patch.setattr(training_data, "why_not_at_hand", lambda *_: "it moved")
+        assert scored().evaluation["training_is_unknown"]
+    assert scored().score("test", "seen_share") == 1
 
 
 def test_a_seed_that_failed_in_training_still_counts(first, tmp_path):
