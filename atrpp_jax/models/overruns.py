@@ -76,6 +76,9 @@ def _is_unchecked_read(equation: Any) -> bool:
             isinstance(start, core.Literal) and not start.val for start in equation.invars[1:]
         )
     mode, filler = equation.params["mode"], equation.params["fill_value"]
+    if mode == lax.GatherScatterMode.CLIP:
+        # `vmap` makes such a gather of `table[i]`. Unlike a `take`, it drops no axis.
+        return not equation.params["dimension_numbers"].collapsed_slice_dims
     gives_nan = mode == lax.GatherScatterMode.FILL_OR_DROP and np.isnan(filler)
     return bool(gives_nan or mode == lax.GatherScatterMode.PROMISE_IN_BOUNDS)
 

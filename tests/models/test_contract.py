@@ -60,10 +60,11 @@ def reading(read):
     [
         (lambda table, at: jnp.take(table, at, 0), True),
         (lambda table, at: jax.lax.map(lambda one: table[one], at), True),
+        (lambda table, at: jax.vmap(lambda one: table[one])(at), True),
         (lambda table, at: jnp.take(table, at, 0, mode="clip"), False),
         (lambda table, at: table[at] * (at < 10)[:, None], False),
     ],
-    ids=["nan", "in a loop", "clipped", "masked"],
+    ids=["nan", "in a loop", "under vmap", "clipped", "masked"],
 )
 def test_a_read_past_the_end_counts_only_if_it_is_not_meant_and_reaches_an_output(read, is_wrong):
     assert reads_past_an_end(reading(read).mixers[0], 11) == is_wrong
