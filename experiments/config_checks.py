@@ -66,9 +66,11 @@ def check_contract(trial: Trial) -> tuple[bool, str]:
     return True, "; ".join(
         [
             "causal",
-            "no carry of a state" if hides_its_state(model.mixers) else "equal when fed in pieces",
+            "reads whole rows" if hides_its_state(model.mixers) else "equal when fed in pieces",
             f"{costs.parameter_count(model):,} parameters",
-            "define state_floats to count its state" if state is None else f"state of {state:,}",
+            "define state_floats to count its state"
+            if state is None
+            else f"state of {state:,} over all layers",
         ]
     )
 

@@ -28,7 +28,7 @@ def main(flags: argparse.Namespace) -> int:
         if task.source and TASKS.get(task.name) is SHIPPED_TASKS.get(task.name):
             lacking.append(task.name)
         if lacking:
-            remedy = f"{lacking[0]} is your own code; name the file that registers it"
+            remedy = f"{lacking[0]} is your own code; add --config=FILE, the file that registers it"
             raise bad_value("config", flags.config, remedy)
 
     # Only the type of each field is needed from this config, to read its flag.

@@ -147,10 +147,12 @@ def describe(groups: Sequence[Group], machine: Machine) -> str:
             "devices": f"{layout.per_device} at a time, over the devices of worker {group.worker}",
             "hosts": f"{layout.per_device} at a time, over every host",
         }[layout.shared_by]
+        state = costs.state_size(group.program.model, first.assembly.task.sequence_length("train"))
         lines.append(
             f"group {number}: {len(group.trials)} x {first.model.shown_as()}, "
             f"{costs.parameter_count(group.program.model):,} parameters, {where}, "
             f"{group.flops:.2g} FLOPs, {group.memory / 2**20:,.0f} MB a device"
+            + ("" if state is None else f", a state of {state:,} numbers")
         )
     flops = sum(group.flops for group in groups)
     total = sum(len(group.trials) for group in groups)
@@ -167,7 +169,7 @@ def list_trials(trials: Sequence[Trial], folders: Sequence[epath.Path]) -> list[
     """Each trial's folder, with the fields that vary in the sweep."""
     defaults = [options_in_force(trial.model) for trial in trials]
     settings = dotted.filled_in([trial.recipe for trial in trials], defaults)
-    varied = [name for name in dotted.varied(settings) if name != "task.source"]
+    varied = [name for name in dotted.varied(settings) if not name.endswith(".source")]
     return [
         " ".join([folder.name, *(f"{name}={fields[name]}" for name in varied if name in fields)])
         for fields, folder in zip(settings, folders, strict=True)

@@ -86,7 +86,7 @@ def _notes_on_own_mixers(model: Backbone) -> Iterator[str]:
             fact = "has no carry" if mixer.replays_inputs else "carries its inputs, and no state"
             yield (
                 f"note: {name} {fact}; a carry of its state would add `store` to its certificate, "
-                "count that state, and make patching faster"
+                "and make patching faster"
             )
         if losses := auxiliary_losses.sown_by(mixer):
             yield f"note: training adds what {name} sows as {', '.join(map('/'.join, losses))}"

@@ -14,7 +14,10 @@ def test_a_shipped_config_resolves_and_has_every_split(name):
     trials = resolve(load_config(find_config(name)))
     missing = {split for trial in trials for split in make_task(trial.task).missing_splits}
     lacks_one = name.endswith(("_ladder", "_frontier")) or name == "extensions"
-    assert trials and missing == ({"heldout_bindings"} if lacks_one else set())
+    if name == "published_mqar":  # Its source tests at the training length alone.
+        assert missing == {"length"}
+    else:
+        assert trials and missing == ({"heldout_bindings"} if lacks_one else set())
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if "published" in name])

@@ -228,7 +228,7 @@ def _described(error: Exception) -> str:
 
 
 def _translates(operation: Any) -> bool:
-    is_site = operation.namespace == "atrpp"
+    is_site = operation is torch.ops.atrpp.site.default
     return is_site or operation._opname in OPERATIONS or operation in _decompositions()
 
 
