@@ -85,10 +85,10 @@ def _is_unchecked_read(equation: Any) -> bool:
 
 def _filled(value: Any, filler: int) -> Any:
     """A program, or any setting of an equation, with such reads giving the filler past the end."""
+    if isinstance(value, core.Jaxpr):  # First, since in JAX 0.12 the two classes are one.
+        return value.replace(eqns=[_filled_equation(equation, filler) for equation in value.eqns])
     if isinstance(value, core.ClosedJaxpr):
         return value.replace(jaxpr=_filled(value.jaxpr, filler))
-    if isinstance(value, core.Jaxpr):
-        return value.replace(eqns=[_filled_equation(equation, filler) for equation in value.eqns])
     return tuple(_filled(item, filler) for item in value) if type(value) is tuple else value
 
 

@@ -20,6 +20,7 @@ from atrpp_jax.training.config import PlanConfig
 from atrpp_jax.training.engine import Layout
 from atrpp_jax.training.program import Program
 
+_MOST_STATES_COUNTED = 32  # Each traces a whole model.
 _GB = 2**30
 _CPU_MEMORY = 2 * _GB  # For each device.
 _SHARE_OF_ACCELERATOR = 0.6
@@ -147,7 +148,9 @@ def describe(groups: Sequence[Group], machine: Machine) -> str:
             "devices": f"{layout.per_device} at a time, over the devices of worker {group.worker}",
             "hosts": f"{layout.per_device} at a time, over every host",
         }[layout.shared_by]
-        state = costs.state_size(group.program.model, first.assembly.task.sequence_length("train"))
+        state, length = None, first.assembly.task.sequence_length("train")
+        if len(groups) <= _MOST_STATES_COUNTED:
+            state = costs.state_size(group.program.model, length)
         lines.append(
             f"group {number}: {len(group.trials)} x {first.model.shown_as()}, "
             f"{costs.parameter_count(group.program.model):,} parameters, {where}, "

@@ -17,9 +17,11 @@ from atrpp_jax.analysis import tables
 from atrpp_jax.analysis.plots.style import Figure, styled, wrapped
 from atrpp_jax.analysis.results import Results, measurements
 from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.errors import bad_value
 
 _SITE_NAMES = {"block_input": "input", "mixer_output": "mixer", "mlp_output": "MLP"}
 _SMALLEST_PRINTED = 0.05
+_MOST_PANELS = 100
 _MOST_LAYER_TICKS = 12
 _MOST_ROLES_PRINTED = 30
 
@@ -45,7 +47,7 @@ def attribution(
     would blur.
 
     Args:
-        results: Trials that have a signature.
+        results: Up to 100 trials that have a signature.
         corruption: The edit that makes the corrupted run. By default, the task's first.
         hops: The queries' hop count. By default, the most that were measured.
         site: The activation that is patched, which `signature.sites` must have named.
@@ -54,6 +56,9 @@ def attribution(
         Heatmap(_title(stored, measurement), measurement["roles"], measurement["by_role"])
         for stored, measurement in measurements(list(results), corruption, hops, site)
     ]
+    if len(heatmaps) > _MOST_PANELS:
+        remedy = f"each has a panel; select at most {_MOST_PANELS}, as by select(seed=0)"
+        raise bad_value("trials", len(heatmaps), remedy)
     return titled_heatmaps(heatmaps, site)
 
 
