@@ -12,6 +12,12 @@ from tests.analysis.conftest import SSM, edit, trial_files
 STORED = Path(__file__).parents[1] / "stored"
 
 
+def test_more_heatmaps_than_fit_one_figure_are_refused(workdir, monkeypatch):
+    monkeypatch.setattr("atrpp_jax.analysis.plots.heatmaps._MOST_PANELS", 5)
+    with pytest.raises(InputError, match="trials=6: each has a panel; select at most 5"):
+        plots.attribution(load(workdir))
+
+
 def test_tables_and_arrays_hold_what_is_stored(workdir):
     results, stored = load(workdir), trial_files(workdir, "signature-*.json")[0]
     signature, name = json.loads(stored.read_text()), stored.parent.name

@@ -29,6 +29,8 @@ def test_trials_that_differ_in_numbers_share_a_program_and_fill_every_device():
         (group.worker, group.layout.shared_by, group.layout.per_device) for group in groups
     ] == [(n, "none", 4) for n in range(4)]
     assert "64 trials in 4 groups" in describe(groups, POD)
+    (trial, *_), length = groups[0].trials, groups[0].program.task.sequence_length("train")
+    assert f"a state of {2 * trial.model.width * length:,} numbers" in describe(groups, POD)
 
 
 def test_trials_of_other_shapes_do_not():
