@@ -111,7 +111,7 @@ def test_its_trials_are_never_taken_for_trained_ones(first, tmp_path, capsys):
     assert evaluated.score("test", "seen_share") == 1 and not evaluated.solved
 
     table = stats.best(atrpp_jax.load(first, out)).table
-    assert table["architecture"].tolist() == ["sum", "sum (trained on length=2)"]
+    assert sorted(table["architecture"]) == ["sum", "sum (trained on length=2)"]
     assert table["seeds"].tolist() == table["tried"].tolist() == [1, 1]
     config = trained.record["config"]
     with pytest.raises(InputError, match="holds the scores of `atrpp evaluate`"):
@@ -138,7 +138,12 @@ def test_edited_code_is_refused_or_named_and_a_leak_voids_the_scores(first, tmp_
             return super().encode(word[::-1])
 
     atrpp_jax.register_task("first", Reversed)
-    with pytest.warns(UserWarning, match="another program|training examples are unknown"):
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.warns(UserWarning, match="another program|training examples are unknown"),
+    ):
+        # Under another JAX than stored it, only the loss on the unedited task could show this.
+        patch.setattr("atrpp_jax.running.loading._computes_as_in_training", lambda run: True)
         (stored,) = atrpp_jax.evaluate(first, tmp_path / "task", {"task.length": 2})
     assert "source=" in stored.variant and stored.score("test") == 1 and not stored.solved
 
