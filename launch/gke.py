@@ -20,7 +20,7 @@ from etils import epath
 
 from atrpp_jax import storage
 from atrpp_jax.errors import bad_value
-from atrpp_jax.progress import say, say_lines
+from atrpp_jax.progress import say
 from experiments.command_line import whole_number
 from launch import pod_scripts, tpu, tpu_checks
 from launch.accelerators import accelerator
@@ -45,10 +45,7 @@ FLAGS: dict[str, dict[str, Any]] = {
 def commands(job: Job, flags: argparse.Namespace) -> str:
     """The xpk command and the workers' script, for a dry run to print."""
     create = _create(_record(job, flags), flags, "FOLDER")
-    say_lines(tpu_checks.plan_on_pod(job, accelerator(flags.accelerator, on_gke=True)))
-    if problem := tpu_checks.obstacle(job, flags, job.take_snapshot()):
-        say(f"warning: a real launch would be refused: {problem}")
-    tpu_checks.warn_of_wandb(job, flags)
+    tpu_checks.preview(job, flags, accelerator(flags.accelerator, on_gke=True))
     comment = f"# FOLDER holds the snapshot, requirements.txt and this {_SCRIPT}:"
     return "\n".join([shlex.join(create), comment, _script(job, flags)])
 
@@ -56,13 +53,9 @@ def commands(job: Job, flags: argparse.Namespace) -> str:
 def start(job: Job, flags: argparse.Namespace) -> int:
     """Has xpk build an image with the snapshot, and queue a workload that runs it."""
     record = _record(job, flags)
-    tpu_checks.plan_on_pod(job, accelerator(flags.accelerator, on_gke=True))
-    copy = job.take_snapshot()
-    if problem := tpu_checks.obstacle(job, flags, copy):
-        raise problem
+    copy = tpu_checks.checked_snapshot(job, flags, accelerator(flags.accelerator, on_gke=True))
     if not shutil.which("xpk"):
         raise bad_value("backend", "gke", "xpk is not on the PATH; run `pipx install xpk`")
-    copy.check(from_copied_folder=True)
     tpu_checks.warn_of_wandb(job, flags)
     # This also shows a wrong cluster or a missing login, before a record names that cluster.
     if is_live(record):

@@ -15,7 +15,7 @@ from typing import Any
 from etils import epath
 
 from atrpp_jax import storage
-from atrpp_jax.progress import say, say_lines
+from atrpp_jax.progress import say
 from experiments.command_line import whole_number
 from launch import gcloud, pod_scripts, tpu_checks, tpu_watch
 from launch.accelerators import accelerator
@@ -62,10 +62,7 @@ FLAGS: dict[str, dict[str, Any]] = {
 def commands(job: Job, flags: argparse.Namespace) -> str:
     """The gcloud commands of a launch, one on a line, for a dry run to print."""
     tpu_checks.check_flags(flags)
-    say_lines(tpu_checks.plan_on_pod(job, accelerator(flags.accelerator)))
-    if problem := tpu_checks.obstacle(job, flags, job.take_snapshot()):
-        say(f"warning: a real launch would be refused: {problem}")
-    tpu_checks.warn_of_wandb(job, flags)
+    tpu_checks.preview(job, flags, accelerator(flags.accelerator))
     say(_cost_bound(flags))
     resource = _resource(job, flags)
     watch = _watch(job, flags, resource, Path())
@@ -84,11 +81,7 @@ def commands(job: Job, flags: argparse.Namespace) -> str:
 def start(job: Job, flags: argparse.Namespace) -> int:
     """Runs the job on a pod and returns its exit code. The pod is deleted however it ends."""
     tpu_checks.check_flags(flags)
-    tpu_checks.plan_on_pod(job, accelerator(flags.accelerator))
-    copy = job.take_snapshot()
-    if problem := tpu_checks.obstacle(job, flags, copy):
-        raise problem
-    copy.check(from_copied_folder=True)
+    copy = tpu_checks.checked_snapshot(job, flags, accelerator(flags.accelerator))
     resource = tpu_checks.check_cloud(_resource(job, flags), flags)
     # A pod may be there from a launcher that was killed. Until that is known, nothing is deleted.
     is_new = _first_state(resource, flags.poll_seconds) == gcloud.ABSENT

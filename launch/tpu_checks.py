@@ -11,7 +11,7 @@ from pathlib import Path
 
 from atrpp_jax import storage
 from atrpp_jax.errors import InputError, bad_value
-from atrpp_jax.progress import say
+from atrpp_jax.progress import say, say_lines
 from atrpp_jax.running import plan
 from launch import pod_scripts
 from launch.accelerators import Accelerator, accelerator
@@ -41,7 +41,25 @@ def check_flags(flags: argparse.Namespace) -> None:
         raise bad_value("max_hours", flags.max_hours, remedy)
 
 
-def plan_on_pod(job: Job, pod: Accelerator) -> str:
+def preview(job: Job, flags: argparse.Namespace, pod: Accelerator) -> None:
+    """For a dry run: prints the pod's plan, and warns of what would stop a real launch."""
+    say_lines(_plan_on_pod(job, pod))
+    if problem := obstacle(job, flags, job.take_snapshot()):
+        say(f"warning: a real launch would be refused: {problem}")
+    warn_of_wandb(job, flags)
+
+
+def checked_snapshot(job: Job, flags: argparse.Namespace, pod: Accelerator) -> Snapshot:
+    """For a real launch: refuses a job that the pod could not plan, fetch or load."""
+    _plan_on_pod(job, pod)
+    copy = job.take_snapshot()
+    if problem := obstacle(job, flags, copy):
+        raise problem
+    copy.check(from_copied_folder=True)
+    return copy
+
+
+def _plan_on_pod(job: Job, pod: Accelerator) -> str:
     """The plan that the pod will make, in words. It refuses a batch that does not divide."""
     machine = plan.Machine.of_accelerators(
         pod.hosts, pod.devices_per_host, pod.generation.memory_gb
