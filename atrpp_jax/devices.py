@@ -7,7 +7,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
 import jax
@@ -47,6 +47,8 @@ COMPILE_SAMPLER = COMPILE_MODEL | _unless_flagged(xla_backend_optimization_level
 
 # Below this, a CPU device spends longer waiting for the others than computing.
 _SMALLEST_CPU_SHARE = 8
+# A quarter of the size at which an H100 took 22 ms for a step.
+_IDLE_ACCELERATOR_FLOATS = 2**23
 
 
 def cpu_cores() -> int:
@@ -106,6 +108,39 @@ def use_cpu_cores(batch_sizes: Iterable[int], trials: int = 1) -> None:
         jax.config.update("jax_num_cpu_devices", count)
 
 
+def host_devices() -> list[Any]:
+    """The CPU's, on which examples are drawn: an accelerator compiles a sampler far more slowly."""
+    try:
+        return jax.local_devices(backend="cpu")
+    except RuntimeError:  # JAX_PLATFORMS leaves it out.
+        return jax.local_devices()
+
+
+def on_the_host() -> contextlib.AbstractContextManager[Any]:
+    """Within this, JAX computes on the CPU."""
+    is_default = host_devices()[0] == jax.local_devices()[0]
+    return contextlib.nullcontext() if is_default else jax.default_device(host_devices()[0])
+
+
+def host_jit(
+    function: Callable[..., Any], static_argnums: Any = (), options: Any = COMPILE_SAMPLER
+) -> Callable[..., Any]:
+    """As `jax.jit`, for a function that makes examples. It runs on the CPU."""
+    compiled = jax.jit(function, static_argnums=static_argnums, compiler_options=options)
+
+    @wraps(function)
+    def run(*arguments: Any) -> Any:
+        with on_the_host():
+            return compiled(*arguments)
+
+    return run
+
+
+def padding_is_free(residual_floats: int) -> bool:
+    """Whether a pass with that many numbers in all layers' streams leaves the device idle."""
+    return jax.default_backend() != "cpu" and residual_floats <= _IDLE_ACCELERATOR_FLOATS
+
+
 def split_rows(tree: Tree) -> Tree:
     """Shares each array's first axis among the devices of this process."""
     return jax.device_put(tree, _sharding(tuple(jax.local_devices()), AXIS))
@@ -123,6 +158,16 @@ def replicate(tree: Tree) -> Tree:
     return jax.device_put(jax.tree.map(gathered, tree), whole)
 
 
+def split_shapes(tree: Tree) -> Tree:
+    """The shape, type and sharding that `split_rows` would give each array."""
+    return _shapes(tree, _sharding(tuple(jax.local_devices()), AXIS))
+
+
+def replicated_shapes(tree: Tree) -> Tree:
+    """Those that `replicate` would give."""
+    return _shapes(tree, _sharding(tuple(jax.local_devices()), None))
+
+
 def over_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
     """`function(shared, rows)` with each device on its own rows. Call it inside `jit`.
 
@@ -133,17 +178,25 @@ def over_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> An
     return jax.shard_map(function, mesh=split.mesh, check_vma=False, **specs)(shared, rows)
 
 
-def pmap(function: Callable[..., Any], group: Sequence[Any]) -> Callable[..., Any]:
+def mapped(
+    function: Callable[..., Any], group: Sequence[Any], spec: Any, options: dict[str, Any]
+) -> Any:
+    """Compiled, with each device of the `group` on its own part of every array, by the `spec`."""
+    split = NamedSharding(_sharding(tuple(group), None).mesh, spec)
+    specs: Any = {"in_specs": spec, "out_specs": spec}
+    each = jax.shard_map(function, mesh=split.mesh, check_vma=False, **specs)
+    return jax.jit(each, in_shardings=split, out_shardings=split, compiler_options=options)
+
+
+def pmap(function: Callable[..., Any], group: Sequence[Any]) -> Any:
     """As `jax.pmap` over `AXIS`, which takes no compiler options. `one_each` places its inputs."""
 
+    @wraps(function)
     def on_one_device(*arguments: Any) -> Any:
         results = function(*jax.tree.map(lambda x: x[0], arguments))
         return jax.tree.map(lambda x: x[None], results)
 
-    split = _sharding(tuple(group), AXIS)
-    specs: Any = {"in_specs": split.spec, "out_specs": split.spec}
-    mapped = jax.shard_map(on_one_device, mesh=split.mesh, check_vma=False, **specs)
-    return jax.jit(mapped, out_shardings=split, compiler_options=COMPILE_MODEL)
+    return mapped(on_one_device, group, PartitionSpec(AXIS), COMPILE_MODEL)
 
 
 def one_each(tree: Tree, group: Sequence[Any]) -> Tree:
@@ -152,11 +205,23 @@ def one_each(tree: Tree, group: Sequence[Any]) -> Tree:
     return jax.tree.map(place, tree)
 
 
+def shapes_of_one_each(tree: Tree, group: Sequence[Any]) -> Tree:
+    """The shape, type and sharding that `one_each` would give each array."""
+    split = _sharding(tuple(group), AXIS)
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((len(group), *x.shape[1:]), x.dtype, sharding=split), tree
+    )
+
+
 def shareable(rows: int) -> int:
     """Rounds a number of rows up to one that `split_rows` takes: a multiple of the device count."""
     device_count = jax.local_device_count()
     rows_per_device = (max(rows, 1) + device_count - 1) // device_count
     return rows_per_device * device_count
+
+
+def _shapes(tree: Tree, sharding: NamedSharding) -> Tree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
 @cache

@@ -64,7 +64,7 @@ def evaluate(
     say(f"{len(left)} of {len(trials)} trials to score")
     for number, trial in enumerate(left):
         if number and trial.trial.model != left[number - 1].trial.model:
-            compiled_programs.release()
+            compiled_programs.release_if_many()
         say(f"[{number + 1}/{len(left)}] {trial.source.folder.name} {trial.score()}")
     return report_on(root)
 

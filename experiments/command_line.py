@@ -18,7 +18,7 @@ from absl import logging as absl_logging
 from absl.flags import argparse_flags
 from etils import epath
 
-from atrpp_jax import devices, storage
+from atrpp_jax import ahead, devices, storage
 from atrpp_jax.errors import STOPPED, InputError, InterruptionError, bad_value
 from atrpp_jax.progress import say, say_lines
 from atrpp_jax.running import hosts
@@ -165,5 +165,8 @@ def _exit(code: int) -> NoReturn:
     if jax.distributed.is_initialized():
         # An orderly exit would wait for hosts that may be waiting for this one.
         hosts.wait_for_all(_GRACE_SECONDS if code == STOPPED else 0)
+        os._exit(code)
+    if ahead.is_compiling():  # An orderly exit would wait for XLA.
+        sys.stdout.flush()
         os._exit(code)
     sys.exit(code)

@@ -11,6 +11,8 @@ from atrpp_jax.models.embedding import Vocabulary
 from atrpp_jax.running.resolve.assembly import assemble
 from atrpp_jax.settings import parse
 from atrpp_jax.tasks.registry import make_task, parse_task
+from atrpp_jax.training import padding
+from atrpp_jax.training.sampling import Sampler, order_of
 
 TOKENS, ANSWERS = 11, 7
 VOCABULARY = Vocabulary(np.arange(TOKENS)[:, None], ANSWERS, length=128, query_marker=TOKENS - 1)
@@ -57,3 +59,14 @@ def assembled(task_fields, **model):
 
 def random_tokens(batch, time, seed=0):
     return np.random.RandomState(seed).randint(TOKENS, size=(batch, time)).astype(np.int32)
+
+
+def training_batch(task, config, aids, step, curriculum_step, rows):
+    """The first rows of what a trial reads at that step."""
+    order = order_of(task, config, aids, step, curriculum_step)
+    return Sampler(task, tuple(range(rows))).draw([order])[0]
+
+
+def blank_batch(program):
+    """For tests that trace a step, and do not run it."""
+    return padding.blank((program.config.batch_size,), padding.padded_shape(program, 0))

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, Shaped
 
-from atrpp_jax import devices
+from atrpp_jax import ahead, devices
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.model_outputs import logits_of
 from atrpp_jax.interventions.protocol import SignatureConfig
@@ -158,7 +158,10 @@ class Patcher:
         if source is None:
             rows = rows._replace(source=self._blank_source(plan, rows))
         with jax.default_matmul_precision("highest"):
-            return self.model.forward(plan, self.variables, rows)
+            return self._forward(plan, rows)
+
+    def _forward(self, plan: _Plan, rows: _Rows) -> Run:
+        return self.model.forward(plan, self.variables, rows)
 
     def _blank_source(self, plan: _Plan, rows: _Rows) -> Values:
         """Zeros for a run that copies nothing, so that it needs no program of its own."""
@@ -176,6 +179,18 @@ class Patcher:
             zeros = [np.zeros(shape, tap.dtype) for shape, tap in zip(shapes, taps, strict=True)]
             self._zeros[key] = devices.split_rows(zeros)
         return self._zeros[key]
+
+
+class Rehearsal(Patcher):
+    """It runs nothing and gives zeros, but starts to compile what a `Patcher` would run."""
+
+    def __init__(self, model: Backbone, memory_gb: float) -> None:
+        super().__init__(tapped(model), {}, memory_gb)
+        self.variables = devices.replicated_shapes({"params": costs.parameter_shapes(model)})
+
+    def _forward(self, plan: _Plan, rows: _Rows) -> Run:
+        shapes = ahead.compile_soon(self.model.forward, plan, self.variables, rows)
+        return devices.split_rows(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
 
 
 class _Plan(NamedTuple):

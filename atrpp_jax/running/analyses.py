@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import jax
 import numpy as np
 
-from atrpp_jax.interventions.certificate.measuring import measure_certificate
+from atrpp_jax.interventions import cone
+from atrpp_jax.interventions.certificate import measuring
 from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.interventions.signature import components, measurement
 from atrpp_jax.interventions.signature.measurement import LayerPatcher
 from atrpp_jax.interventions.signature.patching import patcher
+from atrpp_jax.interventions.sites import expand_sites
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.progress import progress_bar
 from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.config import EvalConfig
+from atrpp_jax.training import prediction
 from atrpp_jax.training.evaluation import (
     Batches,
     Seen,
     evaluate,
     evaluate_rungs,
 )
-from atrpp_jax.training.prediction import predictor
 from atrpp_jax.training.solved import rungs_passed
 from atrpp_jax.training.trained_contract import check_trained
 
@@ -49,7 +52,7 @@ class Analyses:
         """
         task = self.task
         check_trained(task, self.model, self.params)
-        predict = predictor(self.model, self.params, task.feeds_back)
+        predict = prediction.predictor(self.model, self.params, task.feeds_back)
         total = sum(task.evaluation_count(split, config) for split in task.splits)
         total += len(task.rung_tasks) * config.examples
         with progress_bar(f"{self.title}, evaluate", total, "example", self.check_stop) as advance:
@@ -88,4 +91,26 @@ class Analyses:
         passed = self.task.rung_tasks[: rungs_passed(evaluation or {})]
         total = None if config.screening else 2 + self.task.has_anchors
         with progress_bar(f"{self.title}, certify", total, "part", self.check_stop) as advance:
-            return measure_certificate(self.task, self.model, self.params, config, advance, passed)
+            return measuring.measure_certificate(
+                self.task, self.model, self.params, config, advance, passed
+            )
+
+
+@lru_cache(maxsize=64)  # The seeds of a model share their programs.
+def compile_ahead(
+    task: BuiltTask, model: Backbone, config: SignatureConfig, kinds: frozenset[str]
+) -> None:
+    """Starts to compile the model's programs for those kinds of analysis."""
+    if "evaluation" in kinds:
+        splits = [split for split in task.splits if split != "train"]  # Its length is training's.
+        by_length = {task.sequence_length(split): split for split in splits}
+        for time, split in by_length.items():
+            outputs = task.shapes(split).positions.shape[0]
+            prediction.compile_ahead(model, task.feeds_back, time, outputs)
+    if "signature" in kinds and config.path != "general":
+        conditions = measurement.conditions(task, expand_sites(model, config.sites))
+        lengths = ((task.sequence_length(one.split), one.site) for one in conditions)
+        for time, site in dict.fromkeys(lengths):
+            cone.compile_ahead(model, time, site, config.memory_gb)
+    if "certificate" in kinds:
+        measuring.compile_ahead(task, model, config)

@@ -17,9 +17,20 @@ import jax
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 _LARGE_PROGRAM_SECONDS = 0.2
 
+_MOST_KEPT = 100  # A model takes about 25, and a task 15.
+
+_compiled_since_release: list[float] = []
+
+
+def release_if_many() -> None:
+    """Drops them all. One that is needed again is traced anew, and read from the cache on disk."""
+    if len(_compiled_since_release) > _MOST_KEPT:
+        release()
+
 
 def release() -> None:
-    """Drops them all. One that is needed again is traced anew, and read from the cache on disk."""
+    """The same, however few there are."""
+    _compiled_since_release.clear()
     jax.clear_caches()
     gc.collect()
     _return_freed_memory()
@@ -27,11 +38,13 @@ def release() -> None:
 
 @functools.cache
 def tidy_after_each_compilation() -> None:
-    """From now on, what compiling has freed goes back to the system."""
+    """From now on, programs are counted, and what compiling has freed goes back to the system."""
 
     def on_event(event: str, duration_secs: float, **_: object) -> None:
-        if event == _COMPILED and duration_secs >= _LARGE_PROGRAM_SECONDS:
-            _return_freed_memory()
+        if event == _COMPILED:
+            _compiled_since_release.append(duration_secs)
+            if duration_secs >= _LARGE_PROGRAM_SECONDS:
+                _return_freed_memory()
 
     jax.monitoring.register_event_duration_secs_listener(on_event)
 

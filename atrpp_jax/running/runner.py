@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from functools import partial
 import jax
 from etils import epath
 
-from atrpp_jax import devices, storage
+from atrpp_jax import ahead, devices, storage
 from atrpp_jax.errors import InputError, InterruptionError
 from atrpp_jax.progress import progress_bar, say, say_lines
 from atrpp_jax.running import compiled_programs, hosts, preflight
@@ -67,6 +68,7 @@ def run_trials(
         lease(workdir, storage.fingerprint(shares), worker) as lost,
         _stop_requests() as stop,
         contextlib.closing(Tracking(on_metrics)) as tracking,
+        ahead.cancelled_at_the_end(),
     ):
         own_trials = [trial for group in groups if group.worker == worker for trial in group.trials]
         own_runs = [TrialRun(trial, folders[trial], noted[trial]) for trial in own_trials]
@@ -76,16 +78,23 @@ def run_trials(
         work = _Worker(stop.is_set, lost.is_set, tracking, total=len(runs))
         for run in runs.values():
             run.check_weights()
+        own_groups = {
+            number: (group, [runs[trial] for trial in group.trials if trial in runs])
+            for number, group in enumerate(groups)
+            if group.worker == worker
+        }
         for number, group in enumerate(groups):
             if group.layout.spans_hosts:
                 hosts.meet(f"training-{number}")  # A collective gives up on a host that is late.
             if group.worker == worker:
-                work.train(group, [runs[trial] for trial in group.trials if trial in runs])
+                work.compile_ahead(*itertools.islice(own_groups.values(), 2))
+                work.train(*own_groups.pop(number))
             elif group.layout.spans_hosts:
                 work.engine(group, TrialRun(group.trials[0], folders[group.trials[0]])).follow()
             for trial in group.trials if group.layout.spans_hosts else ():
                 share_signature(trial, runs.get(trial), work.must_stop)
         for run in runs.values():
+            compiled_programs.release_if_many()
             work.analyse(run)
     return work.failures
 
@@ -99,12 +108,24 @@ class _Worker:
     failures: int = 0
     ended: set[TrialRun] = dataclasses.field(default_factory=set)
     tracebacks_shown: set[str] = dataclasses.field(default_factory=set)
-    last_trial: Trial | None = None
 
     def engine(self, group: Group, run: TrialRun) -> Engine:
         """For the group, with the stored data that this run of it reads."""
         stored = run.data and partial(run.data.training_batch, run.trial.train.batch_size)
         return Engine(group.program, group.layout, self.must_stop, stored)
+
+    def compile_ahead(self, *groups: tuple[Group, list[TrialRun]]) -> None:
+        """Starts to compile what these groups need, in the order in which they will."""
+        compiled_programs.release_if_many()
+        for group, runs in groups:
+            first = next((run for run in runs if run.needs_training), None)
+            if not first or group.layout.spans_hosts or self.should_stop():
+                continue
+            # A trial that resumes on a ladder may be past its first rung.
+            if not (first.task.ladder and first.record):
+                with contextlib.suppress(Exception):  # Training will meet the same error.
+                    self.engine(group, first).compile_ahead()
+            first.compile_ahead()
 
     def train(self, group: Group, runs: list[TrialRun]) -> None:
         """Trials that are out of memory together get another try, each alone."""
@@ -132,7 +153,6 @@ class _Worker:
             return None
         try:
             self._check_stop()
-            self._turn_to(run.trial)
             run.analyse(self._check_stop)
         except (InterruptionError, OSError):
             raise
@@ -146,7 +166,6 @@ class _Worker:
         if not runs:
             return Engine(group.program, group.layout).dismiss()
         self._check_stop(unless=group.layout.spans_hosts)
-        self._turn_to(runs[0].trial)
         engine = self.engine(group, runs[0])
         jobs = {run.job(partial(self.tracking.metrics, run)): run for run in runs}
         reached = dict.fromkeys(jobs, 0)
@@ -170,12 +189,6 @@ class _Worker:
                     reach(job, ends[job], {}, skipped=True)
                     self._after_training(jobs[job], outcome, group.layout.spans_hosts)
         return engine.dismiss()
-
-    def _turn_to(self, trial: Trial) -> None:
-        """Another model or task has no use for the programs of the last."""
-        last, self.last_trial = self.last_trial, trial
-        if last and (last.model, last.task) != (trial.model, trial.task):
-            compiled_programs.release()
 
     def _after_training(self, run: TrialRun, outcome: Outcome, hosts_wait: bool) -> None:
         if isinstance(outcome, Exception):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -15,7 +16,7 @@ from atrpp_jax.interventions.sites import expand_sites
 from atrpp_jax.interventions.verdict import stored_verdict
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Params
-from atrpp_jax.running import analysis_files, training_data
+from atrpp_jax.running import analyses, analysis_files, training_data
 from atrpp_jax.running.analyses import Analyses
 from atrpp_jax.running.description import describe_model, describe_task, versions
 from atrpp_jax.running.origins import continued_folder
@@ -116,6 +117,13 @@ class TrialRun:
             continues=self._earlier_checkpoint if train.continue_from else None,
         )
 
+    def compile_ahead(self) -> None:
+        """Starts to compile the programs of those analyses that are not stored."""
+        files = self._files.items()
+        missing = {kind for kind, name in files if name and not storage.exists(self.folder / name)}
+        with contextlib.suppress(Exception):  # The analysis itself will meet the same error.
+            analyses.compile_ahead(self.task, self.model, self.trial.signature, frozenset(missing))
+
     def start(self) -> None:
         """Marks it as running, unless it is complete under other analysis settings."""
         if self.record.get("status") != "complete":
@@ -147,6 +155,7 @@ class TrialRun:
         self._check_stop = check_stop
         if self.record.get("status") in (None, "failed"):
             self.start()
+        self.compile_ahead()
         evaluation, mechanism = self._stored("evaluation", self._evaluate), ""
         if self._files["signature"]:
             measured = self._stored("signature", self._measure)

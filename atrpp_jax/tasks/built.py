@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Int, PRNGKeyArray
 
-from atrpp_jax.devices import COMPILE_SAMPLER
+from atrpp_jax.devices import host_jit
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.tasks import sampled, sampled_pairs
 from atrpp_jax.tasks.base import MAIN_SPLITS, Details, Task, defines, tokens_of
@@ -280,12 +280,12 @@ class BuiltTask:
         return found and found._replace(has_places=bool(np.all(found.has_places)))
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(host_jit, static_argnums=0)
 def _plain_batch(task: BuiltTask, keys: PRNGKeyArray) -> Example:
     return jax.vmap(task.plain_example)(keys)
 
 
-@partial(jax.jit, static_argnums=0, compiler_options=COMPILE_SAMPLER)
+@partial(host_jit, static_argnums=0)
 def _training_batch(task: BuiltTask, keys: PRNGKeyArray, hint_rate: Any, aids: Aids) -> Example:
     examples = jax.vmap(lambda key: task.training_example(key, hint_rate, aids))(keys)
     return examples._replace(hidden=None)

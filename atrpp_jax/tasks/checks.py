@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from atrpp_jax.devices import host_jit
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.tasks import parameters
 from atrpp_jax.tasks.base import HOOKS, MAIN_SPLITS, Task, Tokens, defines, generates
@@ -170,7 +171,7 @@ def _check_training_examples(task: BuiltTask) -> None:
         aids = {
             aid.field: getattr(type(definition), aid.field) for aid in aids_in(type(definition))
         }
-        draw = jax.jit(jax.vmap(lambda key: task.training_example(key, 1.0, aids)))
+        draw = host_jit(jax.vmap(lambda key: task.training_example(key, 1.0, aids)))
         fetch(definition, draw(keys_from(0, "check", 0)), DRAW_SIZE, hook)
 
 

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
+from atrpp_jax.devices import on_the_host
+
 # Every compiled draw has this many examples, so one compilation serves any count.
 DRAW_SIZE = 128
 
@@ -131,7 +133,8 @@ def key_batches(seed: int, purpose: str, count: int) -> Iterator[tuple[PRNGKeyAr
 
 def keys_from(seed: int, purpose: str, start: int) -> PRNGKeyArray:
     """One batch of keys, from the example with the index `start` on."""
-    return example_keys(stream_key(seed, purpose), np.arange(start, start + DRAW_SIZE))
+    with on_the_host():
+        return example_keys(stream_key(seed, purpose), np.arange(start, start + DRAW_SIZE))
 
 
 def host_random(keys: PRNGKeyArray) -> np.random.RandomState:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
-from atrpp_jax.devices import COMPILE_SAMPLER
+from atrpp_jax.devices import host_jit
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.tasks.base import Split, Task, defines, split_named, tokens_of
 from atrpp_jax.tasks.curriculum import Aids, aids_in
@@ -184,7 +184,7 @@ def batch(task: Task, keys: PRNGKeyArray, split: str | Split) -> Example:
     )
 
 
-@partial(jax.jit, static_argnums=(0, 2), compiler_options=COMPILE_SAMPLER)
+@partial(host_jit, static_argnums=(0, 2))
 def _batch(task: Task, keys: PRNGKeyArray, name: str, split: Split | None) -> Example:
     return jax.vmap(lambda key: example(task, key, split or name))(keys)
 
@@ -226,7 +226,7 @@ def length_of(task: Task, split: str) -> int:
     return max(form.tokens.shape[0] for form in forms)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(host_jit, static_argnums=0)
 def lookups_of(task: Task, hidden: Any) -> Lookups | None:
     """What the task's `lookups` gives for each example, from the `hidden` of a batch."""
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
+from atrpp_jax.devices import host_jit
 from atrpp_jax.tasks import sampled
 from atrpp_jax.tasks.base import Task, defines
 from atrpp_jax.tasks.examples import Example, PairBatch
@@ -81,7 +82,7 @@ def paired(task: Task, clean: Any, corrupted: Any, records: Any, hops: int) -> P
     return PairBatch(_with_one_answer(clean, answer_at), corrupted, records, roles, no_lookups)
 
 
-@partial(jax.jit, static_argnums=(0, 3))
+@partial(host_jit, static_argnums=(0, 3))
 def _corrupted_batch(task: Task, keys: PRNGKeyArray, clean: Example, corruption: str) -> Any:
     def pair(key: PRNGKeyArray, example: Example) -> Any:
         example = _by_token(example)

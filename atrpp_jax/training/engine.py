@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -16,13 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from atrpp_jax import devices
+from atrpp_jax import ahead, devices
 from atrpp_jax.errors import InterruptionError
-from atrpp_jax.tasks.curriculum import CurriculumConfig
-from atrpp_jax.tasks.examples import Example
+from atrpp_jax.tasks.examples import select
 from atrpp_jax.tasks.registry import aids_of
-from atrpp_jax.tasks.stages import Stage, end_of_level, hint_level
-from atrpp_jax.training.feed import Feed, HostBatches
+from atrpp_jax.training import padding
+from atrpp_jax.training.feed import Fed, Feed, HostBatches, Place
 from atrpp_jax.training.program import Hyperparameters, Program, hyperparameters_of
 from atrpp_jax.training.step import TrainState, initial_state, train_step
 
@@ -63,16 +62,7 @@ class Stretch(NamedTuple):
     state: TrainState
     hyperparameters: Hyperparameters
     until: Any
-    rung: Any = 0  # Of the task's ladder. All trials of a pack are on the same one.
-
-
-class Fed(NamedTuple):
-    """What the host gives one call, for a trial that does not sample on its device."""
-
-    batches: Example  # One for each step.
-    # The step of the curriculum at which they have too many hints. The call ends there, so the
-    # rows that a step reads never depend on where a call began.
-    good_until: Any
+    rung: Any = 0  # Of the task's ladder. All those of a pack have one padded shape.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +73,7 @@ class Engine:
     layout: Layout
     should_stop: Callable[[], bool] = lambda: False
     stored: HostBatches | None = None
+    _compiled: set[padding.Shape] = dataclasses.field(default_factory=set, init=False)
 
     def advance(
         self,
@@ -97,6 +88,18 @@ class Engine:
         )
         states, stopped = self._run(pack, lambda steps: on_steps(steps[: len(stretches)]))
         return [jax.tree.map(lambda x, i=i: x[i], states) for i in range(len(stretches))], stopped
+
+    def compile_ahead(self, rung: int = 0) -> None:
+        """Starts to compile the first state, and what `advance` will run on that rung."""
+        ahead.compile_soon(initial_state, self.program, 0)
+        if self._feed.is_sampled:
+            self._feed.sampler(rung).compile_ahead()
+        pack, fed = self._empty(), self._feed.empty(padding.padded_shape(self.program, rung))
+        arguments = *self._arranged((pack.state, pack.hyperparameters)), self._by_device(fed)
+        ahead.compile_soon(
+            dispatcher(self.program, self.layout),
+            *devices.shapes_of_one_each(arguments, self.layout.devices),
+        )
 
     def follow(self) -> None:
         """What the others do while process 0 calls `advance`, until it calls `dismiss`."""
@@ -121,77 +124,86 @@ class Engine:
     def _run(
         self, pack: Stretch, on_steps: Callable[[list[int]], object]
     ) -> tuple[TrainState, bool]:
-        dispatch = dispatcher(self.program.on_rung(int(pack.rung[0])), self.layout)
-        stride = self.program.config.steps_per_dispatch
+        dispatch, feed = dispatcher(self.program, self.layout), self._feed
         states, settings = self._to_devices((pack.state, pack.hyperparameters))
-        steps, until, stopped = np.asarray(pack.state.step), pack.until, False
-        faded = np.asarray(pack.state.curriculum_step)
-        while (steps < until).any() and not stopped:
-            goal = np.minimum(steps + stride, until)
-            call = partial(dispatch, states, settings, self._to_devices(goal))
-            states = self._fed(call, pack, steps, goal, faded) if self._feed else call(None)
-            steps, faded, finite, valid = self._to_host(
-                (states.step, states.curriculum_step, states.finite, states.valid_data)
-            )
-            until = np.where(finite & valid, until, steps)
-            on_steps(steps.tolist())
+        places, stopped = self._places(pack), False
+        while any(place.step < place.until for place in places) and not stopped:
+            fed = self._placed(feed.batches(places))
+            if self._has_compiled(dispatch, states, settings, fed):
+                # The sampler returns at once. Other batches are made while the devices work.
+                if feed.is_sampled:
+                    feed.read_ahead(places)
+                states = dispatch(states, settings, fed)
+                if not feed.is_sampled:
+                    feed.read_ahead(places)
+                places = self._after(states, places)
+                on_steps([place.step for place in places])
             stopped = self.should_stop()
             if self.layout.spans_hosts:
                 stopped = bool(multihost_utils.process_allgather(np.int32(stopped)).any())
         return self._to_host(states), stopped
 
-    @cached_property
-    def _feed(self) -> Feed | None:
-        """None if the devices sample for themselves."""
-        is_fed = self.stored or self.program.task.is_generated
-        return Feed(self.program, self.layout.slots, self.stored) if is_fed else None
+    def _has_compiled(self, dispatch: Any, states: TrainState, settings: Any, fed: Fed) -> bool:
+        """False if a request to stop came first. Several hosts can stop only together."""
+        shape = padding.shape_of(fed.batches)
+        if shape not in self._compiled and not self.layout.spans_hosts:
+            if not ahead.compile_unless(self.should_stop, dispatch, states, settings, fed):
+                return False
+            self._compiled.add(shape)
+        return True
 
-    def _fed(
-        self, call: Callable[[Fed], TrainState], pack: Stretch, starts: Any, ends: Any, faded: Any
-    ) -> TrainState:
-        """Starts the call on the host's batches, and reads the next ones while it runs."""
-        assert self._feed
-        settings = pack.hyperparameters
-        batches: list[Example] = []
-        good_until, ahead = [], []
-        for slot, seed in enumerate(settings["data_seed"].tolist()):
-            curriculum = CurriculumConfig(
-                hint_rate=settings["curriculum.hint_rate"][slot],
-                fade_steps=settings["curriculum.fade_steps"][slot],
+    def _places(self, pack: Stretch) -> list[Place]:
+        places = []
+        for slot in range(self.layout.slots):
+            settings = select(pack.hyperparameters, slot)
+            numbers = pack.rung, pack.state.step, pack.state.curriculum_step, pack.until
+            config = self.program.configured(settings)
+            places.append(Place(config, settings["aids"], *(int(x[slot]) for x in numbers)))
+        return places
+
+    def _after(self, states: TrainState, places: list[Place]) -> list[Place]:
+        """It waits for the devices. A trial whose step has gone wrong goes no further."""
+        numbers = self._to_host(
+            (states.step, states.curriculum_step, states.finite, states.valid_data)
+        )
+        return [
+            place._replace(
+                step=step, curriculum_step=faded, until=place.until if finite and valid else step
             )
-            stage = Stage(int(pack.rung[slot]), hint_level(curriculum, faded[slot]))
-            start, end = int(starts[slot]), int(ends[slot])
-            batches += self._feed.batches(seed, start, end, stage)
-            good_until.append(end_of_level(curriculum, stage.hint_level))
-            if start < end:
-                ahead.append((seed, end, int(settings["steps"][slot]), stage))
-        states = call(Fed(self._placed(batches), self._to_devices(np.array(good_until, np.int32))))
-        for next_call in ahead:
-            self._feed.read_ahead(*next_call)
-        return states
+            for place, (step, faded, finite, valid) in zip(
+                places, np.transpose(numbers).tolist(), strict=True
+            )
+        ]
 
-    def _placed(self, batches: Sequence[Example]) -> Example:
-        """From each trial's steps in turn, to the shape [devices, trials, steps, rows, ...]."""
-
-        def arrange(*leaves: np.ndarray) -> np.ndarray:
-            x = np.stack(leaves).reshape(self.layout.slots, -1, *leaves[0].shape)
-            if not self.layout.shared:
-                return x.reshape(jax.local_device_count(), -1, *x.shape[1:])
+    @cached_property
+    def _feed(self) -> Feed:
+        rows = np.arange(self.program.config.batch_size)
+        if self.layout.shared:
             sharers = self.layout.devices
-            shares = dict(zip(sharers, np.split(x, len(sharers), 2), strict=True))
-            return np.stack([shares[device] for device in jax.local_devices()])
+            shares = dict(zip(sharers, np.split(rows, len(sharers)), strict=True))
+            rows = np.concatenate([shares[device] for device in jax.local_devices()])
+        return Feed(self.program, self.layout.slots, rows.tolist(), self.stored)
 
-        return devices.one_each(jax.tree.map(arrange, *batches), self.layout.devices)
+    def _placed(self, fed: Fed) -> Fed:
+        return devices.one_each(self._by_device(fed), self.layout.devices)
+
+    def _by_device(self, fed: Fed) -> Fed:
+        """From the shape [slots, room, rows, ...] to [devices, trials, room, rows, ...]."""
+        if not self.layout.shared:
+            return self._arranged(fed)
+        count = jax.local_device_count()
+        batches = jax.tree.map(lambda x: np.stack(np.split(x, count, 2)), fed.batches)
+        return self._arranged(fed._replace(batches=None))._replace(batches=batches)
 
     def _to_devices(self, tree: Any) -> Any:
+        return devices.one_each(self._arranged(tree), self.layout.devices)
+
+    def _arranged(self, tree: Any) -> Any:
+        """With a first axis over this process's devices."""
         count = jax.local_device_count()
-
-        def arrange(x: np.ndarray) -> np.ndarray:
-            if self.layout.shared:
-                return np.broadcast_to(x, (count, *x.shape))
-            return x.reshape(count, -1, *x.shape[1:])
-
-        return devices.one_each(jax.tree.map(arrange, tree), self.layout.devices)
+        if self.layout.shared:
+            return jax.tree.map(lambda x: np.broadcast_to(x, (count, *x.shape)), tree)
+        return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), tree)
 
     def _to_host(self, tree: Any) -> Any:
         if self.layout.shared:
@@ -200,28 +212,30 @@ class Engine:
 
 
 @lru_cache(maxsize=32)
-def dispatcher(program: Program, layout: Layout) -> Callable[..., TrainState]:
-    """The compiled loop that takes each trial of a pack up to a step."""
+def dispatcher(program: Program, layout: Layout) -> Any:
+    """The compiled loop that steps each trial of a pack for as long as it has the right batch."""
     axis = devices.AXIS if layout.shared else None
 
-    def advance(
-        start: TrainState, settings: Hyperparameters, until: Any, fed: Fed | None
-    ) -> TrainState:
+    def advance(start: TrainState, settings: Hyperparameters, fed: Fed) -> TrainState:
+        def is_right(state: TrainState) -> Any:
+            faded = state.curriculum_step
+            has_its_hints = (fed.first_curriculum_step <= faded) & (faded < fed.end_curriculum_step)
+            return (fed.step == state.step) & has_its_hints
+
         def step(state: TrainState) -> TrainState:
-            batch = fed and jax.tree.map(lambda x: x[state.step - start.step], fed.batches)
+            batch = select(fed.batches, is_right(state).argmax())
             return train_step(program, settings, state, batch, axis)
 
         def goes_on(state: TrainState) -> Any:
-            is_due = (state.step < until) & state.finite & state.valid_data
-            return is_due & (state.curriculum_step < fed.good_until) if fed else is_due
+            return is_right(state).any() & state.finite & state.valid_data
 
         return jax.lax.while_loop(goes_on, step, start)
 
-    def advance_all(*arguments: Any) -> TrainState:
+    def training_steps(*arguments: Any) -> TrainState:
         if layout.per_device > 1:
             return jax.vmap(advance)(*arguments)
         # Under `vmap` the loop would copy the state in every step.
         alone = jax.tree.map(lambda x: x[0], arguments)
         return jax.tree.map(lambda x: jnp.expand_dims(x, 0), advance(*alone))
 
-    return devices.pmap(advance_all, layout.devices)
+    return devices.pmap(training_steps, layout.devices)

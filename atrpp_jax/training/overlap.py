@@ -6,25 +6,23 @@ again, without the model, and each row is compared with the evaluation examples 
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, UInt64
+from jaxtyping import Int, UInt64
 
-from atrpp_jax.devices import COMPILE_SAMPLER
 from atrpp_jax.tasks.built import BuiltTask
-from atrpp_jax.tasks.curriculum import Aids, CurriculumConfig
+from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import Example, concatenate
 from atrpp_jax.tasks.pointers import gather
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.evaluation import Seen
 from atrpp_jax.training.metrics import Row
-from atrpp_jax.training.step import training_batch
+from atrpp_jax.training.sampling import Sampler, order_of
 
 _TOKENS_PER_DRAW = 2**16
 
@@ -70,19 +68,19 @@ def sampled_batches(
         steps = np.concatenate([_steps_in(stretch) for stretch in on_rung])
         if config.repeat_every:  # Each epoch is the same, so long as the hints are.
             steps = np.unique(np.c_[steps[:, 0] % config.repeat_every, steps[:, 1]], axis=0)
-        size = max(1, _TOKENS_PER_DRAW // (config.batch_size * drawn_from.sequence_length("train")))
         if task.is_generated:
             # From the last step back, since the task still holds its latest batches.
             read = partial(drawn_from.generated_batch, config.batch_size, data_seed)
             places = steps[::-1, 0].tolist()
-            for start in range(0, len(places), size):
-                yield concatenate([read(place) for place in places[start : start + size]])
+            tokens = config.batch_size * drawn_from.sequence_length("train")
+            for some in _in_groups(places, max(1, _TOKENS_PER_DRAW // tokens)):
+                yield concatenate([read(place) for place in some])
             continue
-        for start in range(0, len(steps), size):
-            some = steps[np.minimum(np.arange(start, start + size), len(steps) - 1)]
-            yield jax.device_get(
-                _drawn(drawn_from, config.batch_size, config.curriculum, aids, data_seed, some)
-            )
+        sampler = Sampler(drawn_from, tuple(range(config.batch_size)))
+        seeded = dataclasses.replace(config, data_seed=data_seed)
+        orders = [order_of(drawn_from, seeded, aids, *step) for step in steps.tolist()]
+        for some in _in_groups(orders, sampler.orders_per_call):
+            yield concatenate(sampler.draw(some))
 
 
 def find_seen(task: BuiltTask, evaluated: Iterable[Example], trained: Iterable[Example]) -> Seen:
@@ -134,16 +132,5 @@ def _steps_in(stretch: StepRange) -> Int[np.ndarray, "steps 2"]:
     return np.c_[steps, faded.round()].astype(np.int32)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=COMPILE_SAMPLER)
-def _drawn(
-    task: BuiltTask,
-    rows: int,
-    curriculum: CurriculumConfig,
-    aids: Aids,
-    data_seed: Any,
-    steps: Int[Array, "steps 2"],
-) -> Example:
-    config = TrainConfig(curriculum=curriculum, data_seed=data_seed)
-    draw = partial(training_batch, task, config, aids, indices=jnp.arange(rows))
-    batches = jax.vmap(draw)(steps[:, 0], steps[:, 1])
-    return jax.tree.map(jnp.concatenate, batches._replace(hidden=None))
+def _in_groups(items: list[Any], size: int) -> Iterator[list[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

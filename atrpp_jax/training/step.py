@@ -13,13 +13,11 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from atrpp_jax.models.backbone import Backbone, Params
-from atrpp_jax.tasks.built import BuiltTask
-from atrpp_jax.tasks.curriculum import Aids
-from atrpp_jax.tasks.examples import Example, example_keys, stream_key
-from atrpp_jax.training.config import TrainConfig
+from atrpp_jax.tasks.examples import Example, stream_key
 from atrpp_jax.training.loss import Sums, batch_sums, sharpening_weight
 from atrpp_jax.training.optimizer import make_optimizer
 from atrpp_jax.training.program import Hyperparameters, Program
+from atrpp_jax.training.sampling import row_keys
 
 _CPU_RESIDUAL_FLOATS = 2**16
 # For float32 arrays, "high" is TF32 on a GPU and three passes of bfloat16 on a TPU. "default" is
@@ -64,30 +62,14 @@ def initial_state(program: Program, seed: ArrayLike) -> TrainState:
     )
 
 
-def training_batch(
-    task: BuiltTask,
-    config: TrainConfig,
-    aids: Aids,
-    step: ArrayLike,
-    curriculum_step: Any,
-    indices: Int[Array, " batch"],
-) -> Example:
-    """Depends on its arguments alone, so devices and restarts cannot change the data."""
-    curriculum = config.curriculum
-    hint_rate = curriculum.hints_last(curriculum_step) * curriculum.hint_rate_at(curriculum_step)
-    place = jnp.remainder(step, config.repeat_every) if config.repeat_every else step
-    keys = _keys(config, "training", place, indices)
-    return jax.vmap(lambda key: task.training_example(key, hint_rate, aids))(keys)
-
-
 def train_step(
     program: Program,
     hyperparameters: Hyperparameters,
     state: TrainState,
-    batch: Example | None = None,
+    batch: Example,
     axis: str | None = None,
 ) -> TrainState:
-    """One step, or under a map over `axis` one device's share of it. No batch: it samples one."""
+    """One step, or under a map over `axis` one device's share of it."""
     with jax.default_matmul_precision(_MATMUL_PRECISION[program.config.precision]):
         return _train_step(program, hyperparameters, state, batch, axis)
 
@@ -96,7 +78,7 @@ def _train_step(
     program: Program,
     hyperparameters: Hyperparameters,
     state: TrainState,
-    batch: Example | None,
+    batch: Example,
     axis: str | None,
 ) -> TrainState:
     task, model, config = program.task, program.model, program.configured(hyperparameters)
@@ -108,8 +90,6 @@ def _train_step(
     # This device's rows, and what the whole batch holds.
     share = config.batch_size // (jax.lax.axis_size(axis) if axis else 1)
     indices = jnp.arange(share) + (jax.lax.axis_index(axis) * share if axis else 0)
-    aids = hyperparameters["aids"]
-    batch = batch or training_batch(task, config, aids, state.step, state.curriculum_step, indices)
     counted = (batch.supervised, batch.scored, batch.length, ~batch.valid)
     supervised, scored, tokens, invalid = over_devices(jnp.stack([x.sum() for x in counted]))
     supervised = jnp.maximum(supervised, 1)
@@ -125,7 +105,7 @@ def _train_step(
 
     # The gradient.
     gradient = partial(jax.grad(objective, has_aux=True), state.params)
-    rows = batch._replace(hidden=None), _keys(config, "dropout", state.step, indices)
+    rows = batch._replace(hidden=None), row_keys(config.data_seed, "dropout", state.step, indices)
     parts = _parts(model, *batch.tokens.shape)
     gradients, sums = over_devices(_summed_over_parts(gradient, rows, parts))
     loss, norm = sums.cross_entropy / supervised, optax.tree.norm(gradients)
@@ -165,8 +145,3 @@ def _summed_over_parts(function: Callable[..., Any], arguments: Any, parts: int)
         return jax.tree.map(jnp.add, total, function(*part)), None
 
     return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), split)[0]
-
-
-def _keys(config: TrainConfig, purpose: str, step: ArrayLike, indices: Array) -> Array:
-    assert config.data_seed is not None, "`hyperparameters_of` fills it in"
-    return example_keys(jax.random.fold_in(stream_key(config.data_seed, purpose), step), indices)

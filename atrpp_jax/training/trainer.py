@@ -6,11 +6,13 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 
 import jax
 import numpy as np
 from etils import epath
 
+from atrpp_jax import devices
 from atrpp_jax.errors import InterruptionError
 from atrpp_jax.models.backbone import Params
 from atrpp_jax.storage import DamageError
@@ -23,6 +25,7 @@ from atrpp_jax.training.engine import Engine, Stretch
 from atrpp_jax.training.evaluation import validate
 from atrpp_jax.training.metrics import MetricsLog, Row
 from atrpp_jax.training.optimizer import learning_rate
+from atrpp_jax.training.padding import padded_shape
 from atrpp_jax.training.prediction import predictor
 from atrpp_jax.training.program import Program, hyperparameters_of
 from atrpp_jax.training.step import TrainState, initial_state
@@ -103,9 +106,9 @@ def _take_turns(
             yield ended.job, ended.outcome  # type: ignore[misc]
             continue
         by_step = sorted(running, key=lambda open_job: open_job.step)
-        # Each rung is a compiled program of its own. Those ahead wait, so that packs stay full.
-        rung = min(open_job.climb.rung for open_job in running)
-        active = [open_job for open_job in by_step if open_job.climb.rung == rung][:slots]
+        # A pack has one shape. Those ahead on a ladder wait, so that packs stay full.
+        lowest = min(running, key=lambda open_job: open_job.climb.rung)
+        active = [open_job for open_job in by_step if open_job.packs_with(lowest)][:slots]
 
         def report(steps: list[int], active: list[_OpenJob] = active) -> None:
             for open_job, step in zip(active, steps, strict=True):
@@ -152,6 +155,12 @@ class _OpenJob:
     @property
     def _is_kept(self) -> bool:
         return self.config.next_kept_step(self.step) == self.step
+
+    def packs_with(self, other: _OpenJob) -> bool:
+        """Whether one compiled step serves the rungs of both."""
+        ours, theirs = self.climb.rung, other.climb.rung
+        shape_on = partial(padded_shape, self.program)
+        return ours == theirs or shape_on(ours) == shape_on(theirs)
 
     def next_stretch(self) -> Stretch:
         """Up to the next validation or checkpoint."""
@@ -272,7 +281,9 @@ class _OpenJob:
 def _metrics(climb: Climb, state: TrainState) -> Row:
     task, model, config = climb.program.task, climb.program.model, climb.config
     totals, curriculum = state.totals, config.curriculum
-    rate = learning_rate(config, state.step - 1) * curriculum.rate_share_at(state.curriculum_step)
+    with devices.on_the_host():
+        share = curriculum.rate_share_at(state.curriculum_step)
+        rate = learning_rate(config, state.step - 1) * share
     predict = predictor(model, state.params, task.feeds_back)
     row = {
         "step": int(state.step),

@@ -15,7 +15,8 @@ from atrpp_jax.interventions import cone
 from atrpp_jax.models import costs
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.training.program import hyperparameters_of
-from atrpp_jax.training.step import initial_state, train_step, training_batch
+from atrpp_jax.training.sampling import Sampler, order_of
+from atrpp_jax.training.step import initial_state, train_step
 from experiments.benchmarks import workloads
 from experiments.benchmarks.timing import Figures, Setting, Work, race, speed_up
 from experiments.benchmarks.workloads import BATCH, GATED_DELTANET, MAMBA, MAMBA2, TRANSFORMER
@@ -153,16 +154,16 @@ def _train(setting: Setting, config: ModelConfig, steps: int) -> Figures:
     """The ratio is against the fastest of the peer's forms."""
     program, train, run = workloads.training(config, steps)
     task, length = program.task, program.task.sequence_length("train")
-    sample = jax.jit(
-        partial(training_batch, task, train, {}, curriculum_step=0, indices=jax.numpy.arange(BATCH))
-    )
+    sampler = Sampler(task, tuple(range(BATCH)))
+    orders = [order_of(task, train, {}, step, 0) for step in range(steps)]
     flops = costs.flops_per_token(program.model, length) * length * BATCH * steps
     # Ours does less: its last block gives an output at the answer alone.
     state = initial_state.eval_shape(program, 0)
-    step = jax.make_jaxpr(partial(train_step, program))(hyperparameters_of(train, 0), state)
+    settings = hyperparameters_of(train, 0)
+    step = jax.make_jaxpr(partial(train_step, program))(settings, state, sampler.shapes())
     works = {
         "ours": Work(run, costs.count_flops(step.jaxpr) * steps),
-        "sampling": Work(lambda: jax.block_until_ready([sample(step) for step in range(steps)])),
+        "sampling": Work(lambda: sampler.draw(orders)),
     }
     forms = {}
     if peers := setting.peers:

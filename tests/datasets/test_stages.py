@@ -17,9 +17,9 @@ from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.resolve.stored_rows import data_set_of
 from atrpp_jax.tasks.registry import aids_of
 from atrpp_jax.tasks.stages import Stage, hint_level
-from atrpp_jax.training.step import training_batch
 from experiments import data as command
 from tests import solver
+from tests.builders import training_batch
 from tests.tasks.named_rows import assert_same_mean
 from tests.tasks.test_generators import Previous
 
@@ -128,13 +128,12 @@ def test_stored_trees_have_the_hints_aids_and_rungs_of_those_that_training_would
     task, data, aids = trial.assembly.task, data_of(config), aids_of(trial.task)
     assert trial.task.rung_hops == (1, 2) and aids["zero_hop_share"] == 0.3
 
-    draw = jax.jit(training_batch, static_argnums=(0, 1))
     train = dataclasses.replace(trial.train, data_seed=0)
     means = []
     for rung, faded in [(0, 0), (0, 150), (0, 250), (1, 250)]:
         stage = Stage(rung, hint_level(train.curriculum, faded))
         stored = list(readings_of(task, data.training_batch(128, 0, 0, stage)))
-        drawn = draw(task.rung_tasks[rung], train, aids, 0, faded, np.arange(128))
+        drawn = training_batch(task.rung_tasks[rung], train, aids, 0, faded, 128)
         assert_same_mean(stored, list(readings_of(task, jax.device_get(drawn))))
         means.append(np.mean(stored, 0))
     records, zero_hops, two_hops, hinted = np.transpose(means)

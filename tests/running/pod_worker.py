@@ -13,8 +13,10 @@ from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.tasks.registry import aids_of
 from atrpp_jax.training.engine import Engine, Layout, Stretch, dispatcher
+from atrpp_jax.training.feed import Fed
 from atrpp_jax.training.program import Program, hyperparameters_of
 from atrpp_jax.training.step import initial_state
+from tests import builders
 
 
 def trials(models):
@@ -57,11 +59,13 @@ def lower_for_a_tpu():
     """For each layout, how many devices the step is for, and whether they exchange anything."""
     trial, found = trials(["transformer"])[0], {}
     program = Program.of(trial.assembly.task, trial.assembly.model, trial.train)
-    one = initial_state.eval_shape(program, 0), hyperparameters_of(trial.train, 0), np.int32(1)
+    batches = jax.tree.map(lambda x: x[None], builders.blank_batch(program))
+    fed = Fed(batches, *np.zeros((3, 1), np.int32))
+    one = initial_state.eval_shape(program, 0), hyperparameters_of(trial.train, 0), fed
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((256, 4, *x.shape), x.dtype), one)
     for shared_by in ("none", "hosts"):
         step = dispatcher(program, Layout(shared_by, 4))
-        lowered = jax.export.export(step, platforms=["tpu"])(*shapes, None)
+        lowered = jax.export.export(step, platforms=["tpu"])(*shapes)
         found[shared_by] = lowered.nr_devices, "all_reduce" in lowered.mlir_module()
     return found
 

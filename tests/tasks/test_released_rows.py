@@ -3,14 +3,13 @@
 import json
 import zlib
 
-import jax
 import numpy as np
 import pytest
 
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.tasks.pairs import draw_pairs
 from atrpp_jax.tasks.registry import SHIPPED_TASKS, aids_of
-from atrpp_jax.training.step import training_batch
+from tests.builders import training_batch
 
 pytestmark = pytest.mark.slow
 
@@ -120,8 +119,7 @@ def test_training_batches_stay_as_released_while_the_hints_fade(name):
     trial = trial_of(name)
     task = (trial.assembly.task, *trial.assembly.task.rung_tasks)[-1]
 
-    @jax.jit
     def batch(step, faded):
-        return training_batch(task, trial.train, aids_of(trial.task), step, faded, np.arange(32))
+        return training_batch(task, trial.train, aids_of(trial.task), step, faded, 32)
 
     assert crc([rows(batch(*at)) for at in ((0, 0), (3, 100), (7, 250))]) == RELEASED[name][2]

@@ -25,6 +25,7 @@ from atrpp_jax.tasks.registry import (
 from atrpp_jax.training.program import Program, hyperparameters_of
 from atrpp_jax.training.step import initial_state, train_step
 from tests import builders
+from tests.builders import training_batch
 from tests.tasks.own_tasks import Copy
 from tests.tasks.test_released_rows import SETTINGS
 
@@ -60,7 +61,9 @@ def test_a_shipped_class_passes_as_a_users_and_trains(name):
 
     program = Program.of(task, model, trial.train)
     settings = hyperparameters_of(trial.train, 0, aids_of(trial.task))
-    state = jax.jit(lambda: train_step(program, settings, initial_state(program, 0)))()
+    config = program.configured(settings)
+    batch = training_batch(task, config, settings["aids"], 0, 0, config.batch_size)
+    state = jax.jit(lambda: train_step(program, settings, initial_state(program, 0), batch))()
     assert state.valid_data and state.totals.gradient_norm > 0
     assert state.totals.loss == pytest.approx(np.log(task.num_answers), abs=0.5)
 

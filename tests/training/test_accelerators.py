@@ -16,7 +16,7 @@ from tests import builders
 from tests.interventions.lowering import compiled_parts
 from tests.models.suite import OPTIONS, PLAIN, every
 
-# One model holds every mixer, so that the sampler and the optimiser are traced once for them all.
+# One model holds every mixer, so that the optimiser is traced once for them all.
 EVERY_MIXER = builders.small_config("+".join(PLAIN), layers=len(PLAIN), radius=3, mlp_ratio=0)
 MODELS = {"transformer": PLAIN["transformer"], "every mixer": EVERY_MIXER}
 
@@ -53,7 +53,12 @@ def test_the_training_step_and_both_patchers_lower_for_tpu_and_cuda(config, monk
     )
     program = Program.of(task, model, train)
     state = initial_state.eval_shape(program, 0)
-    step = lowered(partial(train_step, program), hyperparameters_of(train, 0), state)
+    step = lowered(
+        partial(train_step, program),
+        hyperparameters_of(train, 0),
+        state,
+        builders.blank_batch(program),
+    )
     assert "bf16" in product_types(step)
 
     for patcher in compiled_parts(model):
@@ -70,7 +75,12 @@ def test_float32_training_asks_for_full_precision_in_every_product(config, monke
     program = Program.of(task, model, train)
     with jax.default_matmul_precision("default"):
         state = initial_state.eval_shape(program, 0)
-        step = lowered(partial(train_step, program), hyperparameters_of(train, 0), state)
+        step = lowered(
+            partial(train_step, program),
+            hyperparameters_of(train, 0),
+            state,
+            builders.blank_batch(program),
+        )
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", step)
     assert products and all(product.count("HIGHEST") == 2 for product in products)
 
@@ -80,6 +90,7 @@ def test_default_training_on_a_gpu_uses_its_matrix_units_and_scatters_into_no_em
     train = TrainConfig(batch_size=4, optimizer="adamw")
     program = Program.of(task, model, train)
     inputs = hyperparameters_of(train, 0), initial_state.eval_shape(program, 0)
+    inputs += (builders.blank_batch(program),)
     step = jax.export.export(jax.jit(partial(train_step, program)), platforms=["cuda"])(*inputs)
     assert set(re.findall(r"precision = \[(.*?)\]", step.mlir_module())) == {"HIGH, HIGH"}
     # A GPU adds the terms of a scatter in any order. Those left have a batch axis, and one term.

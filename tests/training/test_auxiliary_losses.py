@@ -11,6 +11,7 @@ from atrpp_jax.models.auxiliary_losses import names_a_loss, total
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.training.program import Program, hyperparameters_of
 from atrpp_jax.training.step import initial_state, train_step
+from tests.builders import training_batch
 
 
 def trial_with(collection, name, weight=1.0, **model):
@@ -35,7 +36,9 @@ def test_a_step_descends_the_sum_over_layers_of_the_mean_over_rows(looped_blocks
     trial = trial_with("intermediates", "aux_loss", weight=100.0, looped_blocks=looped_blocks)
     program = Program.of(*trial.assembly[:2], trial.train)
     step = jax.jit(train_step, static_argnums=0)
-    after = step(program, hyperparameters_of(trial.train, 0), initial_state(program, 0))
+    settings = hyperparameters_of(trial.train, 0)
+    batch = training_batch(program.task, program.configured(settings), {}, 0, 0, rows=4)
+    after = step(program, settings, initial_state(program, 0), batch)
     # Each layer adds 100 * 2 * (1 - 4) to the gradient. The task's own is small beside that.
     expected = 1200 if looped_blocks else 600 * 2**0.5
     assert after.totals.gradient_norm == pytest.approx(expected, rel=1e-3)

@@ -7,12 +7,14 @@ import jax
 import numpy as np
 import pytest
 
-from atrpp_jax import register_task
+from atrpp_jax import devices, register_task
 from atrpp_jax.tasks.curriculum import NO_CURRICULUM, CurriculumConfig
 from atrpp_jax.training import overlap
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.engine import Engine, Layout, Stretch
+from atrpp_jax.training.padding import padded_shape
 from atrpp_jax.training.program import Program, hyperparameters_of
+from atrpp_jax.training.sampling import row_keys
 from atrpp_jax.training.step import initial_state, train_step
 from tests import builders
 from tests.tasks.test_generators import Previous
@@ -26,6 +28,7 @@ CONFIG = TrainConfig(
     curriculum=NO_CURRICULUM,
 )
 TINY = {"name": "convolution", "layers": 1, "width": 8, "mlp_ratio": 0, "memory": {"tokens": 1}}
+CYCLES = {"name": "pointer_chasing", "num_keys": 6, "num_types": 4, "hops": (1,), "queries": 4}
 PACKED = Layout("none", per_device=2)
 
 
@@ -84,6 +87,56 @@ def test_each_step_reads_rows_with_the_hints_of_its_own_moment(program):
 
     (state,) = advance(program, PACKED, [9], [0], config, stored)
     chex.assert_trees_all_close(state, plain_loop(program, 0, batch_for, config), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "layout", [PACKED, pytest.param(Layout("devices", 3), marks=pytest.mark.slow)], ids=str
+)
+def test_each_sampled_batch_has_the_hints_that_the_steps_before_it_have_left(layout):
+    """At chance, a gate at the floor lets some steps pass and others not."""
+    task, model, _ = builders.assembled(CYCLES, **TINY)
+    curriculum = CurriculumConfig(hint_rate=1, gate=0.2, fade_steps=12)
+    config = dataclasses.replace(CONFIG, steps=40, steps_per_dispatch=10, curriculum=curriculum)
+    program = Program.of(task, model, config)
+    whole = advance(program, layout, [40], (0, 1, 2), config)
+    chex.assert_trees_all_equal(whole, advance(program, layout, [3, 17, 40], (0, 1, 2), config))
+
+    @jax.jit
+    def drawn(seed, state):
+        keys = row_keys(seed, "training", state.step, np.arange(8))
+        rate = curriculum.hint_rate_at(state.curriculum_step)
+        return jax.vmap(lambda key: task.training_example(key, rate, {}))(keys)
+
+    for seed, state in enumerate(whole):
+        passes = []
+
+        def batch_for(state, seed=seed, passes=passes):
+            passes.append(int(state.curriculum_step))
+            return drawn(seed, state)
+
+        chex.assert_trees_all_close(state, plain_loop(program, seed, batch_for, config), atol=1e-3)
+        while_fading = np.diff([count for count in passes if 0 < count < 12])
+        assert set(while_fading) == {0, 1} and passes[-1] == 12
+
+
+def test_rungs_that_are_padded_share_a_pack_and_a_step_and_learn_what_they_would_alone(monkeypatch):
+    task, model, _ = builders.assembled({**CYCLES, "num_keys": 8, "rung_records": (6, 8)}, **TINY)
+    program = Program.of(task, model, CONFIG)
+    start, settings = jax.device_get(initial_state(program, 0)), hyperparameters_of(CONFIG, 0)
+    assert padded_shape(program, 0).time < padded_shape(program, 1).time
+
+    monkeypatch.setattr(devices, "padding_is_free", lambda _: True)
+    padded_shape.cache_clear()
+    assert padded_shape(program, 0) == padded_shape(program, 1)
+    packed, _ = Engine(program, PACKED).advance([Stretch(start, settings, 9, r) for r in (0, 1)])
+    padded_shape.cache_clear()
+    for rung, state in zip(task.rung_tasks, packed, strict=True):
+
+        def batch_for(state, rung=rung):
+            config = program.configured(settings)
+            return builders.training_batch(rung, config, {}, int(state.step), 0, rows=8)
+
+        chex.assert_trees_all_close(state, plain_loop(program, 0, batch_for), atol=1e-4)
 
 
 def test_the_next_batches_are_read_before_the_host_waits_and_none_past_the_end(

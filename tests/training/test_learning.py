@@ -1,13 +1,14 @@
 import jax
-import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from atrpp_jax import default_config
 from atrpp_jax.models.registry import SHIPPED
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
+from atrpp_jax.training.engine import Engine, Layout, Stretch
 from atrpp_jax.training.program import Program, hyperparameters_of
-from atrpp_jax.training.step import initial_state, train_step
+from atrpp_jax.training.step import initial_state
 
 WINDOW = 50  # Steps over which accuracy is taken.
 VARIANTS = {
@@ -43,12 +44,8 @@ def test_every_architecture_learns_to_recall_the_last_write(name):
     program = Program.of(*trial.assembly[:2], trial.train)
     settings = hyperparameters_of(trial.train, trial.seed)
 
-    def goes_on(state):
-        return (state.step < trial.train.steps) & (state.totals.accuracy < 0.98 * WINDOW)
-
-    def one_window(state):
-        state = state._replace(totals=jax.tree.map(jnp.zeros_like, state.totals))
-        return jax.lax.fori_loop(0, WINDOW, lambda _, x: train_step(program, settings, x), state)
-
-    learn = jax.jit(lambda: jax.lax.while_loop(goes_on, one_window, initial_state(program, 0)))
-    assert learn().totals.accuracy / WINDOW > 0.95  # Each batch is scored before its own step.
+    engine, state = Engine(program, Layout()), jax.device_get(initial_state(program, 0))
+    while state.step < trial.train.steps and state.totals.accuracy < 0.98 * WINDOW:
+        state = state._replace(totals=jax.tree.map(np.zeros_like, state.totals))
+        (state,), _ = engine.advance([Stretch(state, settings, state.step + WINDOW)])
+    assert state.totals.accuracy / WINDOW > 0.95  # Each batch is scored before its own step.

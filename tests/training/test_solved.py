@@ -1,8 +1,8 @@
 """Models that are known not to solve a task, though their mean accuracy is high."""
 
 import dataclasses
+from functools import partial
 
-import jax
 import numpy as np
 import pytest
 
@@ -11,7 +11,6 @@ from atrpp_jax.tasks.curriculum import NO_CURRICULUM, CurriculumConfig
 from atrpp_jax.training import evaluation, overlap
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.solved import rungs_passed, scores_of, why_unsolved
-from atrpp_jax.training.step import training_batch
 from tests import builders
 
 SCORED_ON = EvalConfig(examples=1024)
@@ -87,8 +86,8 @@ def test_a_rung_that_training_used_up_is_no_frontier_and_no_failure(unseen, pass
 
 
 def trained_words(task, config, steps):
-    draw = jax.jit(training_batch, static_argnums=(0, 1))
-    return [draw(task, config, {}, step, 0, np.arange(8)).tokens.tolist() for step in range(steps)]
+    draw = partial(builders.training_batch, task, config, {})
+    return [draw(step, 0, rows=8).tokens.tolist() for step in range(steps)]
 
 
 def seen_in(task, config, steps):

@@ -15,7 +15,7 @@ from atrpp_jax.training.engine import Engine, Layout, Stretch
 from atrpp_jax.training.loss import batch_sums, diffuseness, sharpening_weight
 from atrpp_jax.training.optimizer import learning_rate
 from atrpp_jax.training.program import Program, hyperparameters_of
-from atrpp_jax.training.step import initial_state, training_batch
+from atrpp_jax.training.step import initial_state
 from tests import builders
 
 CONFIG = TrainConfig(
@@ -43,7 +43,7 @@ def advance(layout, stops, trials=((CONFIG, 0),), program=PROGRAM):
 @cache
 def first_batch():
     config = dataclasses.replace(CONFIG, data_seed=0)
-    return jax.jit(training_batch, static_argnums=(0, 1))(TASK, config, AIDS, 0, 0, np.arange(8))
+    return builders.training_batch(TASK, config, AIDS, 0, 0, rows=8)
 
 
 @pytest.mark.slow
@@ -204,10 +204,8 @@ def test_weight_decay_spares_embeddings_norms_and_the_ssms_rates():
 def test_batches_repeat_after_an_epoch_whose_batches_are_the_usual_ones():
     def batches(**fields):
         config = dataclasses.replace(CONFIG, data_seed=0, **fields)
-        tokens_at = jax.vmap(
-            lambda step: training_batch(TASK, config, AIDS, step, 0, np.arange(2)).tokens
-        )
-        return np.asarray(jax.jit(tokens_at)(np.arange(7)))
+        drawn = [builders.training_batch(TASK, config, AIDS, step, 0, 8) for step in range(7)]
+        return np.stack([batch.tokens for batch in drawn])
 
     fresh = batches()
     assert len(np.unique(fresh, axis=0)) == 7

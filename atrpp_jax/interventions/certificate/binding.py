@@ -15,8 +15,8 @@ from jaxtyping import Bool
 from atrpp_jax.interventions.attribution import attribution
 from atrpp_jax.interventions.certificate.scores import ALL_BLOCKS, Score, restoration_score
 from atrpp_jax.interventions.pairs import Pairs
-from atrpp_jax.interventions.patcher import Patcher
-from atrpp_jax.interventions.patches import Masked, Patch, patch_pairs
+from atrpp_jax.interventions.patcher import Patcher, Rehearsal
+from atrpp_jax.interventions.patches import Masked, Patch, batches, patch_pairs
 from atrpp_jax.interventions.taps import Tap
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.registry import is_own
@@ -61,6 +61,13 @@ def measure_binding(
         {"hypothesis": hypothesis, "block": block, "chance": 0.0, **restoration_score(values)}
         for (hypothesis, block, _), values in zip(tests, restored.T, strict=True)
     ]
+
+
+def rehearse_binding(model: Backbone, patcher: Rehearsal, pairs: Pairs) -> None:
+    """Starts to compile the program that `measure_binding` runs."""
+    tests = _tests(model, patcher.taps(pairs.clean.shape[1]))
+    taps = tuple(dict.fromkeys(tap for test in tests for tap in test.taps))
+    next(batches(patcher, taps, pairs, len(tests))).run(pairs.clean)
 
 
 def unseen_blocks(model: Backbone) -> list[int]:

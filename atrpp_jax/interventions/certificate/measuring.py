@@ -9,13 +9,17 @@ from typing import Any
 import numpy as np
 
 from atrpp_jax.interventions.certificate import cases
-from atrpp_jax.interventions.certificate.binding import measure_binding, unseen_blocks
+from atrpp_jax.interventions.certificate.binding import (
+    measure_binding,
+    rehearse_binding,
+    unseen_blocks,
+)
 from atrpp_jax.interventions.certificate.program import measure_program
 from atrpp_jax.interventions.certificate.reader import Reader
 from atrpp_jax.interventions.certificate.reading import Certificate
 from atrpp_jax.interventions.certificate.scores import COLUMNS, Score
 from atrpp_jax.interventions.certificate.store import cache_arrays, measure_store
-from atrpp_jax.interventions.patcher import Patcher, tapped
+from atrpp_jax.interventions.patcher import Patcher, Rehearsal, tapped
 from atrpp_jax.interventions.protocol import BINDING_FROM, CERTIFICATE_VERSION, SignatureConfig
 from atrpp_jax.interventions.signature import screening
 from atrpp_jax.interventions.signature.measurement import as_pairs, control_positions
@@ -78,6 +82,21 @@ def measure_certificate(
             certificate["scores"] += _program(rung, reader, config, lambda _: on_progress(0))
             certificate["own_hops"] = task.scored_hops[-1]
     return certificate
+
+
+def compile_ahead(task: BuiltTask, model: Backbone, config: SignatureConfig) -> None:
+    """Starts to compile what `measure_certificate` runs on the task itself."""
+    cut = cases.document_length(task, config.seed)
+    wanted = task.scored_hops[-1], config.seed, pairs_drawn(config)
+    batch = cases.draw(task, task.document_corruptions[0], *wanted) if cut else None
+    if batch is None:
+        return
+    pairs, patcher = as_pairs(batch), Rehearsal(model, config.memory_gb)
+    if task.has_anchors:
+        rehearse_binding(model, patcher, pairs)
+    reader = Reader(model, patcher, cut)
+    rows = reader.chunks(*pairs.clean.shape)[0]
+    reader.answer(reader.read(pairs.clean[rows]), pairs.clean[rows], pairs.position[rows])
 
 
 def _on_enough_pairs(

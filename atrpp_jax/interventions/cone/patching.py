@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from atrpp_jax import devices
+from atrpp_jax import ahead, devices
 from atrpp_jax.interventions import general
 from atrpp_jax.interventions.cone import steps
 from atrpp_jax.interventions.cone.sizes import Sizes, choose_sizes
@@ -27,12 +28,11 @@ from atrpp_jax.interventions.model_outputs import check_inputs
 from atrpp_jax.interventions.pairs import Masks, Pairs, Patched, checked, padded_chunks
 from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.interventions.sites import SiteSwaps, Swap, find_swaps
+from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.contract import check_contracts
-from atrpp_jax.models.translated import TranslatedMixer
 
 _CALLS_IN_FLIGHT = 6  # Dispatch runs ahead of the devices, and each waiting call holds memory.
-_MOST_COMPILERS = 4
 
 
 def patch_layers(
@@ -65,13 +65,42 @@ def patch_layers(
     sizes = choose_sizes(model, masks.shape[-1], memory_gb, swaps.size)
     if not can_stream(model, swaps, sizes.starts, masks.shape[-1]):
         return general.patch_layers(model, params, pairs, site, masks, memory_gb, on_progress)
-    cone = _Cone(model, devices.replicate(params), swaps, sizes)
+    cone = _Cone(model, devices.replicate(params), swaps, sizes, operator.call)
     groups = []
     with jax.default_matmul_precision("highest"):
         for rows in padded_chunks(len(masks), devices.shareable(sizes.pairs)):
             group = Pairs(*(field[rows] for field in pairs))
             groups.append(cone.patch(group, masks[rows[0] : rows[-1] + 1], on_progress))
     return Patched(*map(np.concatenate, zip(*groups, strict=True)))
+
+
+def compile_ahead(model: Backbone, time: int, site: str, memory_gb: float) -> None:
+    """Starts to compile what `patch_layers` runs on rows of that length."""
+    swaps = find_swaps(model, site)
+    sizes = choose_sizes(model, time, memory_gb, swaps.size)
+    with jax.default_matmul_precision("highest"):
+        for bucket in range(len(sizes.starts)):
+            _compile_calls(model, swaps, sizes, time, bucket)
+
+
+@lru_cache(maxsize=1024)
+def _compile_calls(model: Backbone, site: SiteSwaps, sizes: Sizes, time: int, bucket: int) -> None:
+    """It goes through the steps of a patch from one start position, with shapes for arrays."""
+    params = devices.replicated_shapes(costs.parameter_shapes(model))
+    cone = _Cone(model, params, site, sizes, ahead.compile_by_rows)
+    pairs, suffix = devices.shareable(sizes.pairs), time - sizes.starts[bucket]
+
+    def numbers(*shape: int, dtype: Any = np.int32) -> Any:
+        return devices.split_shapes(np.empty(shape, dtype))
+
+    x, traces, in_query = cone.run_plain(numbers(pairs, time))
+    cone.call(
+        steps.score_rows, model, params, numbers(pairs, x.shape[-1], dtype=x.dtype), numbers(pairs)
+    )
+    traces = [trace._replace(clean_carries=trace.carries) for trace in traces]
+    each = numbers(sizes.rows(suffix))
+    rows = Rows(each, each, numbers(len(each), suffix, dtype=bool), each, each)
+    cone.run_patched(0, bucket, *devices.replicated_shapes((traces, in_query)), rows)
 
 
 class _Call(NamedTuple):
@@ -83,17 +112,11 @@ class _Call(NamedTuple):
     patch: Int[np.ndarray, " rows"]
 
 
-def _results(run: Callable[[int], Array], calls: Sequence[_Call], threads: int) -> Iterator[Array]:
-    """Of each call in turn, with the next few started already.
-
-    The first call from each start position may have to compile, so those are made side by side.
-    """
-    _, firsts = np.unique([call.bucket for call in calls], return_index=True)
-    with ThreadPoolExecutor(threads) as pool:
-        early = dict(zip(firsts, pool.map(run, firsts), strict=True))
+def _results(run: Callable[[_Call], Array], calls: Sequence[_Call]) -> Iterator[Array]:
+    """Of each call in turn, with the next few started already."""
     pending: collections.deque[Array] = collections.deque()
-    for number in range(len(calls)):
-        pending.append(early.pop(number) if number in early else run(number))
+    for call in calls:
+        pending.append(run(call))
         if len(pending) > _CALLS_IN_FLIGHT:
             yield pending.popleft()
     yield from pending
@@ -105,46 +128,52 @@ class _Cone:
     params: Params
     site: SiteSwaps
     sizes: Sizes
+    call: Callable[..., Any]  # Is given each compiled function, and its arguments.
 
     def patch(self, pairs: Pairs, masks: Masks, on_progress: Callable[[float], object]) -> Patched:
         """For one group of pairs. Those beyond the masks are padding."""
-        count, layers = len(masks), self.model.config.layers
+        count, layers, time = len(masks), self.model.config.layers, masks.shape[-1]
+        edited = np.cumsum(pairs.clean != pairs.corrupted, -1) > 0
+        reaches_answer = (edited & (np.arange(time) <= pairs.position[:, None]))[:count]
+        for bucket in np.setdiff1d(self._buckets(masks, reaches_answer), [-1]).tolist():
+            _compile_calls(self.model, self.site, self.sizes, time, bucket)
+
         clean, clean_traces, _ = self._trace(pairs.clean, pairs, self.site.is_state)
         corrupted, traces, in_query = self._trace(pairs.corrupted, pairs, True)
         traces = list(map(self._merged, self.site.by_layer, clean_traces, traces))
         del clean_traces
         in_query = devices.replicate(in_query)
 
-        edited = np.cumsum(pairs.clean != pairs.corrupted, -1) > 0
-        reaches_answer = (edited & (np.arange(masks.shape[-1]) <= pairs.position[:, None]))[:count]
         patched = np.tile(corrupted[:count, None, None], (1, layers, masks.shape[1]))
         patched[:, [not swaps for swaps in self.site.by_layer]] = np.nan
         live = np.stack([reaches_answer & trace.differs[:count] for trace in traces])
         calls = self._calls(masks, live)
 
-        def run(number: int) -> Array:
-            bucket, layer = calls[number].bucket, int(calls[number].layer[0])
-            rows = devices.split_rows(self._rows(calls[number], pairs, masks, live))
-            with jax.default_matmul_precision("highest"):  # Each thread has a setting of its own.
-                return self._run(layer, bucket, traces, in_query, rows)
+        def run(call: _Call) -> Array:
+            rows = devices.split_rows(self._rows(call, pairs, masks, live))
+            return self.run_patched(int(call.layer[0]), call.bucket, traces, in_query, rows)
 
-        # PyTorch can record a module in only one thread at a time.
-        is_jax = all(one.is_jax for one in self.model.mixers if isinstance(one, TranslatedMixer))
-        threads = min(devices.cpu_cores(), _MOST_COMPILERS) if is_jax else 1
-        for call, result in zip(calls, _results(run, calls, threads), strict=True):
+        for call, result in zip(calls, _results(run, calls), strict=True):
             patched[call.pair, call.layer, call.patch] = result
             on_progress(count / len(calls))
         return Patched(clean[:count], corrupted[:count], patched)
 
+    def run_plain(self, tokens: Array) -> tuple[Array, list[Trace], Bool[Array, "pairs time"]]:
+        """The last block's output, each block's trace, and which tokens are in the query."""
+        x, in_query = self.call(steps.embed, self.model, self.params, tokens)
+        traces, starts = [], self.sizes.starts
+        for layer, block in enumerate(self.model.detached_blocks):
+            swaps, params = self.site.by_layer[layer], self.model.block_params(self.params, layer)
+            x, trace = self.call(steps.trace_block, block, swaps, starts, params, x, in_query)
+            traces.append(trace)
+        return x, traces, in_query
+
     def _trace(
         self, tokens: Any, pairs: Pairs, with_carries: bool
     ) -> tuple[Float[np.ndarray, " pairs"], list[Trace], Bool[Array, "pairs time"]]:
-        x, in_query = steps.embed(self.model, self.params, devices.split_rows(tokens))
-        traces = []
-        for layer, block in enumerate(self.model.detached_blocks):
-            swaps, params = self.site.by_layer[layer], self.model.block_params(self.params, layer)
-            x, trace = steps.trace_block(block, swaps, self.sizes.starts, params, x, in_query)
-            traces.append(trace if with_carries else trace._replace(carries=()))
+        x, traces, in_query = self.run_plain(devices.split_rows(tokens))
+        if not with_carries:
+            traces = [trace._replace(carries=()) for trace in traces]
         at_answer = np.asarray(x)[np.arange(len(x)), pairs.position]
         scores = steps.score_rows(
             self.model, self.params, *devices.split_rows((at_answer, pairs.answer))
@@ -174,14 +203,7 @@ class _Cone:
         and so cannot share a call in that way.
         """
         starts, time = self.sizes.starts, masks.shape[-1]
-
-        def start_of_each_patch(live_in_layer: np.ndarray) -> np.ndarray:
-            """The last start position at or before its first effect, or -1 if it has none."""
-            acting = masks & live_in_layer[:, None]
-            latest = np.searchsorted(starts, acting.argmax(-1), "right") - 1
-            return np.where(acting.any(-1), latest, -1)
-
-        buckets = np.stack([start_of_each_patch(live_in_layer) for live_in_layer in live])
+        buckets = np.stack([self._buckets(masks, live_in_layer) for live_in_layer in live])
         calls = []
         for bucket, start in enumerate(starts):
             found = np.argwhere(buckets == bucket)
@@ -193,6 +215,12 @@ class _Cone:
                 ]
         return calls
 
+    def _buckets(self, masks: Masks, live: Bool[np.ndarray, "pairs time"]) -> np.ndarray:
+        """For each patch, the last start position at or before its first effect, or else -1."""
+        acting = masks & live[:, None]
+        latest = np.searchsorted(self.sizes.starts, acting.argmax(-1), "right") - 1
+        return np.where(acting.any(-1), latest, -1)
+
     def _rows(
         self, call: _Call, pairs: Pairs, masks: Masks, live: Bool[np.ndarray, "layers pairs time"]
     ) -> Rows:
@@ -201,12 +229,13 @@ class _Cone:
         mask = self.site.covered(masks[pair, patch, start:] & live[layer, pair, start:])
         return Rows(pair, layer, mask, pairs.position[pair] - start, pairs.answer[pair])
 
-    def _run(
+    def run_patched(
         self, layer: int, bucket: int, traces: list[Trace], in_query: Array, rows: Rows
     ) -> Array:
+        """The log-probability of each row's answer, from the input of that layer on."""
         blocks = self.model.detached_blocks
         head = np.int32(steps.ALL_HEADS if self.site.head is None else self.site.head)
-        x = steps.first_inputs(traces[layer].inputs, rows)
+        x = self.call(steps.first_inputs, traces[layer].inputs, rows)
         for above in range(layer, len(blocks)):
             trace = traces[above]
             carry = trace.carries[bucket]
@@ -215,5 +244,5 @@ class _Cone:
             inputs = steps.Inputs(carry, trace.sources, in_query, head, np.int32(above))
             swaps, params = self.site.by_layer[above], self.model.block_params(self.params, above)
             is_last = above == len(blocks) - 1
-            x = steps.run_block(blocks[above], swaps, is_last, params, inputs, x, rows)
-        return steps.score_rows(self.model, self.params, x, rows.answer)
+            x = self.call(steps.run_block, blocks[above], swaps, is_last, params, inputs, x, rows)
+        return self.call(steps.score_rows, self.model, self.params, x, rows.answer)

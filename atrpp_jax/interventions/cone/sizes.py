@@ -14,6 +14,7 @@ from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone
 
 _TOKENS_PER_START = 12
+_TOKENS_PER_START_ON_ACCELERATORS = 128  # Each start is two more compilations.
 _MOST_STARTS = 8
 SHORT_ROW = 48  # Below this, compiling for another start takes longer than it saves.
 _MOST_PAIRS = 32
@@ -47,7 +48,8 @@ def choose_sizes(model: Backbone, time: int, memory_gb: float, site_size: int = 
         costs.activations_per_token(model, time) + 2 * state / config.layers / time
     )
 
-    most_starts = 1 if time < SHORT_ROW else min(time // _TOKENS_PER_START, _MOST_STARTS)
+    apart = _TOKENS_PER_START if on_cpu else _TOKENS_PER_START_ON_ACCELERATORS
+    most_starts = 1 if time < max(SHORT_ROW, apart) else min(time // apart, _MOST_STARTS)
     for starts in range(most_starts, 0, -1):
         # Both runs keep each block's input and the site, and a carry at each later start.
         traced = config.width + max(config.width, site_size)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from atrpp_jax.devices import COMPILE_QUICKLY
+from atrpp_jax.devices import COMPILE_QUICKLY, host_jit
 from atrpp_jax.tasks.ancestry.documents import Instance, Queries
 from atrpp_jax.tasks.ancestry.encoding import Encoding
 from atrpp_jax.tasks.ancestry.routes import reachable
@@ -128,7 +128,7 @@ def head_type(shape: Shape, instance: Instance, draws: Float[Array, " 2"]) -> Co
 _EDITS = {edit.__name__: edit for edit in (referent_query, referent_document, pointer, head_type)}
 
 
-@partial(jax.jit, static_argnums=(0, 1), compiler_options=COMPILE_QUICKLY)
+@partial(host_jit, static_argnums=(0, 1), options=COMPILE_QUICKLY)
 def corrupt(
     shape: Shape, corruption: str, keys: PRNGKeyArray, instances: Instance
 ) -> tuple[Example, Int[Array, " batch"]]:

@@ -13,7 +13,6 @@ Proposal = TypeVar("Proposal")
 
 # Where 1 attempt in 100 succeeds, this many failures in a row do not occur.
 _MAX_ATTEMPTS = 10_000
-_AT_ONCE_ON_ACCELERATORS = 16
 
 
 class _Round(NamedTuple):
@@ -25,18 +24,10 @@ class _Round(NamedTuple):
 def first_accepted(
     attempt: Callable[[Int[Array, ""]], tuple[Proposal, Bool[Array, ""]]],
 ) -> tuple[Proposal, Bool[Array, ""]]:
-    """The first proposal that `attempt(0)`, `attempt(1)`, ... accepts, and whether there is one.
-
-    An accelerator makes several attempts at once, since its time goes by the round. The first to
-    be accepted is the same either way.
-    """
-    at_once = 1 if jax.default_backend() == "cpu" else _AT_ONCE_ON_ACCELERATORS
+    """The first proposal that `attempt(0)`, `attempt(1)`, ... accepts, and whether one did."""
 
     def next_round(last: _Round) -> _Round:
-        proposals, accepted = jax.vmap(attempt)(last.attempts + jnp.arange(at_once))
-        first = jnp.argmax(accepted) if at_once > 1 else 0
-        proposal = jax.tree.map(lambda each: each[first], proposals)
-        return _Round(last.attempts + at_once, proposal, accepted[first])
+        return _Round(last.attempts + 1, *attempt(last.attempts))
 
     def goes_on(last: _Round) -> Bool[Array, ""]:
         return ~last.accepted & (last.attempts < _MAX_ATTEMPTS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax
 import numpy as np
 
+from atrpp_jax.devices import host_jit
 from atrpp_jax.tasks.ancestry.documents import Instance
 from atrpp_jax.tasks.ancestry.encoding import Encoding
 from atrpp_jax.tasks.examples import Example
@@ -30,5 +31,5 @@ def along_the_tree(encoding: Encoding, examples: Example) -> float:
     """In a graph, what a model scores if it takes the first edge at every hop."""
     document, queries = examples.hidden
     misread = queries._replace(route=encoding.routes.along_edge[0][queries.route])
-    _, guesses = jax.jit(jax.vmap(encoding.answers))(Instance(document, misread))
+    _, guesses = host_jit(jax.vmap(encoding.answers))(Instance(document, misread))
     return float((np.asarray(guesses) == examples.targets)[examples.scored].mean())
