@@ -40,6 +40,8 @@ if jaxlib.__version__ in ("0.10.2", "0.11.0"):
     COMPILE_MODEL |= _unless_flagged(
         xla_cpu_experimental_ynn_fusion_type="LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     )
+# Training magnifies a change in the last digit, so it gets no kernel whose order of sums varies.
+COMPILE_TRAINING = COMPILE_MODEL | _unless_flagged(xla_gpu_exclude_nondeterministic_ops=True)
 # For a program that takes far longer to compile than all its runs do.
 COMPILE_QUICKLY = COMPILE_MODEL | _unless_flagged(xla_backend_optimization_level=0)
 # For a sampler, which runs no slower at this level and compiles in half the time.
@@ -196,7 +198,7 @@ def pmap(function: Callable[..., Any], group: Sequence[Any]) -> Any:
         results = function(*jax.tree.map(lambda x: x[0], arguments))
         return jax.tree.map(lambda x: x[None], results)
 
-    return mapped(on_one_device, group, PartitionSpec(AXIS), COMPILE_MODEL)
+    return mapped(on_one_device, group, PartitionSpec(AXIS), COMPILE_TRAINING)
 
 
 def one_each(tree: Tree, group: Sequence[Any]) -> Tree:

@@ -6,7 +6,7 @@ import pytest
 
 from atrpp_jax import devices
 
-OPTIONS = ("COMPILE_MODEL", "COMPILE_QUICKLY", "COMPILE_SAMPLER")
+OPTIONS = ("COMPILE_MODEL", "COMPILE_QUICKLY", "COMPILE_SAMPLER", "COMPILE_TRAINING")
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -52,6 +52,6 @@ def test_pmap_maps_as_jaxs_does_and_compiles_with_the_options(monkeypatch):
     found = devices.pmap(share, group)(devices.one_each(rows, group))
     np.testing.assert_allclose(found, jax.pmap(share, devices.AXIS)(rows), rtol=1e-6)
 
-    monkeypatch.setitem(devices.COMPILE_MODEL, "xla_unheard_of", True)
+    monkeypatch.setitem(devices.COMPILE_TRAINING, "xla_unheard_of", True)
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_unheard_of"):
         devices.pmap(share, group)(devices.one_each(rows, group))

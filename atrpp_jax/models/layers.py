@@ -11,6 +11,7 @@ from einops import rearrange
 from jaxtyping import Array, Float, Int
 
 from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.models.lookup import look_up_in_each
 
 Positions = Int[Array, "batch outputs"] | None
 
@@ -214,7 +215,7 @@ def at_positions(
     x: Float[Array, "batch time ..."], positions: Positions
 ) -> Float[Array, "batch outputs ..."]:
     """Each row's entries at its own positions. None keeps them all."""
-    return x if positions is None else x[jnp.arange(len(x))[:, None], positions]
+    return x if positions is None else look_up_in_each(x, positions)
 
 
 def split_heads(

@@ -1,7 +1,8 @@
 """Reads rows of a table, with a gradient that is the same in every run.
 
 The gradient of a row is a sum over the places that read it. JAX finds it with a scatter, whose
-terms a GPU adds in whichever order its threads arrive, so that the last digits change.
+terms a GPU adds in whichever order its threads arrive, so that the last digits change. Training
+forbids XLA to do that, and XLA's own remedy can be a loop with a turn for each term.
 """
 
 from __future__ import annotations
@@ -14,17 +15,31 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-Table = Float[Array, "rows width"]
+Table = Float[Array, "rows *width"]
 Indices = Int[Array, "*batch"]
-Rows = Float[Array, "*batch width"]
+Rows = Float[Array, "..."]  # The axes of the indices, and then those of a row.
 
 _ROWS_AT_ONCE = 1024  # Each takes a number of memory for each index.
 _IS_TRAINING = contextvars.ContextVar("is_training", default=False)
 
 
 def look_up(table: Table, indices: Indices) -> Rows:
-    """`table[indices]`, for indices from 0."""
+    """`table[indices]`."""
     return _in_order(table, indices) if _IS_TRAINING.get() else table[indices]
+
+
+def look_up_tokens(x: Float[Array, "batch heads time size"], at: Int[Array, " some"]) -> Rows:
+    """`x[:, :, at]`."""
+    if _IS_TRAINING.get():
+        return jnp.moveaxis(_in_order(jnp.moveaxis(x, 2, 0), at), 0, 2)
+    return x[:, :, at]
+
+
+def look_up_in_each(tables: Float[Array, "batch rows *width"], indices: Indices) -> Rows:
+    """`tables[i][indices[i]]` for each i."""
+    if _IS_TRAINING.get():
+        return jax.vmap(_in_order)(tables, indices)
+    return tables[jnp.arange(len(tables))[:, None], indices]
 
 
 @contextlib.contextmanager
@@ -62,7 +77,7 @@ def _products(table: Table, indices: Indices, gradients: Rows) -> Table:
     """The same sums as matrix products, whose order is fixed."""
 
     def of_one_row(row: Array) -> Array:
-        return jnp.tensordot(indices == row, gradients, indices.ndim)
+        return jnp.tensordot(indices % rows == row, gradients, indices.ndim)
 
     rows = table.shape[0]
     return jax.lax.map(of_one_row, jnp.arange(rows), batch_size=min(rows, _ROWS_AT_ONCE))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from atrpp_jax.models import auxiliary_losses
@@ -80,7 +79,9 @@ def _sums(model: Backbone, config: TrainConfig, params: Params, batch: Example, 
 
     def cross_entropy(logits: Array) -> Array:
         wide = logits.astype(jnp.float32)
-        losses = optax.softmax_cross_entropy_with_integer_labels(wide, batch.targets)
+        # A mask, since the gradient of an index is a scatter: see `lookup.py`.
+        is_target = jnp.arange(wide.shape[-1]) == batch.targets[..., None]
+        losses = jax.nn.logsumexp(wide, -1) - wide.sum(-1, where=is_target)
         return (losses * batch.supervised).sum()
 
     # The first block is no exit: attention needs it to join each record's tokens.

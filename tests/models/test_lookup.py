@@ -25,6 +25,27 @@ def test_a_rows_gradient_is_the_sum_over_the_places_that_read_it(as_on_a_gpu, mo
     np.testing.assert_allclose(table_gradient(np.ones((8, 4), np.float32)), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+@pytest.mark.parametrize(
+    ("read", "at"),
+    [
+        (lookup.look_up_in_each, np.array([[2, 0, 2], [1, -1, 1]])),
+        (lookup.look_up_tokens, np.array([9, 3, 3])),
+    ],
+)
+def test_training_has_the_values_and_gradients_of_indexing(read, at, as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr(lookup, "_scatter", lookup._products)
+
+    def value_and_gradient():
+        return jax.jit(jax.value_and_grad(lambda x: jax.numpy.sin(read(x, at)).sum()))(GRADIENTS)
+
+    expected = value_and_gradient()
+    with lookup.gradients_in_order():
+        for found, right in zip(value_and_gradient(), expected, strict=True):
+            np.testing.assert_allclose(found, right, atol=1e-5)
+
+
 def test_the_products_of_a_gpu_do_not_count_as_a_models_flops():
     small, large = (
         costs.count_flops(jax.make_jaxpr(table_gradient)(np.ones((rows, 4), np.float32)).jaxpr)

@@ -85,14 +85,39 @@ def test_float32_training_asks_for_full_precision_in_every_product(config, monke
     assert products and all(product.count("HIGHEST") == 2 for product in products)
 
 
-def test_default_training_on_a_gpu_uses_its_matrix_units_and_scatters_into_no_embedding():
-    task, model, _ = builders.assembled({"queries": 2}, layers=1, width=16, positions="learned")
-    train = TrainConfig(batch_size=4, optimizer="adamw")
+def step_for_cuda(model_config, train):
+    task, built, _ = builders.assembled({"queries": 2})
+    model = Backbone(dataclasses.replace(model_config, width=16), built.vocabulary)
     program = Program.of(task, model, train)
     inputs = hyperparameters_of(train, 0), initial_state.eval_shape(program, 0)
     inputs += (builders.blank_batch(program),)
-    step = jax.export.export(jax.jit(partial(train_step, program)), platforms=["cuda"])(*inputs)
-    assert set(re.findall(r"precision = \[(.*?)\]", step.mlir_module())) == {"HIGH, HIGH"}
-    # A GPU adds the terms of a scatter in any order. Those left have a batch axis, and one term.
-    scattered = re.findall(r'stablehlo.scatter".*?\}\) : \(tensor<(.*?)>', step.mlir_module(), re.S)
-    assert scattered and not [shape for shape in scattered if re.fullmatch(r"\d+x16xf32", shape)]
+    return for_cuda(partial(train_step, program), *inputs)
+
+
+def for_cuda(function, *arguments):
+    return jax.export.export(jax.jit(function), platforms=["cuda"])(*arguments).mlir_module()
+
+
+def unordered_scatters(module):
+    """Those that XLA may turn into a slow loop, when it is told to sum in a fixed order."""
+    scatters = re.findall(r'stablehlo.scatter".*?\}\) : \(tensor<.*?>', module, re.S)
+    return [scatter for scatter in scatters if "unique_indices = true" not in scatter]
+
+
+def test_the_gradient_of_plain_indexing_is_an_unordered_scatter():
+    gradient = jax.grad(lambda table, rows: table[rows].sum())
+    assert unordered_scatters(for_cuda(gradient, np.ones(4, np.float32), np.zeros(3, np.int32)))
+
+
+@every(MODELS | {name: OPTIONS[name] for name in ("canon", "looped")}, quick=("transformer",))
+def test_training_on_a_gpu_has_no_unordered_scatter(config, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")  # Takes the accelerators' paths.
+    train = TrainConfig(batch_size=4, optimizer="adamw")
+    assert not unordered_scatters(step_for_cuda(config, train))
+
+
+def test_default_training_on_a_gpu_uses_its_matrix_units():
+    config = builders.small_config("transformer", layers=1, positions="learned")
+    step = step_for_cuda(config, TrainConfig(batch_size=4, optimizer="adamw"))
+    assert set(re.findall(r"precision = \[(.*?)\]", step)) == {"HIGH, HIGH"}
+    assert not unordered_scatters(step)

@@ -35,12 +35,14 @@ Heads = Float[Array, "batch heads time size"]
 
 
 def fused_kernel(dtype: Any, head_size: int) -> str | None:
-    """cuDNN's attention needs bfloat16, a GPU from Ampere on, and certain head sizes."""
+    """cuDNN's attention needs bfloat16 and certain head sizes.
+
+    It is used from Ampere to Hopper. On later GPUs, some versions have no repeatable gradient.
+    """
     if jax.default_backend() != "gpu" or dtype != jnp.bfloat16 or head_size % 8 or head_size > 128:
         return None
     capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
-    major = capability.partition(".")[0]
-    return "cudnn" if major.isdigit() and int(major) >= 8 else None
+    return "cudnn" if capability.startswith(("8.", "9.")) else None
 
 
 class Cache(NamedTuple):

@@ -22,6 +22,7 @@ from atrpp_jax.models.layers import (
     output_projection,
     split_heads,
 )
+from atrpp_jax.models.lookup import look_up_tokens
 from atrpp_jax.models.mixer import Mixer
 from atrpp_jax.settings import SHARED, option
 
@@ -100,7 +101,7 @@ def _weights(
 ) -> Float[Array, "batch heads queries slots"]:
     sums = jnp.cumsum(cache.log_forgets, 2)
     scores = (queries @ cache.keys.mT).astype(jnp.float32) / queries.shape[-1] ** 0.5
-    scores += sums[:, :, query_at] - sums.mT
+    scores += look_up_tokens(sums, query_at) - sums.mT
     visible = jnp.arange(sums.shape[2]) <= query_at[:, None]
     return jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
 
