@@ -11,7 +11,7 @@ from einops import rearrange
 from jaxtyping import Array, Float, Int
 
 from atrpp_jax.models.config import ModelConfig
-from atrpp_jax.models.lookup import look_up_in_each
+from atrpp_jax.models.lookup import for_each_token, look_up_in_each
 
 Positions = Int[Array, "batch outputs"] | None
 
@@ -186,9 +186,9 @@ class CausalConvolution(nn.Module):
         if tail is None:
             tail = jnp.zeros((batch, self.width - 1, channels), x.dtype)
         history = jnp.concatenate([tail, x], 1)
-        y = history[:, :time] * taps[0]
+        y = history[:, :time] * for_each_token(taps[0], batch, time)
         for tap in range(1, self.width):
-            y += history[:, tap : tap + time] * taps[tap]
+            y += history[:, tap : tap + time] * for_each_token(taps[tap], batch, time)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (channels,))
         return y.astype(x.dtype), history[:, time:]

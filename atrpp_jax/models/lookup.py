@@ -1,8 +1,8 @@
-"""Reads rows of a table, with a gradient that is the same in every run.
+"""Indexing and broadcasting, with gradients that suit training.
 
-The gradient of a row is a sum over the places that read it. JAX finds it with a scatter, whose
-terms a GPU adds in whichever order its threads arrive, so that the last digits change. Training
-forbids XLA to do that, and XLA's own remedy can be a loop with a turn for each term.
+The gradient of a table's row is a sum over the places that read it. JAX finds it with a scatter,
+whose terms a GPU adds in whichever order its threads arrive, so that the last digits change.
+Training forbids XLA to do that, and XLA's own remedy can be a loop with a turn for each term.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,13 @@ def look_up_in_each(tables: Float[Array, "batch rows *width"], indices: Indices)
     return tables[jnp.arange(len(tables))[:, None], indices]
 
 
+def for_each_token(weights: Float[Array, " channels"], batch: int, time: int) -> Array:
+    """`weights`, to be broadcast. A CPU sums their gradient up to 4 times faster as a product."""
+    if _IS_TRAINING.get() and jax.default_backend() == "cpu":
+        return _repeated(batch * time, weights).reshape(batch, time, -1)
+    return weights
+
+
 @contextlib.contextmanager
 def gradients_in_order() -> Iterator[None]:
     """For tracing a training pass. Outside it, a model also has forward derivatives, as `jvp`."""
@@ -50,6 +58,17 @@ def gradients_in_order() -> Iterator[None]:
         yield
     finally:
         _IS_TRAINING.reset(before)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _repeated(times: int, row: Array) -> Array:
+    return jnp.broadcast_to(row, (times, len(row)))
+
+
+_repeated.defvjp(
+    lambda times, row: (_repeated(times, row), None),
+    lambda times, _, gradients: (jnp.ones(times, gradients.dtype) @ gradients,),
+)
 
 
 @jax.custom_vjp

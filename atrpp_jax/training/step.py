@@ -19,7 +19,9 @@ from atrpp_jax.training.optimizer import make_optimizer
 from atrpp_jax.training.program import Hyperparameters, Program
 from atrpp_jax.training.sampling import row_keys
 
-_CPU_RESIDUAL_FLOATS = 2**16
+# In the rows that a CPU takes at once. A mixer that goes token by token needs more to keep it busy.
+_CPU_RESIDUAL_FLOATS = 2**14
+_CPU_RESIDUAL_FLOATS_BY_TOKEN = 2**16
 # For float32 arrays, "high" is TF32 on a GPU and three passes of bfloat16 on a TPU. "default" is
 # TF32 and one pass. A CPU multiplies them in full whatever it is told.
 _MATMUL_PRECISION = {"auto": "high", "float32": "highest", "bfloat16": "default"}
@@ -130,7 +132,11 @@ def _parts(model: Backbone, rows: int, time: int) -> int:
     """On a CPU, a few rows at a time are faster, because their activations stay in its cache."""
     if jax.default_backend() != "cpu":
         return 1
-    fitting = max(1, _CPU_RESIDUAL_FLOATS // (time * model.config.width))
+    width = model.config.width
+    in_parallel = all(m.scores_all_tokens or getattr(m, "chunk_size", 1) > 1 for m in model.mixers)
+    floats = _CPU_RESIDUAL_FLOATS if in_parallel else _CPU_RESIDUAL_FLOATS_BY_TOKEN
+    # With fewer tokens than channels, adding up the parts' gradients would outweigh finding them.
+    fitting = max(1, max(floats // width, width) // time)
     return rows // max(size for size in range(1, min(fitting, rows) + 1) if rows % size == 0)
 
 

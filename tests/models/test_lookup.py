@@ -31,6 +31,7 @@ def test_a_rows_gradient_is_the_sum_over_the_places_that_read_it(as_on_a_gpu, mo
     [
         (lookup.look_up_in_each, np.array([[2, 0, 2], [1, -1, 1]])),
         (lookup.look_up_tokens, np.array([9, 3, 3])),
+        (lambda x, at: x[1] * lookup.for_each_token(x[0, 0, at], 3, 10), 5),
     ],
 )
 def test_training_has_the_values_and_gradients_of_indexing(read, at, as_on_a_gpu, monkeypatch):
