@@ -65,7 +65,14 @@ setup(
         "equinox": ["equinox>=0.13"],
         "wandb": ["wandb>=0.19.10"],
         "torch": ["torch>=2.8", "transformers>=5"],
-        "peers": ["torch>=2.4", "transformer-lens>=4.5", "mambapy>=1.2", "transformers>=5.23"],
+        # jax-linear-attention is a peer too, and is left out because it pins one version of JAX.
+        "peers": [
+            "torch>=2.7",
+            "transformer-lens>=4.5",
+            "mambapy>=1.2",
+            "transformers>=5.23",
+            "flash-linear-attention>=0.6.2",
+        ],
         # tests/references reaches into these, so their versions are exact.
         "references": [
             "torch==2.13.0",

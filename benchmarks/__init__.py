@@ -1,1 +1,8 @@
-"""The peers that `atrpp benchmark` times, in PyTorch. They are not installed with the package."""
+"""The peers that `atrpp benchmark` times, one in each file. They are not installed with us."""
+
+import sys
+
+
+def hide_fla() -> None:
+    """For a CPU. `transformers` calls fla's GPU kernels on any device, if it can import them."""
+    sys.modules["fla"] = None  # type: ignore[assignment]

@@ -1,105 +1,154 @@
-"""Times this project's real code paths beside its peers, in float32 on the same cores."""
+"""Times this project's real code paths beside its peers, on the same cores or the same GPU."""
 
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
-import importlib.util
+import math
+import os
 import platform
 import re
-import sys
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from atrpp_jax import devices, storage
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.progress import say
-from experiments.benchmarks import cases, commands, timing, workloads
+from experiments.benchmarks import cases, commands, peers, rounds, rule, timing, training, workloads
+from experiments.benchmarks.timing import Case, Figures, Setting
 from experiments.command_line import Parser, run_command, whole_number
 
-_PEERS = ("torch", "transformer_lens", "mambapy", "transformers")
 
-CASES = {
-    case.__name__: case
-    for case in (
-        cases.patch_cold,
-        cases.patch_warm,
-        cases.train_transformer,
-        cases.train_mamba,
-        cases.train_mamba2,
-        cases.train_gated_deltanet,
-        commands.sweep,
-        commands.quickstart,
-        commands.edited_mixer,
-        commands.tenfold,
-        cases.scaling,
-        cases.signature_memory,
-        commands.start_up,
-    )
-}
+class Round(NamedTuple):
+    """Cases that a GPU runs at once, as `rounds.py` describes."""
+
+    cases: tuple[Case, ...]
+    deadline: float = math.inf  # In seconds from the command's start. `--only` lifts it.
+    cores_each: int | None = None
+
+
+CPU_CASES = (
+    cases.patch_cold,
+    cases.patch_warm,
+    training.train_transformer,
+    training.train_mamba,
+    training.train_mamba2,
+    training.train_gated_deltanet,
+    commands.sweep,
+    commands.quickstart,
+    commands.edited_mixer,
+    commands.tenfold,
+    cases.scaling,
+    cases.signature_memory,
+    commands.start_up,
+)
+GPU_ROUNDS = (
+    Round(
+        (
+            training.train_transformer,
+            training.train_pack,
+            training.long_transformer,
+            training.long_gated_deltanet,
+            training.long_gla,
+            training.long_kda,
+            rule.delta_rule,
+            commands.same_seed,
+        ),
+        deadline=340,
+    ),
+    # These time compilation too, so each has cores of its own.
+    Round((cases.patch_warm, commands.quickstart, commands.load_ladder), 460, cores_each=5),
+)
+GPU_CASES = tuple(case for one in GPU_ROUNDS for case in one.cases)
+CASES = {case.__name__: case for case in (*CPU_CASES, *GPU_CASES)}
 
 
 def main(flags: argparse.Namespace) -> int:
-    """Runs the chosen cases, writes their figures to `--output`, and prints the ratios."""
-    names = flags.only.split(",") if flags.only else list(CASES)
-    if unknown := [name for name in names if name not in CASES]:
+    """Runs the chosen cases, and writes `--output` after each. Returns 1 if any did not finish."""
+    started = time.monotonic()
+    only = flags.only.split(",") if flags.only else []
+    if unknown := [name for name in only if name not in CASES]:
         raise bad_value("only", unknown[0], choose_from(unknown[0], CASES))
     output = storage.absolute(flags.output)
     if output.is_dir():
         raise bad_value("output", flags.output, "this is a folder; name a file")
     if flags.baseline and not Path(flags.baseline, "experiments/run.py").is_file():
         raise bad_value("baseline", flags.baseline, "name a checkout of this project")
-    jax.config.update("jax_enable_compilation_cache", False)
-    devices.use_cpu_cores([workloads.BATCH])
-    setting = timing.Setting(_peers(), flags.repeats, timing.matmul_peak(), flags.baseline)
-    libraries = ["jax", "flax"]
-    if setting.peers:
-        libraries += _PEERS
+    _share_one_gpu()
+    workloads.prepare_jax()
+    chosen = [CASES[name] for name in only]
+    if timing.on_gpu():
+        # Its work is in three precisions, so no one peak would do.
+        setting = Setting(flags.repeats, None, flags.baseline)
+        results = _in_rounds(chosen or GPU_CASES, setting, math.inf if only else started)
+    else:
+        setting = Setting(flags.repeats, timing.matmul_peak(), flags.baseline)
+        results = _in_turn(chosen or CPU_CASES, setting)
     report: dict[str, Any] = {
         "hardware": _hardware(setting.peak),
-        "versions": {name: importlib.metadata.version(name) for name in libraries},
+        "versions": peers.versions(),
         "ratios": {},
         "cases": {},
     }
-    for number, name in enumerate(names, 1):
-        say(f"[{number}/{len(names)}] {name}")
-        figures = CASES[name](setting)
+    for name, figures in results:
         report["cases"][name] = figures
         report["ratios"] |= figures.pop("ratios", {})
+        report["seconds"] = time.monotonic() - started
         storage.write_json(output, report)
     for name, ratio in report["ratios"].items():
         print(f"{name:28}" + ("nothing to compare with" if ratio is None else f"{ratio:.2f}"))
-    return 0
+    errors = {name: case["error"] for name, case in report["cases"].items() if "error" in case}
+    for name, error in errors.items():
+        say(f"error: {name}: {error}")
+    return 1 if errors else 0
 
 
-def _peers() -> Any:
-    """The module that runs the peers, or None if they cannot be compared here."""
-    if jax.default_backend() != "cpu":
-        say("note: the peers run on a CPU, so they are left out; set JAX_PLATFORMS=cpu to compare")
-        return None
-    if not all(map(importlib.util.find_spec, _PEERS)):
-        say("note: the peers are not installed, so their ratios are null; install '.[peers]'")
-        return None
-    if not (workloads.CLONE / "benchmarks/peers.py").is_file():
-        say("note: only a clone has the peers, so their ratios are null; install one with pip -e")
-        return None
-    sys.path.insert(0, str(workloads.CLONE))
-    from benchmarks import peers
+def _share_one_gpu() -> None:
+    """For this process and those that it starts. Call it before JAX starts.
 
-    peers.torch.set_num_threads(devices.cpu_cores())
-    return peers
+    The peers use one GPU, so we do too. JAX would take three quarters of its memory at once.
+    """
+    if gpus := devices.visible_gpus():
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[0]
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
-def _hardware(peak: float) -> dict[str, Any]:
+def _in_turn(chosen: Sequence[Case], setting: Setting) -> Iterator[tuple[str, Figures]]:
+    for number, case in enumerate(chosen, 1):
+        say(f"[{number}/{len(chosen)}] {case.__name__}")
+        yield case.__name__, timing.run_case(case, setting)
+
+
+def _in_rounds(
+    chosen: Sequence[Case], setting: Setting, clock_start: float
+) -> Iterator[tuple[str, Figures]]:
+    """A case that no round lists runs alone. So does, again, one that found the memory full."""
+    to_do = [*GPU_ROUNDS, *(Round((case,)) for case in chosen if case not in GPU_CASES)]
+    while to_do:
+        members, deadline, cores_each = to_do.pop(0)
+        named = {case.__name__: case for case in members if case in chosen}
+        deadline += clock_start
+        if not named or deadline < time.monotonic():
+            continue
+        say(f"starting {', '.join(named)}")
+        for name, figures in rounds.run_round(named, setting, deadline, cores_each):
+            faults = str([figures.get("error"), figures.get("notes")]).lower()
+            if len(named) > 1 and re.search("out.of.memory|alloc_failed", faults):
+                to_do.append(Round((named[name],), GPU_ROUNDS[-1].deadline, cores_each))
+            yield name, figures
+
+
+def _hardware(peak: float | None) -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     named = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     return {
         "processor": named[0] if named else platform.processor(),
         "cores": devices.cpu_cores(),
         "devices": f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}",
-        "matmul_gflops": peak / 1e9,
+        "matmul_gflops": peak and peak / 1e9,
     }
 
 

@@ -7,6 +7,10 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
 
 from experiments.benchmarks import edited_config
 from experiments.benchmarks.timing import Figures, Setting, Work, race, speed_up
@@ -27,7 +31,7 @@ def sweep(setting: Setting) -> Figures:
             "separate": [f"--config.seeds={seed}" for seed in range(_SWEPT)],
         }
         works = {side: Work(partial(run, side, sides[side]), warm_up=False) for side in sides}
-        times = race(works, 1)
+        times = race(works, 1, setting)
     return {"times": times, "ratios": {"sweep": speed_up(times, "packed", "separate")}}
 
 
@@ -42,8 +46,25 @@ def quickstart(setting: Setting) -> Figures:
             )
             for side, folder in folders.items()
         }
-        times = race(works, 1)
+        times = race(works, 1, setting)
     return {"times": times, "ratios": {"quickstart": speed_up(times, "ours", "baseline")}}
+
+
+def load_ladder(setting: Setting) -> Figures:
+    """One seed of a Transformer climbs it, from an empty cache to the report."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run = partial(_run_command, scratch, "--config=load_ladder:transformer")
+        return {"times": race({"ours": Work(run, warm_up=False)}, 1, setting)}
+
+
+def same_seed(setting: Setting) -> Figures:
+    """Whether two runs of `smoke`, each with an empty cache of its own, are equal to the bit."""
+    with tempfile.TemporaryDirectory() as scratch:
+        first, second = (
+            _stored_numbers(_run_command(f"{scratch}/{run}", "--config=smoke")) for run in "12"
+        )
+    differing = [part for part in first if first[part] != second[part]]
+    return {"equal_to_the_bit": not differing, "differing": differing}
 
 
 def edited_mixer(setting: Setting) -> Figures:
@@ -63,7 +84,7 @@ def edited_mixer(setting: Setting) -> Figures:
             name: Work(partial(_run_command, scratch, *flags), warm_up=False)
             for name, flags in runs.items()
         }
-        return {"times": race(works, 1)}
+        return {"times": race(works, 1, setting)}
 
 
 def tenfold(setting: Setting) -> Figures:
@@ -85,7 +106,7 @@ def tenfold(setting: Setting) -> Figures:
             name: Work(partial(_run_command, scratch, "--config=smoke", *flags))
             for name, flags in sizes.items()
         }
-        return {"times": race(works, 1)}
+        return {"times": race(works, 1, setting)}
 
 
 def start_up(setting: Setting) -> Figures:
@@ -98,18 +119,41 @@ def start_up(setting: Setting) -> Figures:
 
     flags = {"help": "--help", "config error": "--config.model.name=none"}
     works = {name: Work(partial(run, flag)) for name, flag in flags.items()}
-    return {"times": race(works, setting.repeats)}
+    return {"times": race(works, setting.repeats, setting)}
 
 
 def _seeds(count: int) -> str:
     return f"--config.seeds={','.join(map(str, range(count)))}"
 
 
-def _run_command(scratch: str, *flags: str, folder: str | None = None) -> None:
-    """With its cache and a new workdir in `scratch`. Python finds the code in `folder` first."""
+def _stored_numbers(workdir: Path) -> dict[str, object]:
+    """Those of a workdir's only trial. JSON keeps every bit of a float."""
+
+    def only(pattern: str) -> Path:
+        (path,) = workdir.glob(f"trials/*/{pattern}")
+        return path
+
+    with np.load(only("signature-*.npz")) as arrays:
+        return {
+            "learning curve": only("metrics.jsonl").read_text(),
+            "evaluation": only("evaluation-*.json").read_text(),
+            "signature": {name: array.tobytes() for name, array in arrays.items()},
+        }
+
+
+def _run_command(scratch: str, *flags: str, folder: str | None = None) -> Path:
+    """With its cache and a new workdir in `scratch`. Python finds the code in `folder` first.
+
+    Returns the workdir.
+    """
     os.makedirs(scratch, exist_ok=True)
     environment = {**os.environ, "XDG_CACHE_HOME": scratch}
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-    workdir = f"--workdir={tempfile.mkdtemp(dir=scratch)}"
-    command = [sys.executable, "-m", "experiments.run", *flags, workdir]
-    subprocess.run(command, env=environment, cwd=folder, check=True, capture_output=True)
+    workdir = tempfile.mkdtemp(dir=scratch)
+    command = [sys.executable, "-m", "experiments.run", *flags, f"--workdir={workdir}"]
+    if folder is None:  # An earlier version may lack the flag.
+        command.append(f"--platform={jax.default_backend()}")
+    ended = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
+    if ended.returncode:
+        raise RuntimeError(f"{flags[0]} exited with {ended.returncode}: {ended.stderr[-500:]}")
+    return Path(workdir)

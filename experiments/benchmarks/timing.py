@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import statistics
 import threading
 import time
@@ -23,10 +24,29 @@ Figures = dict[str, Any]
 class Setting:
     """What every case is given."""
 
-    peers: Any  # The module, or None if its libraries are not installed.
     repeats: int
-    peak: float
+    peak: float | None = None  # The machine's best FLOPs a second, if that was measured.
     baseline: str | None = None  # The folder of an earlier version of this project.
+    wait_for_turn: Callable[[], object] | None = None  # Returns once no other case is at work.
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @contextlib.contextmanager
+    def optional(self, peer: str) -> Iterator[None]:
+        """If this peer's work fails, a note says why, and the case goes on without it."""
+        try:
+            yield
+        except Exception as error:
+            self.notes.append(f"{peer} is left out: {one_line(error)}")
+            say(f"note: {self.notes[-1]}")
+
+
+Case = Callable[[Setting], Figures]
+
+
+def run_case(case: Case, setting: Setting) -> Figures:
+    """Its figures, with its notes on the peers that it left out."""
+    setting = dataclasses.replace(setting, notes=[])
+    return case(setting) | {"notes": setting.notes}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,29 +56,42 @@ class Work:
     run: Callable[[], object]  # Must not return before its work is done.
     flops: float | None = None
     warm_up: bool = True
+    steps: int = 1  # In one call. Rivals are compared by the time of a step.
+    is_peer: bool = False  # A peer that fails is left out. If our own work fails, the case does.
 
 
-def race(works: Mapping[str, Work], repeats: int, peak: float | None = None) -> dict[str, Figures]:
+def race(works: Mapping[str, Work], repeats: int, setting: Setting) -> dict[str, Figures]:
     """Times each work `repeats` times, taking turns, and returns its figures under its name.
 
-    A first call is timed apart. What it takes beyond the median is compilation. `peak` is the
-    machine's best FLOPs a second.
+    A first call is timed apart. What it takes beyond the median is compilation.
     """
-    first = {name: _timed(work.run) for name, work in works.items() if work.warm_up}
+    rivals = dict(works)
+
+    def seconds(name: str) -> float:
+        with setting.optional(name) if works[name].is_peer else contextlib.nullcontext():
+            return _timed(works[name].run)
+        del rivals[name]
+        return math.nan
+
+    first = {name: seconds(name) for name, work in works.items() if work.warm_up}
+    if first and setting.wait_for_turn:
+        setting.wait_for_turn()
     times: dict[str, list[float]] = {name: [] for name in works}
     memory = dict.fromkeys(works, 0.0)
     for _ in range(repeats):
-        for name, work in works.items():
+        for name in list(rivals):
             with peak_memory() as used:
-                times[name].append(_timed(work.run))
+                times[name].append(seconds(name))
             own_mb, children_mb = used
             memory[name] = max(memory[name], children_mb or own_mb)
-    figures = {}
-    for name, work in works.items():
+    figures, peak = {}, setting.peak
+    for name, work in rivals.items():
         median = statistics.median(times[name])
         figures[name] = {
             "median_seconds": median,
             "seconds": times[name],
+            "step_seconds": median / work.steps,
+            "first_seconds": first.get(name),
             "spread": (max(times[name]) - min(times[name])) / median,
             "compile_seconds": max(first[name] - median, 0) if name in first else None,
             "peak_memory_mb": memory[name],
@@ -69,10 +102,20 @@ def race(works: Mapping[str, Work], repeats: int, peak: float | None = None) -> 
 
 
 def speed_up(figures: Mapping[str, Figures], ours: str, theirs: str) -> float | None:
-    """Their median time divided by ours, or None if the peer is not installed."""
+    """Their time for a step divided by ours, or None if the peer was left out."""
     if theirs not in figures:
         return None
-    return figures[theirs]["median_seconds"] / figures[ours]["median_seconds"]
+    return figures[theirs]["step_seconds"] / figures[ours]["step_seconds"]
+
+
+def on_gpu() -> bool:
+    """Whether JAX runs on one. The peers then do too."""
+    return jax.default_backend() == "gpu"
+
+
+def one_line(error: Exception) -> str:
+    """An error's kind and the start of its message."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
 
 
 def matmul_peak() -> float:

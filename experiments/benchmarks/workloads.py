@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,17 +26,23 @@ from atrpp_jax.tasks.registry import parse_task
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.engine import Engine, Layout, Stretch
 from atrpp_jax.training.program import Program, hyperparameters_of
-from atrpp_jax.training.step import initial_state
+from atrpp_jax.training.step import initial_state, train_step, training_batch
 
-CLONE = Path(__file__).parents[2]  # It holds `benchmarks/`, which is never installed.
 BATCH = 32
 # 32 records and one query are 99 tokens.
 TASK = parse_task({"max_nodes": 32, "min_nodes": 32, "num_keys": 64, "queries": 1})
+LONG_TASK = parse_task({"name": "flipflop", "length": 1024})
 _SIZES: dict[str, Any] = {"layers": 4, "width": 128, "heads": 4, "shared_embeddings": False}
 TRANSFORMER = ModelConfig(name="transformer", mlp_ratio=4.0, rope_base=10_000.0, **_SIZES)
 MAMBA = ModelConfig(name="mamba", mlp_ratio=0.0, expand=2, state_size=16, **_SIZES)
 MAMBA2 = dataclasses.replace(MAMBA, name="mamba2")
 GATED_DELTANET = ModelConfig(name="gated_deltanet", mlp_ratio=0.0, expand=2, **_SIZES)
+
+
+def prepare_jax() -> None:
+    """Call it before JAX starts. Programs are always compiled anew, so that this can be timed."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    devices.use_cpu_cores([BATCH])
 
 
 def build(
@@ -47,34 +54,87 @@ def build(
     return task, model, jax.device_get(params)
 
 
-class Training(NamedTuple):
-    """A model's training, ready to be timed."""
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """What is trained, by us and by a peer alike."""
 
-    program: Program
-    config: TrainConfig
-    run: Callable[[], object]
-
-
-def training(config: ModelConfig, steps: int) -> Training:
-    """With AdamW, as the peers train."""
-    task, model, _ = assemble(TASK, config)
-    train = TrainConfig(batch_size=BATCH, optimizer="adamw", learning_rate=1e-3, data_seed=0)
-    program = Program.of(task, model, train)
-    engine, state = Engine(program, Layout("devices")), jax.device_get(initial_state(program, 0))
-    stretch = Stretch(state, hyperparameters_of(train, 0), steps)
-    return Training(program, train, lambda: engine.advance([stretch]))
+    model: ModelConfig
+    task: TaskConfig = TASK
+    precision: str = "auto"  # As `train.precision`.
+    trials: int = 1
 
 
-def sizes(config: ModelConfig) -> dict[str, Any]:
+def long_workload(mixer: str) -> Workload:
+    """The small Transformer at twice the width, with this mixer, on long rows in bfloat16."""
+    return Workload(dataclasses.replace(TRANSFORMER, name=mixer, width=256), LONG_TASK, "bfloat16")
+
+
+class Training:
+    """Our training, ready to be timed. It uses AdamW, as the peers do."""
+
+    def __init__(self, workload: Workload, steps: int) -> None:
+        task, model, _ = assemble(workload.task, workload.model)
+        self.steps = steps
+        self.config = TrainConfig(
+            batch_size=BATCH,
+            optimizer="adamw",
+            learning_rate=1e-3,
+            data_seed=0,
+            precision=workload.precision,
+        )
+        self.program = Program.of(task, model, self.config)
+        per_device = math.ceil(workload.trials / jax.local_device_count())
+        layout = Layout("devices") if workload.trials == 1 else Layout("none", per_device)
+        self._engine = Engine(self.program, layout)
+        self._stretches = [
+            Stretch(
+                jax.device_get(initial_state(self.program, seed)),
+                hyperparameters_of(dataclasses.replace(self.config, data_seed=seed), seed),
+                steps,
+            )
+            for seed in range(workload.trials)
+        ]
+        self._weights: list[Params] = []  # After the first call, and after the latest.
+
+    def run(self) -> None:
+        """Takes each trial from its first weights through the steps, and back to the host."""
+        states, _ = self._engine.advance(self._stretches)
+        if not all(state.step == self.steps and state.finite for state in states):
+            raise RuntimeError("a step went wrong and training stopped, so its time means nothing")
+        self._weights[1:] = [states[0].params]
+
+    def is_equal_to_the_bit(self) -> bool:
+        """Whether the first call and the latest ended with the same weights."""
+        first, latest = self._weights
+        return jax.tree.all(jax.tree.map(np.array_equal, first, latest))
+
+    def flops(self) -> float:
+        """Of one call. Our last block gives an output at the answers alone, and so saves some."""
+        settings = hyperparameters_of(self.config, 0)
+        state = initial_state.eval_shape(self.program, 0)
+        step = jax.make_jaxpr(partial(train_step, self.program))(settings, state)
+        return costs.count_flops(step.jaxpr) * self.steps * len(self._stretches)
+
+    def sampling(self) -> Callable[[], object]:
+        """A function that only samples the batches of one trial's call."""
+        batch = partial(training_batch, self.program.task, self.config, {})
+        sample = jax.jit(partial(batch, curriculum_step=0, indices=jax.numpy.arange(BATCH)))
+        return lambda: jax.block_until_ready([sample(step) for step in range(self.steps)])
+
+
+def sizes(workload: Workload) -> dict[str, Any]:
     """What a peer needs to build a model like this one, and a batch for it."""
-    task, model, _ = assemble(TASK, config)
-    fields = ("name", "layers", "width", "heads", "expand", "state_size")
+    task, model, _ = assemble(workload.task, workload.model)
+    fields = ("name", "layers", "width", "heads", "expand", "state_size", "mlp_ratio", "rope_base")
+    example = jax.eval_shape(lambda key: task.training_example(key, 0.0, {}), jax.random.key(0))
     return {
-        **{field: getattr(config, field) for field in fields},
+        **{field: getattr(workload.model, field) for field in fields},
         "tokens": len(model.vocabulary.parts),
         "answers": model.vocabulary.answers,
         "batch": BATCH,
         "time": task.sequence_length("train"),
+        "queries": len(example.positions),
+        "precision": workload.precision,
     }
 
 

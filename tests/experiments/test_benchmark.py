@@ -1,37 +1,175 @@
 import dataclasses
 import json
+import math
+import os
+import time
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import jax
+import numpy as np
+import psutil
 import pytest
 
 from experiments import benchmark
-from experiments.benchmarks import cases, timing, workloads
-from experiments.benchmarks.timing import Work, race, speed_up
+from experiments.benchmarks import cases, commands, peers, rounds, rule, timing, training, workloads
+from experiments.benchmarks.timing import Setting, Work, race, speed_up
+from tests.experiments import benchmark_cases
+
+TINY = dataclasses.replace(workloads.TRANSFORMER, layers=1, width=8, heads=1)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Runs it in this process, whose JAX and environment stay as they are."""
+    monkeypatch.setattr(timing, "matmul_peak", lambda: 1e9)
+    monkeypatch.setattr(workloads, "prepare_jax", lambda: None)
+
+    def run(*flags):
+        arguments = benchmark.parser().parse_args([f"--output={tmp_path}/out.json", *flags])
+        return benchmark.main(arguments), json.loads((tmp_path / "out.json").read_text())
+
+    with mock.patch.dict(os.environ):
+        yield run
 
 
 def test_rivals_take_turns_after_their_warm_up():
     calls = []
     works = {
-        "a": Work(lambda: calls.append("a")),
+        "a": Work(lambda: calls.append("a"), steps=4),
         "b": Work(lambda: calls.append("b"), warm_up=False),
     }
-    times = race(works, 2)
-    assert calls == list("aabab") and times["b"]["compile_seconds"] is None
-    assert speed_up({"a": {"median_seconds": 2}, "b": {"median_seconds": 6}}, "a", "b") == 3
+    times = race(works, 2, Setting(2, wait_for_turn=lambda: calls.append("|")))
+    assert calls == list("a|abab") and times["b"]["compile_seconds"] is None
+    assert times["a"]["step_seconds"] == times["a"]["median_seconds"] / 4
+    assert speed_up({"a": {"step_seconds": 2}, "b": {"step_seconds": 6}}, "a", "b") == 3
+
+
+@pytest.mark.parametrize("good_calls", [0, 2])
+def test_a_peer_that_fails_is_left_out_and_our_own_failure_is_raised(good_calls):
+    failing = mock.Mock(side_effect=[None] * good_calls + [ValueError("no kernel")] * 2)
+    works = {"a": Work(failing, is_peer=True), "ours": Work(list), "b": Work(list, is_peer=True)}
+    setting = Setting(3)
+    times = race(works, 3, setting)
+    assert speed_up(times, "ours", "a") is None and len(times["b"]["seconds"]) == 3
+    assert setting.notes == ["a is left out: ValueError: no kernel"]
+    with pytest.raises(ValueError, match="no kernel"):
+        race({"ours": Work(failing)}, 1, setting)
+
+
+def test_a_gpu_runs_its_rounds_keeps_each_result_and_repeats_what_lacked_memory(
+    command, monkeypatch, tmp_path
+):
+    seen = []
+
+    def run_round(named, setting, deadline, cores_each):
+        seen.append((list(named), deadline - time.monotonic()))
+        for name in named:
+            is_full = name == "long_kda" and len(named) > 1
+            figures = {"ratios": {name: None if is_full else 2}, "notes": []}
+            figures["notes"] += ["fla is left out: CUDA out of memory"] * is_full
+            yield name, {"error": "unfinished"} if name == "load_ladder" else figures
+            assert name in json.loads((tmp_path / "out.json").read_text())["cases"]
+
+    monkeypatch.setattr(timing, "on_gpu", lambda: True)
+    monkeypatch.setattr(benchmark.devices, "visible_gpus", lambda: ["2", "3"])
+    monkeypatch.setattr(rounds, "run_round", run_round)
+    code, report = command()
+    assert code == 1 and report["ratios"]["long_kda"] == 2 and seen[-1][0] == ["long_kda"]
+    assert len(report["cases"]) == 11 and all(left < 8 * 60 for _, left in seen)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "2"
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+    seen.clear()
+    assert command("--only=sweep,long_gla,delta_rule")[0] == 0
+    assert seen == [(["long_gla", "delta_rule"], math.inf), (["sweep"], math.inf)]
 
 
 @pytest.mark.slow
-def test_without_the_peers_it_writes_our_times_and_null_ratios(tmp_path, monkeypatch, capsys):
-    tiny = dataclasses.replace(workloads.TRANSFORMER, layers=1, width=8, heads=1)
-    monkeypatch.setattr(cases, "TRANSFORMER", tiny)
+def test_a_round_times_one_case_at_a_time_and_outlives_a_crash_and_a_hang(tmp_path, monkeypatch):
+    log, pid_file, wait = tmp_path / "log", tmp_path / "pid", rounds.wait
+    ended = {}
+
+    def wait_until_only_the_hang_is_left(connections, timeout):
+        while not (answered := wait(connections, 0.05)):
+            is_prepared = log.exists() and len(log.read_text()) == 2 and "crash" in ended
+            if is_prepared and len(connections) == 1 and "hang" not in ended and pid_file.exists():
+                break
+        return answered
+
+    monkeypatch.setattr(rounds, "wait", wait_until_only_the_hang_is_left)
+    named = {name: partial(benchmark_cases.logged, log, name) for name in "ab"}
+    named |= {"crash": benchmark_cases.crashing, "hang": partial(benchmark_cases.endless, pid_file)}
+    for name, figures in rounds.run_round(named, Setting(3)):
+        ended[name] = figures
+    assert log.read_text() in ("abaaabbb", "abbbbaaa", "baaaabbb", "babbbaaa")
+    assert len(ended["a"]["times"]["ours"]["seconds"]) == 3
+    assert "code 7" in ended["crash"]["error"] and "--only=hang" in ended["hang"]["error"]
+    try:
+        assert psutil.Process(int(pid_file.read_text())).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        pass
+
+
+def test_cases_get_cores_of_their_own_only_if_there_are_enough(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1, 2, 5, 6, 7}, raising=False)
+    assert rounds._cores(2, 2) == [[1, 2], [5, 6]]
+    assert rounds._cores(2, 3) == rounds._cores(2, None) == [[1, 2, 5, 6, 7]] * 2
+
+
+def plain_rule(query, key, value, log_decay, strength):
+    def step(state, token):
+        q, k, v, g, beta = (x.astype(np.float32) for x in token)
+        state *= jax.numpy.exp(g)[..., None, None]
+        change = beta[..., None] * (v - (k[..., None] * state).sum(-2))
+        state += k[..., None] * change[..., None, :]
+        return state, (q[..., None] * state).sum(-2)
+
+    empty = jax.numpy.zeros((*value[:, 0].shape, value.shape[-1]))
+    tokens = [x.swapaxes(0, 1) for x in (query, key, value, log_decay, strength)]
+    return jax.lax.scan(step, empty, tokens)[1].swapaxes(0, 1).astype(value.dtype)
+
+
+def test_a_rule_gets_a_ratio_only_if_its_gradients_agree_with_ours(monkeypatch):
+    def without_one_gradient(*inputs):
+        return plain_rule(*inputs[:4], jax.lax.stop_gradient(inputs[4]))
+
+    def wrong(inputs, *_, **__):
+        return rule.JaxRule(without_one_gradient, inputs)
+
+    monkeypatch.setattr(rule, "SHAPE", (1, 12, 2, 8))
+    monkeypatch.setattr(peers, "load", lambda _: SimpleNamespace(rule=plain_rule, Rule=wrong))
+    figures = timing.run_case(rule.delta_rule, Setting(1))
+    assert figures["ratios"]["delta_rule_jla"] > 0 and figures["ratios"]["delta_rule"] is None
+    assert "differs from ours by 1 in `strength`" in figures["notes"][0]
+
+
+def test_two_runs_that_differ_in_one_bit_are_not_equal(monkeypatch, tmp_path):
+    scores = iter(np.float32([1, 1, 1, 1 + 2**-23]))
+
+    def run(*_):
+        (trial := tmp_path / "trials/one").mkdir(parents=True, exist_ok=True)
+        for name in ("metrics.jsonl", "evaluation-0.json"):
+            (trial / name).write_text("{}")
+        np.savez(trial / "signature-0.npz", patched=next(scores))
+        return tmp_path
+
+    monkeypatch.setattr(commands, "_run_command", run)
+    assert commands.same_seed(Setting(1))["equal_to_the_bit"]
+    assert commands.same_seed(Setting(1)) == {"equal_to_the_bit": False, "differing": ["signature"]}
+
+
+@pytest.mark.slow
+def test_without_the_peers_it_writes_our_times_and_null_ratios(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(cases, "TRANSFORMER", TINY)
     monkeypatch.setattr(cases, "BATCH", 1)
-    monkeypatch.setattr(timing, "matmul_peak", lambda: 1e9)
-    monkeypatch.setattr(benchmark, "_PEERS", ())  # As if their libraries were installed,
-    monkeypatch.setattr(workloads, "CLONE", tmp_path)  # and the package came from a wheel.
-    monkeypatch.setattr(jax.config, "update", lambda *_: None)
-    arguments = [f"--output={tmp_path}/out.json", "--only=patch_warm", "--repeats=1"]
-    assert benchmark.main(benchmark.parser().parse_args(arguments)) == 0
-    assert "only a clone has the peers" in capsys.readouterr().err
-    figures = json.loads((tmp_path / "out.json").read_text())
-    assert figures["ratios"] == {"patch_warm": None, "patch_tuned_peer": None}
-    assert figures["cases"]["patch_warm"]["times"]["ours"]["median_seconds"] > 0
+    monkeypatch.setattr(workloads, "TRANSFORMER", TINY)
+    monkeypatch.setattr(training, "_PACK", 2)
+    monkeypatch.setattr(peers, "CLONE", tmp_path)  # As if the package came from a wheel.
+    code, report = command("--only=patch_warm,train_pack", "--repeats=1")
+    assert code == 0
+    assert report["ratios"] == {"patch_warm": None, "patch_tuned_peer": None, "train_pack": None}
+    for figures in report["cases"].values():
+        assert figures["times"]["ours"]["median_seconds"] > 0
+        assert "only a clone has the peers" in figures["notes"][0]
+    assert report["cases"]["train_pack"]["equal_to_the_bit"]
