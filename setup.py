@@ -67,7 +67,7 @@ setup(
         "torch": ["torch>=2.8", "transformers>=5"],
         # jax-linear-attention is a peer too, and is left out because it pins one version of JAX.
         "peers": [
-            "torch>=2.7",
+            "torch>=2.13",  # With an older Triton, fla refuses the gated delta rule on an H100.
             "transformer-lens>=4.5",
             "mambapy>=1.2",
             "transformers>=5.23",

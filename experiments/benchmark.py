@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import math
 import os
 import platform
@@ -46,6 +47,8 @@ CPU_CASES = (
     commands.start_up,
 )
 GPU_ROUNDS = (
+    # These time compilation too, so each has cores of its own.
+    Round((cases.patch_warm, commands.quickstart, commands.load_ladder), 190, cores_each=5),
     Round(
         (
             training.train_transformer,
@@ -55,13 +58,11 @@ GPU_ROUNDS = (
             training.long_gla,
             training.long_kda,
             rule.delta_rule,
-            commands.same_seed,
         ),
-        deadline=340,
+        deadline=410,
     ),
-    # These time compilation too, so each has cores of its own.
-    Round((cases.patch_warm, commands.quickstart, commands.load_ladder), 460, cores_each=5),
 )
+_LAST_DEADLINE = 465  # For the cases that run again without their peers.
 GPU_CASES = tuple(case for one in GPU_ROUNDS for case in one.cases)
 CASES = {case.__name__: case for case in (*CPU_CASES, *GPU_CASES)}
 
@@ -125,20 +126,25 @@ def _in_turn(chosen: Sequence[Case], setting: Setting) -> Iterator[tuple[str, Fi
 def _in_rounds(
     chosen: Sequence[Case], setting: Setting, clock_start: float
 ) -> Iterator[tuple[str, Figures]]:
-    """A case that no round lists runs alone. So does, again, one that found the memory full."""
-    to_do = [*GPU_ROUNDS, *(Round((case,)) for case in chosen if case not in GPU_CASES)]
-    while to_do:
-        members, deadline, cores_each = to_do.pop(0)
+    """A case that no round lists runs alone.
+
+    A peer can take its whole process down, or never finish tuning its kernels. So at the end each
+    failed case that has peers runs again without them, for our own time. It keeps its error.
+    """
+    errors = {}
+    others = [Round((case,)) for case in chosen if case not in GPU_CASES]
+    for members, deadline, cores_each in (*GPU_ROUNDS, *others):
         named = {case.__name__: case for case in members if case in chosen}
-        deadline += clock_start
-        if not named or deadline < time.monotonic():
-            continue
-        say(f"starting {', '.join(named)}")
-        for name, figures in rounds.run_round(named, setting, deadline, cores_each):
-            faults = str([figures.get("error"), figures.get("notes")]).lower()
-            if len(named) > 1 and re.search("out.of.memory|alloc_failed", faults):
-                to_do.append(Round((named[name],), GPU_ROUNDS[-1].deadline, cores_each))
+        for name, figures in rounds.run_round(named, setting, clock_start + deadline, cores_each):
+            if "error" in figures and named[name].__module__ != commands.__name__:
+                errors[name] = figures["error"]
             yield name, figures
+    failed, alone = (
+        {name: CASES[name] for name in errors},
+        dataclasses.replace(setting, with_peers=False),
+    )
+    for name, figures in rounds.run_round(failed, alone, clock_start + _LAST_DEADLINE):
+        yield name, figures | {"error": errors[name]}
 
 
 def _hardware(peak: float | None) -> dict[str, Any]:

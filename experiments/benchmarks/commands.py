@@ -7,10 +7,8 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
-from pathlib import Path
 
 import jax
-import numpy as np
 
 from experiments.benchmarks import edited_config
 from experiments.benchmarks.timing import Figures, Setting, Work, race, speed_up
@@ -55,16 +53,6 @@ def load_ladder(setting: Setting) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
         run = partial(_run_command, scratch, "--config=load_ladder:transformer")
         return {"times": race({"ours": Work(run, warm_up=False)}, 1, setting)}
-
-
-def same_seed(setting: Setting) -> Figures:
-    """Whether two runs of `smoke`, each with an empty cache of its own, are equal to the bit."""
-    with tempfile.TemporaryDirectory() as scratch:
-        first, second = (
-            _stored_numbers(_run_command(f"{scratch}/{run}", "--config=smoke")) for run in "12"
-        )
-    differing = [part for part in first if first[part] != second[part]]
-    return {"equal_to_the_bit": not differing, "differing": differing}
 
 
 def edited_mixer(setting: Setting) -> Figures:
@@ -126,26 +114,8 @@ def _seeds(count: int) -> str:
     return f"--config.seeds={','.join(map(str, range(count)))}"
 
 
-def _stored_numbers(workdir: Path) -> dict[str, object]:
-    """Those of a workdir's only trial. JSON keeps every bit of a float."""
-
-    def only(pattern: str) -> Path:
-        (path,) = workdir.glob(f"trials/*/{pattern}")
-        return path
-
-    with np.load(only("signature-*.npz")) as arrays:
-        return {
-            "learning curve": only("metrics.jsonl").read_text(),
-            "evaluation": only("evaluation-*.json").read_text(),
-            "signature": {name: array.tobytes() for name, array in arrays.items()},
-        }
-
-
-def _run_command(scratch: str, *flags: str, folder: str | None = None) -> Path:
-    """With its cache and a new workdir in `scratch`. Python finds the code in `folder` first.
-
-    Returns the workdir.
-    """
+def _run_command(scratch: str, *flags: str, folder: str | None = None) -> None:
+    """With its cache and a new workdir in `scratch`. Python finds the code in `folder` first."""
     os.makedirs(scratch, exist_ok=True)
     environment = {**os.environ, "XDG_CACHE_HOME": scratch}
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
@@ -156,4 +126,3 @@ def _run_command(scratch: str, *flags: str, folder: str | None = None) -> Path:
     ended = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
     if ended.returncode:
         raise RuntimeError(f"{flags[0]} exited with {ended.returncode}: {ended.stderr[-500:]}")
-    return Path(workdir)

@@ -13,15 +13,14 @@ import math
 import multiprocessing
 import os
 import time
-import traceback
 from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection, wait
 
 import psutil
 
 from atrpp_jax.progress import say
-from experiments.benchmarks import workloads
-from experiments.benchmarks.timing import Case, Figures, Setting, one_line, run_case
+from experiments.benchmarks import training, workloads
+from experiments.benchmarks.timing import Case, Figures, Setting, run_case
 
 _READY = "ready"
 # Kept back before a deadline for the timed calls: this much for each case, and twice more.
@@ -43,6 +42,8 @@ def run_round(
         others waiting are stopped earlier, so that the others can still be timed.
       cores_each: So many CPU cores for each case alone, if there are enough. None: they share all.
     """
+    if cases:
+        say(f"starting {', '.join(cases)}")
     working: dict[Connection, _Worker] = {}
     waiting: list[_Worker] = []
     try:
@@ -129,10 +130,6 @@ def _work(connection: Connection, case: Case, setting: Setting, cores: list[int]
         connection.recv()
 
     os.sched_setaffinity(0, cores)
-    workloads.prepare_jax()
-    try:
-        figures = run_case(case, dataclasses.replace(setting, wait_for_turn=wait_for_turn))
-    except Exception as error:
-        traceback.print_exc()
-        figures = {"error": one_line(error)}
-    connection.send(figures)
+    # As in a real run, a pack has more of the CPU's cores to sample its batches.
+    workloads.prepare_jax(training.PACK if case is training.train_pack else 1)
+    connection.send(run_case(case, dataclasses.replace(setting, wait_for_turn=wait_for_turn)))

@@ -8,6 +8,7 @@ import math
 import statistics
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -27,6 +28,7 @@ class Setting:
     repeats: int
     peak: float | None = None  # The machine's best FLOPs a second, if that was measured.
     baseline: str | None = None  # The folder of an earlier version of this project.
+    with_peers: bool = True
     wait_for_turn: Callable[[], object] | None = None  # Returns once no other case is at work.
     notes: list[str] = dataclasses.field(default_factory=list)
 
@@ -36,7 +38,7 @@ class Setting:
         try:
             yield
         except Exception as error:
-            self.notes.append(f"{peer} is left out: {one_line(error)}")
+            self.notes.append(f"{peer} is left out: {_one_line(error)}")
             say(f"note: {self.notes[-1]}")
 
 
@@ -44,9 +46,14 @@ Case = Callable[[Setting], Figures]
 
 
 def run_case(case: Case, setting: Setting) -> Figures:
-    """Its figures, with its notes on the peers that it left out."""
+    """Its figures, or its `error`, with its notes on the peers that it left out."""
     setting = dataclasses.replace(setting, notes=[])
-    return case(setting) | {"notes": setting.notes}
+    try:
+        figures = case(setting)
+    except Exception as error:
+        traceback.print_exc()
+        figures = {"error": _one_line(error)}
+    return figures | {"notes": setting.notes}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +72,7 @@ def race(works: Mapping[str, Work], repeats: int, setting: Setting) -> dict[str,
 
     A first call is timed apart. What it takes beyond the median is compilation.
     """
-    rivals = dict(works)
+    rivals = {name: work for name, work in works.items() if setting.with_peers or not work.is_peer}
 
     def seconds(name: str) -> float:
         with setting.optional(name) if works[name].is_peer else contextlib.nullcontext():
@@ -73,7 +80,7 @@ def race(works: Mapping[str, Work], repeats: int, setting: Setting) -> dict[str,
         del rivals[name]
         return math.nan
 
-    first = {name: seconds(name) for name, work in works.items() if work.warm_up}
+    first = {name: seconds(name) for name in list(rivals) if works[name].warm_up}
     if first and setting.wait_for_turn:
         setting.wait_for_turn()
     times: dict[str, list[float]] = {name: [] for name in works}
@@ -111,11 +118,6 @@ def speed_up(figures: Mapping[str, Figures], ours: str, theirs: str) -> float | 
 def on_gpu() -> bool:
     """Whether JAX runs on one. The peers then do too."""
     return jax.default_backend() == "gpu"
-
-
-def one_line(error: Exception) -> str:
-    """An error's kind and the start of its message."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
 
 
 def matmul_peak() -> float:
@@ -169,6 +171,10 @@ def peak_memory() -> Iterator[list[float]]:
     finally:
         done.set()
         thread.join()
+
+
+def _one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
 
 
 def _timed(run: Callable[[], object]) -> float:

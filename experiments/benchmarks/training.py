@@ -13,7 +13,7 @@ from experiments.benchmarks import peers, workloads
 from experiments.benchmarks.timing import Figures, Setting, Work, on_gpu, race, speed_up
 from experiments.benchmarks.workloads import Workload
 
-_PACK = 32
+PACK = 32
 _CHUNK_SIZES = (33, 20, 50, 99)  # Each covers 99 tokens with little or no padding.
 
 
@@ -54,7 +54,7 @@ def train_transformer(setting: Setting) -> Figures:
 
 def train_pack(setting: Setting) -> Figures:
     """32 Transformers in one pack, beside as many in turn: CUDA graphs, or on a CPU eager."""
-    workload = Workload(workloads.TRANSFORMER, trials=_PACK)
+    workload = Workload(workloads.TRANSFORMER, trials=PACK)
     forms = {"in turn": _PYTORCH._replace(graphed=on_gpu())}
     return _with_ratios(
         _train(setting, workload, forms, Steps(2, 100, 10)), {"train_pack": "in turn"}
@@ -126,9 +126,10 @@ def _train(
     our_steps, peer_steps = (steps.gpu, steps.gpu_peer) if on_gpu() else (steps.cpu, steps.cpu)
     ours, sizes = workloads.Training(workload, our_steps), workloads.sizes(workload)
     tokens = sizes["time"] * sizes["batch"] * workload.trials  # In one step.
-    works = {"ours": Work(ours.run, ours.flops() if setting.peak else None, steps=our_steps)}
-    if not on_gpu():  # A GPU takes far longer to compile a sampler than to run it.
-        works["sampling"] = Work(ours.sampling(), steps=our_steps)
+    works = {
+        "ours": Work(ours.run, ours.flops() if setting.peak else None, steps=our_steps),
+        "sampling": Work(ours.sample, steps=our_steps),
+    }
     flops = costs.flops_per_token(ours.program.model, sizes["time"]) * tokens * peer_steps
     for name, form in forms.items():
         with setting.optional(name):
@@ -136,12 +137,11 @@ def _train(
             works[name] = Work(run, flops, steps=peer_steps, is_peer=True)
     times = race(works, max(setting.repeats, 3), setting)
     seconds = {name: timing["step_seconds"] for name, timing in times.items()}
-    sampling = seconds.pop("sampling", None)
+    sampling = seconds.pop("sampling")
     return {
         "times": times,
         "tokens_per_second": {name: tokens / seconds[name] for name in seconds},
-        "sampling_share": sampling and sampling * workload.trials / seconds["ours"],
-        "equal_to_the_bit": ours.is_equal_to_the_bit(),
+        "sampling_share": sampling / seconds["ours"],
     }
 
 

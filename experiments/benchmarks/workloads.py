@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,8 @@ from atrpp_jax.tasks.registry import parse_task
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.engine import Engine, Layout, Stretch
 from atrpp_jax.training.program import Program, hyperparameters_of
-from atrpp_jax.training.step import initial_state, train_step, training_batch
+from atrpp_jax.training.sampling import Sampler, order_of
+from atrpp_jax.training.step import initial_state, train_step
 
 BATCH = 32
 # 32 records and one query are 99 tokens.
@@ -39,10 +40,10 @@ MAMBA2 = dataclasses.replace(MAMBA, name="mamba2")
 GATED_DELTANET = ModelConfig(name="gated_deltanet", mlp_ratio=0.0, expand=2, **_SIZES)
 
 
-def prepare_jax() -> None:
+def prepare_jax(trials: int = 1) -> None:
     """Call it before JAX starts. Programs are always compiled anew, so that this can be timed."""
     jax.config.update("jax_enable_compilation_cache", False)
-    devices.use_cpu_cores([BATCH])
+    devices.use_cpu_cores([BATCH], trials)
 
 
 def build(
@@ -74,52 +75,48 @@ class Training:
 
     def __init__(self, workload: Workload, steps: int) -> None:
         task, model, _ = assemble(workload.task, workload.model)
-        self.steps = steps
         self.config = TrainConfig(
+            steps=steps,  # So the engine samples nothing ahead, while a peer is being timed.
             batch_size=BATCH,
             optimizer="adamw",
             learning_rate=1e-3,
-            data_seed=0,
             precision=workload.precision,
         )
         self.program = Program.of(task, model, self.config)
         per_device = math.ceil(workload.trials / jax.local_device_count())
         layout = Layout("devices") if workload.trials == 1 else Layout("none", per_device)
         self._engine = Engine(self.program, layout)
-        self._stretches = [
-            Stretch(
-                jax.device_get(initial_state(self.program, seed)),
-                hyperparameters_of(dataclasses.replace(self.config, data_seed=seed), seed),
-                steps,
-            )
-            for seed in range(workload.trials)
+        self._sampler = Sampler(task, tuple(range(BATCH)))
+        self._first_states = [
+            jax.device_get(initial_state(self.program, seed)) for seed in range(workload.trials)
         ]
-        self._weights: list[Params] = []  # After the first call, and after the latest.
+        self._data_seeds = itertools.count()
 
     def run(self) -> None:
-        """Takes each trial from its first weights through the steps, and back to the host."""
-        states, _ = self._engine.advance(self._stretches)
-        if not all(state.step == self.steps and state.finite for state in states):
-            raise RuntimeError("a step went wrong and training stopped, so its time means nothing")
-        self._weights[1:] = [states[0].params]
+        """Takes each trial from its first weights through the steps, and back to the host.
 
-    def is_equal_to_the_bit(self) -> bool:
-        """Whether the first call and the latest ended with the same weights."""
-        first, latest = self._weights
-        return jax.tree.all(jax.tree.map(np.array_equal, first, latest))
+        Each call has new data. The engine keeps recent batches, and would not sample them again.
+        """
+        steps = self.config.steps
+        stretches = [
+            Stretch(state, hyperparameters_of(self.config, next(self._data_seeds)), steps)
+            for state in self._first_states
+        ]
+        states, _ = self._engine.advance(stretches)
+        if not all(state.step == steps and state.finite for state in states):
+            raise RuntimeError("a step went wrong and training stopped, so its time means nothing")
+
+    def sample(self) -> None:
+        """Only draws as many batches as `run` does."""
+        config = dataclasses.replace(self.config, data_seed=0)
+        steps = range(config.steps * len(self._first_states))
+        self._sampler.draw([order_of(self.program.task, config, {}, step, 0) for step in steps])
 
     def flops(self) -> float:
         """Of one call. Our last block gives an output at the answers alone, and so saves some."""
-        settings = hyperparameters_of(self.config, 0)
-        state = initial_state.eval_shape(self.program, 0)
-        step = jax.make_jaxpr(partial(train_step, self.program))(settings, state)
-        return costs.count_flops(step.jaxpr) * self.steps * len(self._stretches)
-
-    def sampling(self) -> Callable[[], object]:
-        """A function that only samples the batches of one trial's call."""
-        batch = partial(training_batch, self.program.task, self.config, {})
-        sample = jax.jit(partial(batch, curriculum_step=0, indices=jax.numpy.arange(BATCH)))
-        return lambda: jax.block_until_ready([sample(step) for step in range(self.steps)])
+        arguments = hyperparameters_of(self.config, 0), self._first_states[0]
+        step = jax.make_jaxpr(partial(train_step, self.program))(*arguments, self._sampler.shapes())
+        return costs.count_flops(step.jaxpr) * self.config.steps * len(self._first_states)
 
 
 def sizes(workload: Workload) -> dict[str, Any]:

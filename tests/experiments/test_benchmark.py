@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 import math
@@ -12,8 +13,9 @@ import numpy as np
 import psutil
 import pytest
 
+from atrpp_jax.training.sampling import Sampler
 from experiments import benchmark
-from experiments.benchmarks import cases, commands, peers, rounds, rule, timing, training, workloads
+from experiments.benchmarks import cases, peers, rounds, rule, timing, training, workloads
 from experiments.benchmarks.timing import Setting, Work, race, speed_up
 from tests.experiments import benchmark_cases
 
@@ -58,26 +60,43 @@ def test_a_peer_that_fails_is_left_out_and_our_own_failure_is_raised(good_calls)
         race({"ours": Work(failing)}, 1, setting)
 
 
-def test_a_gpu_runs_its_rounds_keeps_each_result_and_repeats_what_lacked_memory(
+def test_a_case_that_fails_costs_no_other_its_figures(command, monkeypatch):
+    def sweep(setting):
+        raise ValueError("no room")
+
+    def start_up(setting):
+        return {"ratios": {"start_up": 2}}
+
+    monkeypatch.setattr(benchmark, "CPU_CASES", (sweep, start_up))
+    code, report = command()
+    assert code == 1 and report["ratios"] == {"start_up": 2}
+    assert report["cases"]["sweep"]["error"] == "ValueError: no room"
+
+
+def test_a_gpu_keeps_each_result_and_times_us_alone_where_a_case_crashed(
     command, monkeypatch, tmp_path
 ):
     seen = []
 
-    def run_round(named, setting, deadline, cores_each):
-        seen.append((list(named), deadline - time.monotonic()))
+    def run_round(named, setting, deadline, cores_each=None):
+        if named:
+            seen.append((list(named), deadline - time.monotonic()))
         for name in named:
-            is_full = name == "long_kda" and len(named) > 1
-            figures = {"ratios": {name: None if is_full else 2}, "notes": []}
-            figures["notes"] += ["fla is left out: CUDA out of memory"] * is_full
-            yield name, {"error": "unfinished"} if name == "load_ladder" else figures
+            if name in ("long_kda", "load_ladder") and setting.with_peers:
+                yield name, {"error": "crashed"}
+            else:
+                works = {"ours": Work(list), "fla": Work(list, is_peer=True)}
+                yield name, {"times": race(works, 1, setting)}
             assert name in json.loads((tmp_path / "out.json").read_text())["cases"]
 
     monkeypatch.setattr(timing, "on_gpu", lambda: True)
     monkeypatch.setattr(benchmark.devices, "visible_gpus", lambda: ["2", "3"])
     monkeypatch.setattr(rounds, "run_round", run_round)
     code, report = command()
-    assert code == 1 and report["ratios"]["long_kda"] == 2 and seen[-1][0] == ["long_kda"]
-    assert len(report["cases"]) == 11 and all(left < 8 * 60 for _, left in seen)
+    kda, gla = (report["cases"][name] for name in ("long_kda", "long_gla"))
+    assert code == 1 and kda["error"] == "crashed" and seen[-1][0] == ["long_kda"]
+    assert set(kda["times"]) == {"ours"} and set(gla["times"]) == {"ours", "fla"}
+    assert len(report["cases"]) == 10 and all(left < 8 * 60 for _, left in seen)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "2"
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
     seen.clear()
@@ -105,10 +124,8 @@ def test_a_round_times_one_case_at_a_time_and_outlives_a_crash_and_a_hang(tmp_pa
     assert log.read_text() in ("abaaabbb", "abbbbaaa", "baaaabbb", "babbbaaa")
     assert len(ended["a"]["times"]["ours"]["seconds"]) == 3
     assert "code 7" in ended["crash"]["error"] and "--only=hang" in ended["hang"]["error"]
-    try:
+    with contextlib.suppress(psutil.NoSuchProcess):
         assert psutil.Process(int(pid_file.read_text())).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        pass
 
 
 def test_cases_get_cores_of_their_own_only_if_there_are_enough(monkeypatch):
@@ -144,27 +161,12 @@ def test_a_rule_gets_a_ratio_only_if_its_gradients_agree_with_ours(monkeypatch):
     assert "differs from ours by 1 in `strength`" in figures["notes"][0]
 
 
-def test_two_runs_that_differ_in_one_bit_are_not_equal(monkeypatch, tmp_path):
-    scores = iter(np.float32([1, 1, 1, 1 + 2**-23]))
-
-    def run(*_):
-        (trial := tmp_path / "trials/one").mkdir(parents=True, exist_ok=True)
-        for name in ("metrics.jsonl", "evaluation-0.json"):
-            (trial / name).write_text("{}")
-        np.savez(trial / "signature-0.npz", patched=next(scores))
-        return tmp_path
-
-    monkeypatch.setattr(commands, "_run_command", run)
-    assert commands.same_seed(Setting(1))["equal_to_the_bit"]
-    assert commands.same_seed(Setting(1)) == {"equal_to_the_bit": False, "differing": ["signature"]}
-
-
 @pytest.mark.slow
 def test_without_the_peers_it_writes_our_times_and_null_ratios(command, tmp_path, monkeypatch):
     monkeypatch.setattr(cases, "TRANSFORMER", TINY)
     monkeypatch.setattr(cases, "BATCH", 1)
     monkeypatch.setattr(workloads, "TRANSFORMER", TINY)
-    monkeypatch.setattr(training, "_PACK", 2)
+    monkeypatch.setattr(training, "PACK", 2)
     monkeypatch.setattr(peers, "CLONE", tmp_path)  # As if the package came from a wheel.
     code, report = command("--only=patch_warm,train_pack", "--repeats=1")
     assert code == 0
@@ -172,4 +174,12 @@ def test_without_the_peers_it_writes_our_times_and_null_ratios(command, tmp_path
     for figures in report["cases"].values():
         assert figures["times"]["ours"]["median_seconds"] > 0
         assert "only a clone has the peers" in figures["notes"][0]
-    assert report["cases"]["train_pack"]["equal_to_the_bit"]
+
+
+@pytest.mark.slow
+def test_each_timed_call_samples_its_own_batches_and_no_others(monkeypatch):
+    ours, start, drawn = workloads.Training(workloads.Workload(TINY), 3), Sampler.start, []
+    monkeypatch.setattr(Sampler, "start", lambda *call: drawn.extend(call[1]) or start(*call))
+    for calls in (1, 2):
+        ours.run()
+        assert len(set(drawn)) == len(drawn) == 3 * calls
