@@ -59,10 +59,10 @@ GPU_ROUNDS = (
             training.long_kda,
             rule.delta_rule,
         ),
-        deadline=410,
+        deadline=400,
     ),
 )
-_LAST_DEADLINE = 465  # For the cases that run again without their peers.
+_LAST_DEADLINE = 470  # For the cases that run again without their peers.
 GPU_CASES = tuple(case for one in GPU_ROUNDS for case in one.cases)
 CASES = {case.__name__: case for case in (*CPU_CASES, *GPU_CASES)}
 
@@ -80,6 +80,7 @@ def main(flags: argparse.Namespace) -> int:
         raise bad_value("baseline", flags.baseline, "name a checkout of this project")
     _share_one_gpu()
     workloads.prepare_jax()
+    say(f"timing on {devices.in_use()}")
     chosen = [CASES[name] for name in only]
     if timing.on_gpu():
         # Its work is in three precisions, so no one peak would do.
@@ -99,12 +100,22 @@ def main(flags: argparse.Namespace) -> int:
         report["ratios"] |= figures.pop("ratios", {})
         report["seconds"] = time.monotonic() - started
         storage.write_json(output, report)
-    for name, ratio in report["ratios"].items():
-        print(f"{name:28}" + ("nothing to compare with" if ratio is None else f"{ratio:.2f}"))
+    _print_summary(report)
     errors = {name: case["error"] for name, case in report["cases"].items() if "error" in case}
     for name, error in errors.items():
         say(f"error: {name}: {error}")
     return 1 if errors else 0
+
+
+def _print_summary(report: dict[str, Any]) -> None:
+    print("Our time, for a step or a call:")
+    for name, figures in report["cases"].items():
+        if ours := figures.get("times", {}).get("ours"):
+            first = f"; first call {ours['first_seconds']:.3g} s" if ours["first_seconds"] else ""
+            print(f"  {name:30}{ours['step_seconds']:.3g} s{first}")
+    print("The peer's time over ours:")
+    for name, ratio in report["ratios"].items():
+        print(f"  {name:30}" + ("nothing to compare with" if ratio is None else f"{ratio:.2f}"))
 
 
 def _share_one_gpu() -> None:

@@ -24,7 +24,8 @@ from experiments.benchmarks.timing import Case, Figures, Setting, run_case
 
 _READY = "ready"
 # Kept back before a deadline for the timed calls: this much for each case, and twice more.
-_SECONDS_OF_A_TURN = 7
+_SECONDS_OF_A_TURN = 8
+_SECONDS_TO_EXIT = 3  # A process that is killed leaves its semaphores behind, and Python warns.
 
 
 def run_round(
@@ -63,7 +64,9 @@ def run_round(
                 worker = working.pop(connection)
                 message = worker.message() if answered else worker.unfinished()
                 if isinstance(message, dict):
+                    worker.process.join(_SECONDS_TO_EXIT if answered else 0)
                     worker.stop()
+                    say(f"{worker.name} has ended")
                     beside = [name for name in cases if name != worker.name]
                     yield worker.name, message | {"cores": len(worker.cores), "beside": beside}
                 else:
