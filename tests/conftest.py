@@ -42,6 +42,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 logging.set_verbosity(logging.ERROR)
 cone_sizes.SHORT_ROW = 24  # So that patches start from carries on the short rows of tests too.
+cone_sizes.FEW_PATCHES = 0  # And with the few masks of tests.
 compiled_programs.release = lambda: None  # Tests share programs. Their commands do release them.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

@@ -108,9 +108,8 @@ def compile_ahead(
             outputs = task.shapes(split).positions.shape[0]
             prediction.compile_ahead(model, task.feeds_back, time, outputs)
     if "signature" in kinds and config.path != "general":
-        conditions = measurement.conditions(task, expand_sites(model, config.sites))
-        lengths = ((task.sequence_length(one.split), one.site) for one in conditions)
-        for time, site in dict.fromkeys(lengths):
-            cone.compile_ahead(model, time, site, config.memory_gb)
+        for one in measurement.conditions(task, expand_sites(model, config.sites)):
+            time, patches = task.sequence_length(one.split), measurement.swaps_per_pair(task, one)
+            cone.compile_ahead(model, one.site, time, patches, config.memory_gb)
     if "certificate" in kinds:
         measuring.compile_ahead(task, model, config)

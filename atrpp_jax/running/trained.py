@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -131,10 +132,7 @@ class TrainedModel(Inspector):
         tokens = self._checked_row(tokens)
         self._check_code()
         with jax.default_matmul_precision("highest"):
-            apply = jax.jit(
-                self.module.apply, static_argnames="mutable", compiler_options=COMPILE_MODEL
-            )
-            _, sown = apply(self.variables, tokens[None], mutable=MAPS)
+            sown = _attention_weights(self.module, self.variables, tokens[None])
         by_layer = {}
         for layer in range(self.module.config.layers):
             of_mixer = sown.get(MAPS, {}).get(f"blocks_{layer}", {}).get("mixer", {})
@@ -194,3 +192,8 @@ class TrainedModel(Inspector):
         if self._programs != behaviour.present_outputs(self.module):
             remedy = "a value that its code reads has changed since loading; set it back"
             raise bad_value("model.name", self.module.config.name, remedy)
+
+
+@partial(jax.jit, static_argnums=0, compiler_options=COMPILE_MODEL)
+def _attention_weights(model: Backbone, variables: Any, tokens: Any) -> Any:
+    return model.apply(variables, tokens, mutable=MAPS)[1]

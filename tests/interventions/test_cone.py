@@ -9,7 +9,9 @@ import pytest
 
 from atrpp_jax import InputError, Pairs
 from atrpp_jax.interventions import cone, general
+from atrpp_jax.interventions.cone import sizes
 from atrpp_jax.interventions.cone.sizes import choose_sizes
+from atrpp_jax.interventions.sites import find_swaps
 from atrpp_jax.models.backbone import Backbone
 from tests.builders import TOKENS, VOCABULARY, random_model
 from tests.interventions.plain import MASKS, PAIRS, TIME, check_site, close, make_pairs, one_block
@@ -81,6 +83,15 @@ def test_rows_may_be_permuted_as_many_as_the_tokens_or_cut_up_for_memory():
     shuffled = Pairs(*(field[order] for field in pairs))
     close(cone.patch_layers(model, params, shuffled, memory_gb=0.001).patched, whole[order])
     close(cone.patch_layers(model, params, PAIRS).patched, whole[:3])
+
+
+def test_a_few_masks_are_patched_from_one_start_with_the_same_results(monkeypatch):
+    model, params = one_block(PLAIN["transformer"])
+    monkeypatch.setattr(sizes, "FEW_PATCHES", len(MASKS))
+    site = find_swaps(model, "block_input")
+    few, more = (sizes.sizes_for(model, site, TIME, len(MASKS) + n, 2) for n in (0, 1))
+    assert len(few.starts) == 1 < len(more.starts)
+    check_residual_stream(model, params, paths=(cone,))
 
 
 def test_a_smaller_budget_traces_fewer_pairs_and_too_small_a_one_is_refused():

@@ -21,7 +21,7 @@ from jaxtyping import Array, Bool, Float, Int
 from atrpp_jax import ahead, devices
 from atrpp_jax.interventions import general
 from atrpp_jax.interventions.cone import steps
-from atrpp_jax.interventions.cone.sizes import Sizes, choose_sizes
+from atrpp_jax.interventions.cone.sizes import Sizes, sizes_for
 from atrpp_jax.interventions.cone.steps import Rows, Trace
 from atrpp_jax.interventions.cone.streaming import can_stream
 from atrpp_jax.interventions.model_outputs import check_inputs
@@ -62,7 +62,7 @@ def patch_layers(
     swaps = find_swaps(model, site, masks)
     check_inputs(model, {"params": params}, np.concatenate(pairs[:2]), pairs.answer)
     check_contracts(model, masks.shape[-1])
-    sizes = choose_sizes(model, masks.shape[-1], memory_gb, swaps.size)
+    sizes = sizes_for(model, swaps, masks.shape[-1], masks.shape[1], memory_gb)
     if not can_stream(model, swaps, sizes.starts, masks.shape[-1]):
         return general.patch_layers(model, params, pairs, site, masks, memory_gb, on_progress)
     cone = _Cone(model, devices.replicate(params), swaps, sizes, operator.call)
@@ -74,10 +74,10 @@ def patch_layers(
     return Patched(*map(np.concatenate, zip(*groups, strict=True)))
 
 
-def compile_ahead(model: Backbone, time: int, site: str, memory_gb: float) -> None:
-    """Starts to compile what `patch_layers` runs on rows of that length."""
+def compile_ahead(model: Backbone, site: str, time: int, patches: int, memory_gb: float) -> None:
+    """Starts to compile what `patch_layers` runs for that many masks on rows of that length."""
     swaps = find_swaps(model, site)
-    sizes = choose_sizes(model, time, memory_gb, swaps.size)
+    sizes = sizes_for(model, swaps, time, patches, memory_gb)
     with jax.default_matmul_precision("highest"):
         for bucket in range(len(sizes.starts)):
             _compile_calls(model, swaps, sizes, time, bucket)

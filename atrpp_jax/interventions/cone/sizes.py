@@ -10,6 +10,7 @@ import jax
 from atrpp_jax import devices
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.patcher import tokens_per_call
+from atrpp_jax.interventions.sites import SiteSwaps
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone
 
@@ -17,6 +18,7 @@ _TOKENS_PER_START = 12
 _TOKENS_PER_START_ON_ACCELERATORS = 128  # Each start is two more compilations.
 _MOST_STARTS = 8
 SHORT_ROW = 48  # Below this, compiling for another start takes longer than it saves.
+FEW_PATCHES = 8  # So it does for up to this many patches of each pair, on rows of any length.
 _MOST_PAIRS = 32
 _BYTES = 4
 
@@ -34,8 +36,15 @@ class Sizes:
         return devices.shareable(self.tokens // suffix)
 
 
+def sizes_for(model: Backbone, site: SiteSwaps, time: int, patches: int, memory_gb: float) -> Sizes:
+    """For that many patches of each pair."""
+    return choose_sizes(model, time, memory_gb, site.size, patches <= FEW_PATCHES)
+
+
 @lru_cache(maxsize=64)
-def choose_sizes(model: Backbone, time: int, memory_gb: float, site_size: int = 0) -> Sizes:
+def choose_sizes(
+    model: Backbone, time: int, memory_gb: float, site_size: int = 0, has_few_patches: bool = False
+) -> Sizes:
     """A third of the budget holds traces and a third the calls. The rest is for compiled code.
 
     `site_size` is the numbers that the patched site holds for each token.
@@ -50,7 +59,8 @@ def choose_sizes(model: Backbone, time: int, memory_gb: float, site_size: int = 
 
     apart = _TOKENS_PER_START if on_cpu else _TOKENS_PER_START_ON_ACCELERATORS
     most_starts = 1 if time < max(SHORT_ROW, apart) else min(time // apart, _MOST_STARTS)
-    for starts in range(most_starts, 0, -1):
+    counts = range(1, most_starts + 1)
+    for starts in counts if has_few_patches else reversed(counts):
         # Both runs keep each block's input and the site, and a carry at each later start.
         traced = config.width + max(config.width, site_size)
         kept = 2 * config.layers * time * traced + 2 * (starts - 1) * state
