@@ -20,6 +20,7 @@ _MOST_COMPILERS = 8  # Each takes hundreds of megabytes while it works.
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 _compilers = concurrent.futures.ThreadPoolExecutor(min(devices.cpu_cores(), _MOST_COMPILERS))
+_at_once = concurrent.futures.ThreadPoolExecutor()  # For what must not wait behind the others.
 _unfinished: set[concurrent.futures.Future[Any]] = set()
 
 
@@ -30,7 +31,7 @@ def compile_soon(function: Any, *arguments: Any) -> Any:
     have. An error of the compiler's is raised by the later call.
     """
     lowered = function.lower(*arguments)
-    _start(lowered)
+    _start(_compilers, lowered)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), lowered.out_info)
 
 
@@ -41,7 +42,7 @@ def compile_by_rows(function: Any, *arguments: Any) -> Any:
 
 def compile_unless(should_stop: Callable[[], bool], function: Any, *arguments: Any) -> bool:
     """Waits for the compilation. False if it was asked to stop first, which XLA itself cannot."""
-    compiling = _start(function.lower(*arguments))
+    compiling = _start(_at_once, function.lower(*arguments))
     while concurrent.futures.wait([compiling], _SECONDS_BETWEEN_LOOKS).not_done:
         if should_stop():
             return False
@@ -63,14 +64,14 @@ def is_compiling() -> bool:
     return bool(_unfinished)
 
 
-def _start(lowered: Any) -> concurrent.futures.Future[Any]:
+def _start(threads: concurrent.futures.Executor, lowered: Any) -> concurrent.futures.Future[Any]:
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
     def run() -> None:
         with jax.default_matmul_precision(precision):  # JAX's cache is kept apart by it.
             lowered.compile()
 
-    compiling = _compilers.submit(run)
+    compiling = threads.submit(run)
     _unfinished.add(compiling)
     compiling.add_done_callback(_unfinished.discard)
     return compiling

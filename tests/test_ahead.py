@@ -34,8 +34,8 @@ def compiled():
 def test_a_trial_calls_the_very_programs_that_were_compiled_for_it(tmp_path, compiled, monkeypatch):
     start = ahead._start
 
-    def start_and_wait(lowered):  # Or else a call might overtake the threads.
-        compiling = start(lowered)
+    def start_and_wait(*arguments):  # Or else a call might overtake the threads.
+        compiling = start(*arguments)
         compiling.result()
         return compiling
 
@@ -68,6 +68,10 @@ def test_a_request_to_stop_does_not_wait_for_the_compiler():
     try:
         assert not ahead.compile_unless(lambda: True, Endless())
         assert ahead.is_compiling()
+        for _ in range(ahead._MOST_COMPILERS):
+            ahead._start(ahead._compilers, Endless())
+        looks = iter(range(100))  # A program that is needed now does not wait behind those.
+        assert ahead.compile_unless(lambda: next(looks) == 99, jax.jit(lambda: 1))
     finally:
         may_finish.set()
     assert ahead.compile_unless(lambda: False, Endless())
