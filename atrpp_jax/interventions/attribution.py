@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -55,13 +56,18 @@ def resampled_means(values: Float[np.ndarray, "pairs ..."]) -> Float[np.ndarray,
 
     The resamples are always the same.
     """
-    count = len(values)
-    weights = np.random.RandomState(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
+    weights = _times_drawn(len(values))
     is_defined = ~np.isnan(values)
     with np.errstate(invalid="ignore"):
         totals = np.tensordot(weights, np.nan_to_num(values), 1)
         means = totals / np.tensordot(weights, is_defined, 1)
     return np.where(is_defined.sum(0) >= FEWEST_PAIRS, means, np.nan)
+
+
+@lru_cache(maxsize=4)
+def _times_drawn(pairs: int) -> Float[np.ndarray, "resamples pairs"]:
+    random = np.random.RandomState(0)
+    return random.multinomial(pairs, np.full(pairs, 1 / pairs), _RESAMPLES).astype(float)
 
 
 def interval(resamples: Float[np.ndarray, "resamples ..."]) -> Float[np.ndarray, "2 ..."]:

@@ -100,7 +100,8 @@ def check_own_task(trial: Trial) -> None:
 def check_model(trial: Trial) -> None:
     """Refuses a mixer that breaks its contract, and patches that would not fit in memory."""
     model, signature = trial.assembly.model, trial.signature
-    check_contracts(model, model.vocabulary.length)
+    if not trial.is_circuit:  # With no training to lose, it waits until it is patched.
+        check_contracts(model, model.vocabulary.length)
     if trial.model.source:
         describe_model(trial)  # This traces it at the length of every split and rung.
     if signature.pairs and signature.path == "cone":
