@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from functools import lru_cache
@@ -13,19 +14,28 @@ from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.checks import MAX_BLOCK_WEIGHTS, checked_model, options_in_force
 from atrpp_jax.models.config import ModelConfig
-from atrpp_jax.models.mixer import mixer_options, size_of
+from atrpp_jax.models.mixer import NamedMixer, mixer_options, size_of
 from atrpp_jax.models.translated import TranslatedMixer
 from atrpp_jax.settings import Values
 
 TOLERANCE = 0.05
 # The MLP has no state, so nothing fills the gap between two widths. Every miss is reported.
 STATE_TOLERANCE = 0.2
+STATE_MEASURES = ("state", "recurrent_state")
+# An LSTM would need a width of hundreds to keep what a small matrix does.
+MOST_WIDENING = 3
 
 HOW_TO_STATE_A_SIZE = "give the mixer a carry, or a method `state_floats(self, length)`"
 
 
 def cost_of(model: Backbone, measure: str, length: int) -> float:
-    """Its `parameters`, its training `flops` per token, or its `state` after `length` tokens."""
+    """Its `parameters`, its training `flops` per token, or its `state` after `length` tokens.
+
+    Its `recurrent_state` is that of the layers whose state is known, and the same at any length.
+    """
+    if measure == "recurrent_state":
+        layers = itertools.islice(itertools.cycle(model.pattern), model.config.layers)
+        return sum(_recurrent_state(model, mixer, length) for mixer in layers)
     if measure == "parameters":
         return costs.parameter_count(model)
     if measure == "flops":
@@ -40,6 +50,13 @@ def cost_of(model: Backbone, measure: str, length: int) -> float:
     return size
 
 
+def _recurrent_state(model: Backbone, mixer: NamedMixer, length: int) -> int:
+    config = dataclasses.replace(model.config, name=mixer.name, layers=1, looped_blocks=0)
+    alone = model.clone(config=config, pattern=(mixer,))
+    size = costs.state_size(alone, length)
+    return size if size and size == costs.state_size(alone, length - 1) else 0
+
+
 @lru_cache(maxsize=1024)
 def matched(model: Backbone, target: float, measure: str, length: int) -> ModelConfig:
     """Changes the width, and then the MLP's size if whole heads are too coarse a step.
@@ -50,8 +67,10 @@ def matched(model: Backbone, target: float, measure: str, length: int) -> ModelC
       measure: As for `cost_of`.
       length: The tokens in a training sequence.
     """
-    if measure == "state":
-        return _with_state(model, target, length)
+    if measure == "recurrent_state" and not cost_of(model, measure, length):
+        return model.config
+    if measure in STATE_MEASURES:
+        return _with_state(model, target, measure, length)
 
     def cost(config: ModelConfig) -> float:
         return cost_of(model.clone(config=config), measure, length)
@@ -78,15 +97,15 @@ def matched(model: Backbone, target: float, measure: str, length: int) -> ModelC
     return config
 
 
-def _with_state(model: Backbone, target: float, length: int) -> ModelConfig:
+def _with_state(model: Backbone, target: float, measure: str, length: int) -> ModelConfig:
     """Changes the width alone, which is the one setting that every mixer has."""
     name, step = model.config.name, _step_that_builds(model)
 
     def size(count: int) -> float:
         if not _can_be_built(wider := _with_width(model, count * step)):
             remedy = f"{name} cannot be built at width {count * step}; size it with 'match': 'none'"
-            raise bad_value("match", "state", remedy)
-        return cost_of(wider, "state", length)
+            raise bad_value("match", measure, remedy)
+        return cost_of(wider, measure, length)
 
     # A vector of state grows as the width, and a matrix as its square.
     start = model.config.width // step
@@ -94,7 +113,9 @@ def _with_state(model: Backbone, target: float, length: int) -> ModelConfig:
     if power <= 0:
         problem = f"the state of {name} is {size(start):,} whatever the width"
         remedy = "size it by its options, in an entry with 'match': 'none'"
-        raise bad_value("match", "state", f"{problem}; {remedy}")
+        raise bad_value("match", measure, f"{problem}; {remedy}")
+    if measure == "recurrent_state" and size(MOST_WIDENING * start) < target:
+        return _with_width(model, MOST_WIDENING * start * step).config
     guess = round(start * (target / size(start)) ** (1 / max(power, 1)))
     count = _nearest(lambda count: size(count) / target, guess, most=_widest(model.config) // step)
 
@@ -104,7 +125,7 @@ def _with_state(model: Backbone, target: float, length: int) -> ModelConfig:
             f"off {target:,.0f} by {error:+.0%}"
         )
         remedy = "use another match_target, fewer model.heads, or 'match': 'none' in its entry"
-        raise bad_value("match", "state", f"{problem}; {remedy}")
+        raise bad_value("match", measure, f"{problem}; {remedy}")
     return _with_width(model, count * step).config
 
 

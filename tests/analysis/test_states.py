@@ -48,6 +48,17 @@ def test_models_are_matched_to_the_state_of_the_configs_own_or_to_a_target():
         assert {trial.match_target for trial in trials} == {state}
 
 
+def test_a_recurrent_state_leaves_attention_out_and_widens_a_model_at_most_threefold():
+    widths = {"gla": 28, "gla+transformer": 28, "window": 12, "transformer": 16, "lstm": 48}
+    entries = [{"model.name": name, "model.layers": 1 + ("+" in name)} for name in widths]
+    sizes = {"match": "recurrent_state", "match_target": 400, "model": {"width": 16, "heads": 1}}
+    trials = resolve({"task": {"name": "flipflop", "length": 32}, "sweep": entries, **sizes})
+    assert {trial.name: trial.model.width for trial in trials} == widths
+    notes = {trial.name: " ".join(found) for trial, found in cautions(trials).items()}
+    assert "keeps 392 numbers" in notes["gla+transformer"] and "-76.0% off" in notes["lstm"]
+    assert not notes.get("transformer")
+
+
 def test_a_match_that_is_not_exact_says_by_how_much():
     trials = matched(["transformer", "lstm"], match_target=1000)
     (of_attention,), of_lstm = cautions(trials).values()

@@ -11,7 +11,7 @@ from atrpp_jax.interventions.sites import expand_sites
 from atrpp_jax.models import parameters
 from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.models.config import ModelConfig
-from atrpp_jax.models.matching import cost_of
+from atrpp_jax.models.matching import STATE_MEASURES, cost_of
 from atrpp_jax.running.resolve.assembly import assemble
 from atrpp_jax.running.resolve.idle_fields import (
     MOST_MODELS_TRACED,
@@ -59,15 +59,15 @@ def warn_of(found: dict[Trial, list[str]]) -> None:
 
 
 def _inexact_state(trial: Trial) -> list[str]:
-    if trial.match != "state" or not (target := trial.match_target):
+    if trial.match not in STATE_MEASURES or not (target := trial.match_target):
         return []
     task, model, _ = trial.assembly
-    size = cost_of(model, "state", task.sequence_length("train"))
-    if size == target:
+    size = cost_of(model, trial.match, task.sequence_length("train"))
+    if size in (target, 0):  # Attention alone has no recurrent state to match.
         return []
     return [
-        f"match='state' is not exact for {trial.name}: at width {model.config.width} it keeps "
-        f"{size:,} numbers, which is {size / target - 1:+.1%} off {target:,}."
+        f"match={trial.match!r} is not exact for {trial.name}: at width {model.config.width} it "
+        f"keeps {size:,} numbers, which is {size / target - 1:+.1%} off {target:,}."
     ]
 
 

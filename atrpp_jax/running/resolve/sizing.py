@@ -12,7 +12,7 @@ from atrpp_jax.errors import bad_value
 from atrpp_jax.models import costs
 from atrpp_jax.models.checks import checked_model
 from atrpp_jax.models.config import ModelConfig
-from atrpp_jax.models.matching import cost_of, matched, with_width_for_its_heads
+from atrpp_jax.models.matching import STATE_MEASURES, cost_of, matched, with_width_for_its_heads
 from atrpp_jax.running.resolve.assembly import assemble
 from atrpp_jax.running.resolve.ignored import Variant
 from atrpp_jax.running.resolve.overrides import Overridden
@@ -32,7 +32,7 @@ def sized(trial: Trial, base: Mapping[str, Any]) -> Trial:
     length = task.sequence_length("train")
     target = trial.match_target or _cost_of_own_model(trial, base, length)
     model = dataclasses.replace(matched(built, target, trial.match, length), source=model.source)
-    if trial.match == "state":  # It can be missed by more, so the results say what it was.
+    if trial.match in STATE_MEASURES:  # It can be missed by more, so the results say what it was.
         return dataclasses.replace(trial, model=model, match_target=round(target))
     return dataclasses.replace(trial, model=model)
 

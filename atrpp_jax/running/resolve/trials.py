@@ -45,7 +45,7 @@ class Settings:
     match: str = setting(
         "none",
         "Size each model of the sweep to the config's own, or to match_target.",
-        choices=("none", "parameters", "flops", "state"),
+        choices=("none", "parameters", "flops", "state", "recurrent_state"),
     )
     match_target: int | None = setting(
         None, "The parameters, FLOPs a token or numbers of state to match.", minimum=1
