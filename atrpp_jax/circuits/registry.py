@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from atrpp_jax.circuits.abilities import finite_machine, latest_write
 from atrpp_jax.circuits.blueprint import Circuit, Language
 from atrpp_jax.circuits.boundary_detector import boundary_detector
 from atrpp_jax.circuits.convolved_lookup import convolved_lookup, split_memory
@@ -35,6 +36,8 @@ CIRCUITS: dict[str, Callable[[Language, CircuitConfig], Circuit]] = {
     "log_depth": log_depth,
     "krohn_rhodes": krohn_rhodes,
     "boundary_detector": boundary_detector,
+    "latest_write": latest_write,
+    "finite_machine": finite_machine,
 }
 
 # Signatures are compared with these.

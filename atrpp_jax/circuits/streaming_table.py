@@ -14,6 +14,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from atrpp_jax.circuits.abilities import table_of_slots
 from atrpp_jax.circuits.blueprint import Circuit, Language, Link
 from atrpp_jax.circuits.records import Records, check_task, kept_layers
 from atrpp_jax.models.config import CircuitConfig
@@ -42,7 +43,12 @@ TUNED = Values({name: {"tuned": True} for name in ("mamba2", _SEALED.name)})
 
 
 def streaming_table(language: Language, config: CircuitConfig) -> Circuit:
-    """A tuned Mamba-2 whose state is a table of records: a layer a hop, and one for the type."""
+    """A tuned Mamba-2 whose state is a table of records: a layer a hop, and one for the type.
+
+    The task `capacity` has too many keys to give each a row, and there it is a table of slots.
+    """
+    if language.settings.name == "capacity":
+        return table_of_slots(language, config)
     check_task(language, "streaming_table")
     most_hops = kept_layers(max(language.hop_counts), config)
     plan = TableRecords(language, most_hops, rows=config.table_size or language.keys)

@@ -64,6 +64,8 @@ CIRCUIT_NAMES = (
     "log_depth",
     "krohn_rhodes",
     "boundary_detector",
+    "latest_write",
+    "finite_machine",
 )
 
 

@@ -14,6 +14,10 @@ from typing import Any
 
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.settings import Option, Values, check_is_group, checked_options, declared_options
+from atrpp_jax.tasks.abilities.capacity import Capacity
+from atrpp_jax.tasks.abilities.length import Length
+from atrpp_jax.tasks.abilities.overwrite import Overwrite
+from atrpp_jax.tasks.abilities.tracking import Tracking
 from atrpp_jax.tasks.ancestry.atrpp import Atrpp
 from atrpp_jax.tasks.ancestry.pointer_chasing import PointerChasing
 from atrpp_jax.tasks.automata.task import Automata
@@ -48,6 +52,10 @@ SHIPPED_TASKS: dict[str, type[Task]] = {
     "selective_copying": SelectiveCopying,
     "depo": Depo,
     "parity": Parity,
+    "capacity": Capacity,
+    "overwrite": Overwrite,
+    "tracking": Tracking,
+    "length": Length,
 }
 TASKS = dict(SHIPPED_TASKS)
 

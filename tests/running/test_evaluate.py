@@ -219,6 +219,10 @@ OTHER_SIZES = {
     "selective_copying": ({}, {"length": 512, "copied": 32}),
     "depo": ({}, {"max_nodes": 300, "max_hops": 4}),
     "parity": ({}, {"max_length": 100}),
+    "capacity": ({}, {"pairs": 64}),
+    "overwrite": ({}, {"registers": 8, "length": 256}),
+    "tracking": ({}, {"length": 100}),
+    "length": ({}, {"gap": 100}),
 }
 
 

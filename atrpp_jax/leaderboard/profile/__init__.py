@@ -1,0 +1,1 @@
+"""The profile: a score for each of several abilities, in place of one ranking."""
