@@ -23,7 +23,7 @@ setup(
             "py.typed",
             "*.pyi",
             "analysis/templates/*",
-            "leaderboard/frontier/entries/*",
+            "leaderboard/entries/*",
         ],
         "experiments": ["notebooks/**/*"],
     },

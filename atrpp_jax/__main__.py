@@ -14,7 +14,7 @@ from atrpp_jax.errors import bad_value, choose_from
 COMMANDS = {
     "run": ("experiments.run", "train, evaluate, compute signatures and write the report"),
     "evaluate": ("experiments.evaluate", "score trained models at other lengths, loads or hops"),
-    "frontier": ("experiments.frontier", "certify your mixer, and place it on the leaderboard"),
+    "frontier": ("experiments.frontier", "profile your mixer, beside the published layers"),
     "report": ("experiments.report", "write one report for any number of workdirs"),
     "data": (
         "experiments.data",

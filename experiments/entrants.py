@@ -1,27 +1,25 @@
-"""From a user's file and flags to the three configs of the leaderboard of frontiers."""
+"""From a user's file and flags to the model that is profiled."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from atrpp_jax import default_config, dotted, sweep
+from atrpp_jax import default_config, dotted
 from atrpp_jax.circuits.registry import CIRCUITS
 from atrpp_jax.errors import InputError, bad_value
-from atrpp_jax.leaderboard.frontier import parts
+from atrpp_jax.leaderboard import protocol
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.registry import MIXERS, is_shipped
 from atrpp_jax.progress import say
-from atrpp_jax.running.resolve.named_model import NAME, usual_heads
-from atrpp_jax.running.resolve.overrides import Overridden, with_overrides, with_values
+from atrpp_jax.running.resolve.named_model import NAME
+from atrpp_jax.running.resolve.overrides import with_overrides, with_values
 from experiments.config_files import find_config, load_config
-from experiments.configs import _ladders
 from experiments.flag_values import with_flags
 
-FULL_SEEDS = (0, 1, 2)
-
 _KEPT = ("label", "same_code")  # Of a config, beside its model.
-_NOT_CHOSEN = [f"model.{field}" for field in ("source", *parts.SIZE_FIELDS)]
+_NOT_CHOSEN = [f"model.{field}" for field in ("source", *protocol.SIZE_FIELDS)]
+_HEADS = "model.heads"  # A file's suit its own width, so only a flag replaces the protocol's.
 
 
 def chosen_model(file: str | None, name: str | None, flags: Mapping[str, str]) -> dict[str, Any]:
@@ -33,43 +31,24 @@ def chosen_model(file: str | None, name: str | None, flags: Mapping[str, str]) -
         raise InputError("name a mixer, with --config=YOUR_FILE.py or --model=NAME")
     for path, text in flags.items():
         if not (path.startswith("model.") or path in _KEPT) or path in _NOT_CHOSEN:
-            remedy = f"{parts.NAME} fixes this; leave it out, or use `run --config=load_ladder`"
+            remedy = f"{protocol.NAME} fixes this; leave it out, or use `run --config=capacity`"
             raise bad_value(path, text, remedy)
     if name and flags.get(NAME, name) != name:
         raise bad_value("model", name, f"--config.{NAME} names {flags[NAME]}; give one of the two")
 
-    bare = {"model": {"heads": usual_heads(ModelConfig.name)}}
+    bare: dict[str, Any] = {"model": {}}
     config = with_overrides(load_config(find_config(file), default=bare) if file else bare, {})
     if not (name := name or flags.get(NAME)):
         name = _name_in(str(file), config)
         if config.get("label"):  # It is meant for the file's mixer, even if that is not named.
             flags = {"label": config["label"], **flags}
     if name in CIRCUITS and name not in MIXERS:
-        remedy = f"a circuit is not trained; use `run --config=load_ladder:{name}`"
+        remedy = f"a circuit is not trained; use `run --config=capacity:{name}`"
         raise bad_value("model", name, remedy)
     variants = _variants(with_flags(config, {**flags, NAME: name}))
-    _say_what_the_protocol_sets(variants)
-    return _only_entrant(str(file), variants)
-
-
-def configs(
-    model: Mapping[str, Any], is_full: bool, flagged: Collection[str] = ()
-) -> dict[str, Overridden]:
-    """By part, the quickest first. A first look has one seed, and the default rate.
-
-    `flagged` names the fields that flags have set, which are refused if they change nothing.
-    """
-    overrides = {path: value for path, value in model.items() if path in flagged}
-    by_part = {}
-    for part in (parts.EASY, *parts.LADDERS):
-        config = _ladders.protocol_part(part)
-        config.seeds = FULL_SEEDS if is_full else FULL_SEEDS[:1]
-        config.sweep = [dict(model)]
-        if part in parts.LADDERS:
-            config.match = "parameters"
-            config.sweep = sweep.product(config.sweep, _ladders.RATES if is_full else [{}])
-        by_part[part] = Overridden(with_overrides(config, {}), overrides)
-    return by_part
+    replaced = _NOT_CHOSEN if _HEADS in flags else [*_NOT_CHOSEN, _HEADS]
+    _say_what_the_protocol_sets(variants, replaced)
+    return _only_entrant(str(file), variants, replaced)
 
 
 def _variants(config: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -100,15 +79,17 @@ def _name_in(file: str, config: Mapping[str, Any]) -> str:
     return candidates[0]
 
 
-def _only_entrant(file: str, variants: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _only_entrant(
+    file: str, variants: Sequence[Mapping[str, Any]], replaced: Sequence[str]
+) -> dict[str, Any]:
     """A field at its default is left out, but for `name` and `heads`."""
     defaults = dotted.flattened(dotted.as_dict(ModelConfig()), "model.")
-    del defaults[NAME], defaults["model.heads"]
+    del defaults[NAME], defaults[_HEADS]
     forms = [
         {
             path: value
-            for path, value in {"model.heads": ModelConfig.heads, **variant}.items()
-            if path.startswith("model.") and path not in _NOT_CHOSEN
+            for path, value in variant.items()
+            if path.startswith("model.") and path not in replaced
             if (path, value) not in defaults.items()
         }
         for variant in variants
@@ -125,17 +106,18 @@ def _only_entrant(file: str, variants: Sequence[Mapping[str, Any]]) -> dict[str,
     return {**forms[0], **{name: value for name, value in kept.items() if value}}
 
 
-def _say_what_the_protocol_sets(variants: Sequence[Mapping[str, Any]]) -> None:
-    """Names what the file sets in vain. A file that returns one of the parts sets nothing."""
-    configs = [default_config(), *map(_ladders.protocol_part, parts.PARTS)]
-    standard = [item for config in configs for item in dotted.flattened(config.to_dict()).items()]
-    replaced = [
+def _say_what_the_protocol_sets(
+    variants: Sequence[Mapping[str, Any]], replaced: Sequence[str]
+) -> None:
+    """Names what the file sets in vain."""
+    defaults = dotted.flattened(default_config().to_dict()).items()
+    unused = [
         path if path.startswith("model.") else path.partition(".")[0]
         for variant in variants
         for path, value in variant.items()
-        if path in _NOT_CHOSEN or not path.startswith(("model.", "match", *_KEPT))
-        if (path, value) not in standard
+        if path in replaced or not path.startswith(("model.", "match", *_KEPT))
+        if (path, value) not in defaults
     ]
-    if replaced:
-        listed = ", ".join(dict.fromkeys(replaced))
-        say(f"note: {parts.NAME} has its own {listed}, so those of your file are not used")
+    if unused:
+        listed = ", ".join(dict.fromkeys(unused))
+        say(f"note: {protocol.NAME} has its own {listed}, so those of your file are not used")

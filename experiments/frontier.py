@@ -1,18 +1,25 @@
-"""Gives one page for a mixer: its certificate and both frontiers, among the shipped entries."""
+"""Gives one page for a mixer: what it is good at and what it gives up, beside published layers."""
 
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import shlex
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
 from atrpp_jax import devices, storage
+from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.progress import say
 from experiments.command_line import Parser, run_command
 
 if TYPE_CHECKING:
+    from atrpp_jax.analysis.plots.style import Figure
+    from atrpp_jax.analysis.stored_trial import StoredTrial
+    from atrpp_jax.leaderboard.entry import Entry
+    from atrpp_jax.leaderboard.protocol import Seeds
     from atrpp_jax.running.resolve.trials import Trial
 
 PAGE_FILE = "frontier.html"
@@ -22,82 +29,110 @@ ENTRY_FILE = "entry.json"
 
 
 def main(flags: argparse.Namespace) -> int:
-    """Returns 1 if any trial failed. The same command again resumes."""
-    from atrpp_jax.leaderboard.frontier.parts import EASY
-    from atrpp_jax.running.placement import place
-    from atrpp_jax.running.preparation import prepare_jax
-    from atrpp_jax.running.resolve.resolution import resolve
+    """Returns 1 if a scored trial failed. The same command again resumes."""
+    from atrpp_jax.leaderboard import protocol
+    from atrpp_jax.leaderboard.axes import SIZES
+    from atrpp_jax.leaderboard.training import AxisTraining
     from experiments import entrants
 
+    axes, seeds = _chosen_axes(flags.axes), protocol.ENTRY if flags.full else protocol.FIRST_LOOK
+    if flags.longer not in protocol.LONGER:
+        raise bad_value("longer", flags.longer, f"use one of {protocol.LONGER}")
     model = entrants.chosen_model(flags.config, flags.model, flags.overrides)
-    configs = entrants.configs(model, flags.full, flags.overrides)
-    trials = {part: resolve(config, prepare_jax) for part, config in configs.items()}
-    workdir = storage.absolute(flags.workdir or _default_workdir(trials[EASY][0]))
-    # Whatever can be refused is refused before any training.
-    placed = {part: place(trials[part], workdir / part) for part in trials}
+    batch_sizes = [SIZES[flags.size][axis].batch_size for axis in axes]
+    devices.use_cpu_cores(batch_sizes, trials=2 * len(seeds.scored))
     devices.require(flags.platform)
 
-    failures, folders = 0, {}
-    for number, part in enumerate(trials, 1):
-        say(f"Part {number} of {len(trials)}: {part}")
-        folders[part], failed = _run_part(placed[part], workdir / part)
-        failures += failed
-    _write_page(folders, workdir, flags.full)
-    return 1 if failures else 0
+    # Whatever can be refused is refused before any training.
+    protocols = {axis: protocol.Protocol(axis, flags.size, seeds, flags.longer) for axis in axes}
+    trainings = {axis: AxisTraining(protocols[axis], model, flags.overrides) for axis in axes}
+    trials = {axis: training.first_trials() for axis, training in trainings.items()}
+    default = _default_workdir(model, trials[axes[0]][0], flags.size)
+    workdir = storage.absolute(flags.workdir or default)
+    _check_workdir(workdir, trials, flags.size)
+
+    for number, (axis, training) in enumerate(trainings.items(), 1):
+        say(f"Axis {number} of {len(axes)}: {axis}")
+        training.train(workdir / axis)
+    yours = _write_results(workdir, flags.size, seeds, _command(flags))
+    return int(any(row["status"] == "failed" for axis in axes for row in yours.scored_rows(axis)))
 
 
-def _run_part(
-    folders: Mapping[Trial, epath.Path], workdir: epath.Path
-) -> tuple[list[epath.Path], int]:
-    """Runs the lowest seed at every rate, then the others at the best.
+def _chosen_axes(text: str | None) -> list[str]:
+    from atrpp_jax.leaderboard.axes import AXES
 
-    Returns the folders of those trials, and how many failed.
-    """
-    from atrpp_jax.analysis.loading import load_trial
-    from atrpp_jax.leaderboard.frontier.rate_search import best_rate
-    from atrpp_jax.running.runner import run_trials
-
-    lowest = min(trial.seed for trial in folders)
-    searched = [trial for trial in folders if trial.seed == lowest]
-    failures = run_trials(searched, workdir)
-    rate = best_rate([load_trial(folders[trial]) for trial in searched])
-    others = [t for t in folders if t.seed != lowest and t.train.learning_rate == rate]
-    if others:
-        say(f"The other seeds train at the rate {rate}")
-        failures += run_trials(others, workdir)
-    return [folders[trial] for trial in (*searched, *others)], failures
+    names = AXES if text is None else text.lower().replace(",", " ").split() or [text]
+    for name in names:
+        if name not in AXES:
+            raise bad_value("axes", name, f"unknown; {choose_from(name, AXES)}")
+    return [axis for axis in AXES if axis in names]
 
 
-def _default_workdir(trial: Trial) -> str:
+def _default_workdir(model: Mapping[str, Any], trial: Trial, size: str) -> str:
     """Each edit of the mixer or its settings gets a folder of its own."""
-    return f"runs/frontier-{trial.model.name}-{trial.identity[0][:6]}"
+    from atrpp_jax.leaderboard.protocol import NAME
+
+    settings = {name: value for name, value in model.items() if name != "same_code"}
+    digest = storage.fingerprint([NAME, size, settings, trial.model.source])
+    return f"runs/frontier-{trial.model.name}-{digest[:6]}"
 
 
-def _write_page(
-    folders: Mapping[str, Sequence[epath.Path]], workdir: epath.Path, is_full: bool
-) -> None:
-    """Of these trials alone: a first look may share its workdir with a full run."""
-    from atrpp_jax.analysis import naming
-    from atrpp_jax.analysis.loading import load_trial
-    from atrpp_jax.analysis.results import Results
-    from atrpp_jax.leaderboard import small
-    from atrpp_jax.leaderboard.frontier import page
-    from atrpp_jax.leaderboard.frontier.entry import make_entry, shipped_entries
-    from atrpp_jax.leaderboard.frontier.standings import standings
+def _check_workdir(workdir: epath.Path, trials: Mapping[str, Sequence[Trial]], size: str) -> None:
+    """It must hold nothing but this model's profile, whose page is about to be replaced."""
+    from atrpp_jax.leaderboard import making
+    from atrpp_jax.running.placement import check_is_workdir, place
 
-    results = {
-        part: Results(naming.named_and_sorted([load_trial(folder) for folder in folders[part]]))
-        for part in folders
-    }
-    entry = make_entry([stored for part in results for stored in results[part]])
-    shipped = shipped_entries()
-    storage.write_text(workdir / PAGE_FILE, page.render_page(shipped, entry, results))
-    print("\n".join(page.summary(standings(shipped, entry))))
-    say(f"Wrote {workdir / PAGE_FILE}")
-    if is_full:
-        small.validate(entry, entry["name"])
-        storage.write_json(workdir / ENTRY_FILE, entry)
+    check_is_workdir(workdir)
+    stored = making.stored_axes(workdir)
+    if not stored and storage.exists(workdir / PAGE_FILE):
+        remedy = f"it holds another experiment's {PAGE_FILE}; choose another --workdir"
+        raise bad_value("workdir", str(workdir), remedy)
+    if stored and (stored_size := making.size_of(stored)) != size:
+        remedy = f"{workdir} holds a profile of the size {stored_size}; choose another --workdir"
+        raise bad_value("size", size, remedy)
+    placed = [trial for axis in trials for trial in place(trials[axis], workdir / axis)]
+    making.check_one_model([*placed, *(one.trial for axis in stored for one in stored[axis])])
+
+
+def _command(flags: argparse.Namespace) -> str:
+    """The one that was given, without `--axes` and `--longer`."""
+    values = {"config": flags.config, "model": flags.model, "workdir": flags.workdir}
+    values |= {f"config.{path}": text for path, text in flags.overrides.items()}
+    values["size"] = flags.size if flags.size != "small" else None
+    given = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    return shlex.join(["atrpp", "frontier", *given, *["--full"] * flags.full])
+
+
+def _write_results(workdir: epath.Path, size: str, seeds: Seeds, command: str) -> Entry:
+    """Of every axis that the workdir has finished with these seeds, in this run or before it."""
+    from atrpp_jax.leaderboard import making, page, protocol, sentences
+    from atrpp_jax.leaderboard.entry import shipped_entries
+
+    stored, shipped = making.stored_axes(workdir), shipped_entries(size)
+    if seeds == protocol.ENTRY:
+        storage.write_json(workdir / ENTRY_FILE, making.make_entry(stored, size, seeds).contents)
         say(f"Wrote {workdir / ENTRY_FILE}")
+    longest = making.make_entry(stored, size, seeds, longest=max(protocol.LONGER))
+    yours = dataclasses.replace(longest, is_yours=True)
+    page.write_profile(workdir / PAGE_FILE, yours, shipped, command, _certificate(yours, stored))
+    print(*sentences.findings(yours, shipped), sep="\n")
+    for text, remedy in sentences.caveats(yours, command):
+        print(f"{text}\n    {remedy}".rstrip())
+    say(f"Wrote {workdir / PAGE_FILE}")
+    return yours
+
+
+def _certificate(yours: Entry, stored: Mapping[str, Sequence[StoredTrial]]) -> Figure | None:
+    from atrpp_jax.analysis import naming, plots
+    from atrpp_jax.analysis.results import Results
+    from atrpp_jax.leaderboard.protocol import Run
+
+    if "atrpp" not in yours.axes:
+        return None
+    scored = [one for one in stored["atrpp"] if Run.of(one.trial) in yours.runs["atrpp"].scored()]
+    if not any(one.solved and one.certificate for one in scored):
+        return None
+    return plots.certificate(Results(naming.named_and_sorted(scored)))
 
 
 def parser() -> Parser:
@@ -109,7 +144,16 @@ def parser() -> Parser:
         "--workdir", help="where results go (default: runs/frontier-<model>-<hash>)"
     )
     parser.add_argument(
-        "--full", action="store_true", help="choose a rate, and run three seeds: an entry"
+        "--full", action="store_true", help="search for a rate, and score five seeds: an entry"
+    )
+    parser.add_argument(
+        "--axes", help="some of capacity,overwrite,tracking,length,hops,atrpp (default: all)"
+    )
+    parser.add_argument(
+        "--longer", type=int, default=1, metavar="TIMES", help="train 4, 16 or 64 times as long"
+    )
+    parser.add_argument(
+        "--size", choices=("small", "large"), default="small", help="large is for accelerators"
     )
     parser.add_argument(
         "--platform", choices=devices.PLATFORMS, help="stop unless JAX runs on this"

@@ -1,88 +1,79 @@
-"""Makes leaderboard entries from workdirs, checks them, and writes the page that ranks them."""
+"""Makes leaderboard entries from workdirs, checks them, and writes the page that compares them."""
 
 from __future__ import annotations
 
 import argparse
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 from atrpp_jax import storage
 from atrpp_jax.errors import InputError, bad_value
-from atrpp_jax.leaderboard.protocols import FRONTIER
 from experiments.command_line import Parser, run_command
+
+if TYPE_CHECKING:
+    from atrpp_jax.leaderboard.entry import Entry
 
 _LONGEST_FILE_NAME = 120
 
+# The imports in the functions are slow, and `--help` needs none of them.
+
 
 def entry(flags: argparse.Namespace) -> int:
-    """Writes an entry for each variant of the workdirs, or none if any cannot be made."""
-    # pandas and matplotlib are slow to import.
-    from atrpp_jax.analysis import loading, naming
-    from atrpp_jax.leaderboard import small
-    from atrpp_jax.leaderboard.frontier import entry as frontier
+    """Writes an entry for each workdir, or none if any cannot be made."""
+    from atrpp_jax.leaderboard import making, protocol
 
-    trials, skipped = loading.load_trials(flags.paths)
-    if skipped:
-        raise InputError(
-            "an entry needs every seed, and a trial was skipped; see the warning above"
-        )
-    if any(stored.ladder_unit for stored in trials):
-        entries = [frontier.make_entry(group) for group in frontier.by_architecture(trials)]
-        for contents in entries:
-            small.validate(contents, contents["name"])
-    else:
-        entries = [small.make_entry(seeds) for seeds in naming.by_variant(trials).values()]
-    names = [contents["name"] for contents in entries]
-    if len(set(map(_file_name, names))) < len(names):
+    entries = []
+    for path in flags.paths:
+        if not (stored := making.stored_axes(storage.absolute(path))):
+            remedy = "it has no folder of an axis; name the --workdir of `atrpp frontier --full`"
+            raise bad_value("workdir", path, remedy)
+        entries.append(making.make_entry(stored, making.size_of(stored), protocol.ENTRY))
+    if len(set(map(_file_name, entries))) < len(entries):
+        names = [made.name for made in entries]
         raise bad_value("label", names, "two would share a file; give shorter, distinct labels")
-    for contents in entries:
-        path = storage.absolute(flags.output) / _file_name(contents["name"])
-        storage.write_json(path, contents)
-        print(path)
+    for made in entries:
+        file = storage.absolute(flags.output) / _file_name(made)
+        storage.write_json(file, made.contents)
+        print(file)
     return 0
 
 
 def validate(flags: argparse.Namespace) -> int:
     """Checks each entry against the protocol, and says that it is valid."""
     for valid in _valid_entries(flags.paths):
-        seeds = valid["load"]["config"]["seeds"] if _is_of_frontiers(valid) else valid["seeds"]
-        print(f"{valid['name']}: valid, with {len(seeds)} seed(s)")
+        print(f"{valid.name}: valid, with the axes {', '.join(valid.axes)}")
     return 0
 
 
 def page(flags: argparse.Namespace) -> int:
-    """Checks the entries, and writes the page that ranks them. Given none, the shipped ones."""
-    from atrpp_jax.leaderboard import small
-    from atrpp_jax.leaderboard.frontier.entry import shipped_entries
-    from atrpp_jax.leaderboard.frontier.page import render_page
+    """Checks the entries, and writes the page that compares them with the shipped ones."""
+    from atrpp_jax.leaderboard.entry import shipped_entries
+    from atrpp_jax.leaderboard.page import write_leaderboard
 
-    entries = _valid_entries(flags.paths)
-    if all(map(_is_of_frontiers, entries)):
-        shipped = [known for known in shipped_entries() if known not in entries]
-        if not shipped and not entries:
-            raise InputError("there is no entry to draw; name the file of one")
-        text = render_page([*shipped, *entries])
-    elif not any(map(_is_of_frontiers, entries)):
-        text = small.render_page(entries)
-    else:
-        raise InputError("these entries are of two protocols; make a page for each")
-    path = storage.absolute(flags.output)
-    storage.write_text(path, text)
+    named = _valid_entries(flags.paths)
+    size, *other_sizes = {valid.size for valid in named} or {"small"}
+    if other_sizes:
+        raise InputError("these entries are of two sizes; make a page for each")
+    entries = [*(known for known in shipped_entries(size) if known not in named), *named]
+    if not entries:
+        raise InputError("there is no entry to draw; name the file of one")
+    if len({known.title for known in entries}) < len(entries):
+        remedy = "two of these and the shipped entries share one; change it in your entry's file"
+        raise bad_value("name", [valid.name for valid in named], remedy)
+    if storage.is_folder(path := storage.absolute(flags.output)):
+        raise bad_value("output", flags.output, "this is a folder; name a file that ends in .html")
+    write_leaderboard(path, entries)
     print(path)
     return 0
 
 
-def _is_of_frontiers(entry: dict[str, Any]) -> bool:
-    return entry["protocol"]["name"] == FRONTIER["name"]
+def _file_name(made: Entry) -> str:
+    safe = re.sub(r"[^\w.=+-]+", "_", made.name.replace(")", "")).strip(".")
+    return f"{safe[:_LONGEST_FILE_NAME]}{'' if made.size == 'small' else '-' + made.size}.json"
 
 
-def _file_name(variant: str) -> str:
-    safe = re.sub(r"[^\w.=+-]+", "_", variant.replace(")", "")).strip(".")
-    return f"{safe[:_LONGEST_FILE_NAME]}.json"
-
-
-def _valid_entries(paths: list[str]) -> list[dict[str, Any]]:
-    from atrpp_jax.leaderboard import small
+def _valid_entries(paths: list[str]) -> list[Entry]:
+    from atrpp_jax.leaderboard.validation import validated
 
     entries = []
     for path in paths:
@@ -91,7 +82,7 @@ def _valid_entries(paths: list[str]) -> list[dict[str, Any]]:
             stored = storage.parse_json(text)
         except ValueError as error:
             raise InputError(f"{path} is not JSON ({error}); make it again with `entry`") from error
-        entries.append(small.validate(stored, path))
+        entries.append(validated(stored, path))
     return entries
 
 
@@ -100,9 +91,9 @@ def parser() -> Parser:
     parser = Parser(prog="python -m experiments.leaderboard", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="{entry,validate,page}")
     for main, takes, output, summary in (
-        (entry, "WORKDIR", "DIR", "write an entry for each variant"),
+        (entry, "WORKDIR", "DIR", "write the entry of each workdir"),
         (validate, "ENTRY", None, "check entries against the protocol"),
-        (page, "ENTRY", "FILE.html", "rank entries on one page"),
+        (page, "ENTRY", "FILE.html", "compare entries on one page"),
     ):
         command = commands.add_parser(main.__name__, help=summary)
         command.add_argument("paths", nargs="*" if main is page else "+", metavar=takes)

@@ -1,1 +1,1 @@
-"""The leaderboards: their fixed protocols, their entries and their pages."""
+"""The profile, which scores a mixer on several abilities, and the entries that it stands beside."""

@@ -25,6 +25,7 @@ STATE_MEASURES = ("state", "recurrent_state")
 # An LSTM would need a width of hundreds to keep what a small matrix does.
 MOST_WIDENING = 3
 
+_RESIZE_BY_OPTIONS = "change model.heads, or an option of the mixer that sizes its state"
 HOW_TO_STATE_A_SIZE = "give the mixer a carry, or a method `state_floats(self, length)`"
 
 
@@ -110,6 +111,8 @@ def _with_state(model: Backbone, target: float, measure: str, length: int) -> Mo
     # A vector of state grows as the width, and a matrix as its square.
     start = model.config.width // step
     power = math.log2(size(2 * start) / size(start))
+    if power <= 0 and measure == "recurrent_state":
+        return model.config
     if power <= 0:
         problem = f"the state of {name} is {size(start):,} whatever the width"
         remedy = "size it by its options, in an entry with 'match': 'none'"
@@ -125,6 +128,8 @@ def _with_state(model: Backbone, target: float, measure: str, length: int) -> Mo
             f"off {target:,.0f} by {error:+.0%}"
         )
         remedy = "use another match_target, fewer model.heads, or 'match': 'none' in its entry"
+        if measure == "recurrent_state":
+            remedy = _RESIZE_BY_OPTIONS
         raise bad_value("match", measure, f"{problem}; {remedy}")
     return _with_width(model, count * step).config
 

@@ -6,7 +6,6 @@ numbers here are facts about those formats, and must not follow later changes to
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -86,18 +85,6 @@ def trial(record: Row) -> Row:
     for run in (record, *record.get("earlier_training", ())):
         config(run["config"], record["versions"], own_mixers)
     return record
-
-
-def entry(stored: Row) -> Row:
-    """A copy of a leaderboard's entry of format 1, in format 2. Any other entry stays as it is."""
-    if stored["format_version"] != 1:
-        return stored
-    updated = {**copy.deepcopy(stored), "format_version": 2}
-    is_of_frontiers = updated["protocol"]["name"] == "atrpp-frontier-1"
-    parts = [updated[name] for name in ("load", "hop", "easy")] if is_of_frontiers else [updated]
-    for part in parts:
-        config(part["config"], part["versions"], _own_mixers(part["config"]["model"]))
-    return updated
 
 
 def config(stored: Row, versions: Row, own_mixers: Sequence[str]) -> None:

@@ -1,8 +1,9 @@
 """The shape to which training batches are padded. Each shape is a compiled step of its own.
 
 On an accelerator, padding a small batch costs almost nothing and a compilation costs many seconds,
-so the rungs of a ladder share one shape. It depends on the trial's own rung, and never on the other
-trials of its pack, so that a trial which resumes rounds as it did.
+so the rungs of a ladder share one shape. On a CPU they do if all are about as long. The shape
+depends on the trial's own rung, and never on the other trials of its pack, so that a trial which
+resumes rounds as it did.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from atrpp_jax import devices
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.training.program import Program
 from atrpp_jax.training.sampling import Sampler
+
+_NEARLY_ALIKE = 1.2  # The most tokens on the top rung, over those on the first.
 
 
 class Shape(NamedTuple):
@@ -44,9 +47,11 @@ def padded_shape(program: Program, rung: int) -> Shape:
     if program.model.sown_losses:
         return own
     config = program.model.config
+    first, top = (program.on_rung(end).tokens_per_step for end in (0, -1))
     for higher in reversed(range(rung + 1, len(program.task.rung_tasks))):
         tokens = program.on_rung(higher).tokens_per_step
-        if devices.padding_is_free(tokens * config.width * config.layers):
+        is_free = devices.padding_is_free(tokens * config.width * config.layers)
+        if is_free or top <= _NEARLY_ALIKE * first:
             shape = _own_shape(program, higher)
             if shape.holds(own):
                 return shape

@@ -2,12 +2,12 @@
 
     python -m experiments.run --config=capacity:mamba2
 
-About a minute on one CPU core. breakdown.csv has the accuracy at each load.
+About two minutes on one CPU core. breakdown.csv has the accuracy at each load.
 """
 
 from ml_collections import ConfigDict
 
-from atrpp_jax.leaderboard.profile.axes import axis_config
+from atrpp_jax.leaderboard.axes import axis_config
 
 
 def get_config(model: str = "gated_deltanet") -> ConfigDict:

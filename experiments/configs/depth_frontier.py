@@ -2,7 +2,7 @@
 
     python -m experiments.run --config=depth_frontier
 
-Four depths at one width, on the hop ladder. Each has five seeds, at the rate that the leaderboard
+Four depths at one width, on the hop ladder. Each has five seeds, at the rate that validation
 chose for a Transformer.
 """
 
@@ -15,9 +15,9 @@ from experiments.configs import _ladders
 def get_config() -> ConfigDict:
     """A sweep over the layers."""
     depths = sweep.values("model.layers", (2, 3, 4, 6))
-    transformer = _ladders.as_entered("transformer", "hop")
+    transformer = _ladders.at_chosen_rate("transformer", "hop")
     config = _ladders.study("hop", sweep.product([transformer], depths))
-    # Under the leaderboard's training, the budget ends before the layers do.
+    # Under the ladder's own training, the budget ends before the layers do.
     config.train.token_budget = 10_000_000
     config.task.cut_share = 0.5
     return config

@@ -7,7 +7,7 @@ Under a minute on one CPU core. Read the splits `gap_x4` and `gap_x16`.
 
 from ml_collections import ConfigDict
 
-from atrpp_jax.leaderboard.profile.axes import axis_config
+from atrpp_jax.leaderboard.axes import axis_config
 
 
 def get_config(model: str = "gated_deltanet") -> ConfigDict:

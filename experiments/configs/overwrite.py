@@ -7,7 +7,7 @@ Under a minute on one CPU core. `dense` and `sparse` have fewer and more tokens 
 
 from ml_collections import ConfigDict
 
-from atrpp_jax.leaderboard.profile.axes import axis_config
+from atrpp_jax.leaderboard.axes import axis_config
 
 
 def get_config(model: str = "gated_deltanet") -> ConfigDict:

@@ -2,7 +2,7 @@
 
     python -m experiments.run --config=sig_ood:small
 
-Small: six architectures under the leaderboard's protocol, in about 10 minutes on 2 CPU cores.
+Small: six architectures on the task of `quickstart`, in about 10 minutes on 2 CPU cores.
 Full: ten at three depths and the size of `atrpp`, 150 trials and about 6e17 FLOPs.
 """
 

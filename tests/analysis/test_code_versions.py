@@ -3,8 +3,7 @@
 import pytest
 
 from atrpp_jax import InputError, load, plots, stats
-from atrpp_jax.leaderboard import small
-from atrpp_jax.leaderboard.frontier import entry as frontier
+from atrpp_jax.leaderboard import making, protocol
 from tests.analysis.conftest import add_trial
 
 LAYERS = "model.layers"
@@ -42,9 +41,8 @@ def test_each_has_its_own_least_depth(edited):
     assert labels(plots.least_depth(edited)) == {*expected, "not reached by this depth"}
 
 
-@pytest.mark.parametrize("make_entry", [small.make_entry, frontier.make_entry])
-def test_no_entry_mixes_them(tmp_path, make_entry):
+def test_no_entry_mixes_them(tmp_path):
     for seed, source in enumerate(("old", "old", "new")):
         add_trial(tmp_path, {"model.source": source}, seed)
-    with pytest.raises(InputError, match=r"new.*old"):
-        make_entry(list(load(tmp_path)))
+    with pytest.raises(InputError, match=r"new.*old|old.*new"):
+        making.make_entry({"atrpp": list(load(tmp_path))}, "small", protocol.ENTRY)

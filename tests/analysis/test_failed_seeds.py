@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from atrpp_jax import load, plots, stats
-from atrpp_jax.leaderboard import small
+from atrpp_jax.leaderboard.measures import scores_of
 from tests.analysis.conftest import add_trial
 from tests.commands import results
 
@@ -57,7 +57,6 @@ def test_the_plot_of_a_breakdown_counts_it(unstable):
     assert both[1].get_ydata() == pytest.approx(expected)
 
 
-def test_an_entry_counts_it(unstable):
-    splits = small.make_entry(list(load(unstable)))["splits"]
-    assert splits["length"]["accuracy"]["mean"] == pytest.approx(MEAN, abs=1e-5)
-    assert splits["length"]["calibrated_log_loss"]["mean"] is None
+def test_a_profile_counts_it(unstable):
+    accuracies = [scores_of("atrpp", stored)[""] for stored in load(unstable)]
+    assert np.mean(accuracies) == pytest.approx(MEAN)

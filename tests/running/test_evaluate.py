@@ -220,7 +220,7 @@ OTHER_SIZES = {
     "depo": ({}, {"max_nodes": 300, "max_hops": 4}),
     "parity": ({}, {"max_length": 100}),
     "capacity": ({}, {"pairs": 64}),
-    "overwrite": ({}, {"registers": 8, "length": 256}),
+    "overwrite": ({}, {"registers": 16, "length": 256}),
     "tracking": ({}, {"length": 100}),
     "length": ({}, {"gap": 100}),
 }

@@ -9,7 +9,6 @@ import pytest
 
 from atrpp_jax import InputError, dotted, load, load_model, plots, run, stats
 from atrpp_jax.analysis.ranking import ranked_variants
-from atrpp_jax.leaderboard.frontier.rate_search import best_rate
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
@@ -141,7 +140,7 @@ def test_a_frontier_is_drawn_at_the_rate_that_validation_prefers(tmp_path):
 
 
 @pytest.mark.parametrize(("accuracy", "rate"), [(0.4, 0.01), (0.5, 0.01), (0.6, 0.02)])
-def test_the_report_and_an_entry_choose_one_rate_after_a_search_by_one_seed(whole, accuracy, rate):
+def test_the_report_chooses_a_rate_after_a_search_by_one_seed(whole, accuracy, rate):
     def climber(seed, learning_rate, rung_accuracy):
         stored = copy.deepcopy(next(iter(whole)))
         stored.trial = dotted.replaced(stored.trial, {"train.learning_rate": learning_rate})
@@ -151,7 +150,7 @@ def test_the_report_and_an_entry_choose_one_rate_after_a_search_by_one_seed(whol
         return stored
 
     trials = [climber(0, 0.01, 0.5), climber(0, 0.02, accuracy), climber(1, rate, 0.0)]
-    assert ranked_variants(trials)[0][0].trial.train.learning_rate == best_rate(trials) == rate
+    assert ranked_variants(trials)[0][0].trial.train.learning_rate == rate
 
 
 def test_a_token_budget_also_ends_a_task_without_a_ladder(tmp_path):

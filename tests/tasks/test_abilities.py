@@ -117,10 +117,11 @@ def test_capacity_has_every_load_and_reads_old_and_new_records_alike():
 @pytest.mark.parametrize(("split", "share"), [("test", 0.4), ("dense", 0), ("sparse", 0.9)])
 def test_the_tails_of_overwrite_differ_in_what_they_ignore(split, share):
     found = rows(builders.task("overwrite"), split)
-    middle = [name for row in found for name in row.tokens[4:-1]]
+    middle = [name for row in found for name in row.tokens[16:-1]]
     shares = [np.mean([bool(re.search(kind, name)) for name in middle]) for kind in ("^V", "=")]
     assert shares == pytest.approx([share, (1 - share) / 2], abs=0.015)
-    assert {len(list(reads(row.tokens))[-1][2]) for row in found} == {4}
+    assert {len(list(reads(row.tokens))[-1][2]) for row in found} == {8}
+    assert min(min(row.scored) for row in found) == 16
 
 
 @pytest.mark.parametrize(
@@ -196,7 +197,7 @@ def test_a_circuit_makes_no_error(circuit, fields):
     [
         ({"name": "capacity", "keys": 8}, {}, "task.keys=8: use at least task.pairs=32"),
         ({"name": "capacity", "keys": 8192}, {}, "task.keys=8192: .* at most 7709"),
-        ({"name": "overwrite", "length": 4}, {}, "task.length=4: use more than task.registers=4"),
+        ({"name": "overwrite", "length": 4}, {}, "task.length=4: .* twice task.registers=8"),
         ({"name": "length", "keys": 4}, {}, "task.keys=4: use at least task.values=8"),
         ({"name": "tracking", "group": "S4"}, {}, "task.group='S4'"),
         ({"name": "tracking"}, {"name": "latest_write"}, "needs task.name=capacity or"),

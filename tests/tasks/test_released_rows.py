@@ -35,7 +35,7 @@ SETTINGS = {
     "depo": {"name": "depo", "max_nodes": 12, "max_hops": 6, "queries": 4, "letters": 4},
     "parity": {"name": "parity", "max_length": 8, "test_length": 12},
     "capacity": {"name": "capacity", "keys": 16, "pairs": 6},
-    "overwrite": {"name": "overwrite", "keys": 16, "length": 12},
+    "overwrite": {"name": "overwrite", "keys": 16, "registers": 4, "length": 12},
     "tracking": {"name": "tracking", "group": "S3", "length": 8},
     "length": {"name": "length", "keys": 16, "values": 4, "gap": 2},
     "ladder": {
@@ -78,7 +78,7 @@ RELEASED = {
     "depo": (3387614933, 117437973, 1769717995, 1198430398, 0.343),
     "parity": (3763628977, 1294485955, 188277259, 65698239, 0.5),
     "capacity": (2993377550, 852815760, 3512765161, 1198430398, 0.4764),
-    "overwrite": (2993377550, 3366629262, 1169505300, 1198430398, 0.3372),
+    "overwrite": (2993377550, 3983211079, 1387603812, 1198430398, 0.3372),
     "tracking": (1832622874, 757418010, 3370989898, 1198430398, 0.1979),
     "length": (3997471179, 2041461841, 4294189692, 1198430398, 0.25),
     "ladder": (2398844203, 2899199141, 2590561330, 689895987, 0.25),

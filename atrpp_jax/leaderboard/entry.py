@@ -1,0 +1,93 @@
+"""An entry: one model's profile as JSON, with the score of every run behind it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from atrpp_jax.leaderboard.axes import AXES
+from atrpp_jax.leaderboard.measures import WHOLE
+from atrpp_jax.leaderboard.protocol import Protocol, Run, Seeds
+from atrpp_jax.leaderboard.scoring import AxisScores, Score
+
+SHIPPED_FOLDER = Path(__file__).parent / "entries"
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """Means, intervals and `settled` are not in its file. They follow from the runs that are."""
+
+    contents: dict[str, Any]
+    is_yours: bool = False
+
+    @property
+    def name(self) -> str:
+        """Its label, or else its model's name."""
+        return self.contents["name"]
+
+    @property
+    def title(self) -> str:
+        """What pages call it. A user's mixer may have a shipped one's name."""
+        own_code = " (own code)" if self.contents["model"].get("source") else ""
+        return self.name + (" (yours)" if self.is_yours else own_code)
+
+    @property
+    def size(self) -> str:
+        """`small` or `large`. Only entries of one size can be compared."""
+        return self.contents["protocol"]["size"]
+
+    @property
+    def seeds(self) -> Seeds:
+        """Those of an entry, or of a first look."""
+        stated = self.contents["protocol"]
+        return Seeds(stated["search_seed"], tuple(stated["seeds"]))
+
+    @property
+    def axes(self) -> dict[str, dict[str, Any]]:
+        """For each axis that has run: the model's size, its aids in training, and its runs."""
+        return {axis: self.contents["axes"][axis] for axis in AXES if axis in self.contents["axes"]}
+
+    @cached_property
+    def runs(self) -> dict[str, AxisScores]:
+        """By axis."""
+        return {
+            axis: AxisScores(
+                Protocol(axis, self.size, self.seeds, part["longer"]),
+                {run_of(row): row["scores"] for row in part["runs"]},
+            )
+            for axis, part in self.axes.items()
+        }
+
+    @cached_property
+    def scores(self) -> dict[tuple[str, str], Score]:
+        """By axis and part, as `profile.csv` has them."""
+        return {
+            (axis, part): score
+            for axis, runs in self.runs.items()
+            for part, score in runs.scores().items()
+        }
+
+    def score(self, axis: str, part: str = WHOLE) -> Score | None:
+        """None if the axis has not run."""
+        return self.scores.get((axis, part))
+
+    def scored_rows(self, axis: str) -> list[dict[str, Any]]:
+        """The runs behind the axis's score, as its file has them."""
+        scored = self.runs[axis].scored()
+        return [row for row in self.axes[axis]["runs"] if run_of(row) in scored]
+
+
+def run_of(row: dict[str, Any]) -> Run:
+    """Which run an item of an axis's `runs` is."""
+    return Run(*(row[field] for field in Run._fields))
+
+
+def shipped_entries(size: str = "small") -> list[Entry]:
+    """Those of that size that come with the package."""
+    entries = [
+        Entry(json.loads(path.read_bytes())) for path in sorted(SHIPPED_FOLDER.glob("*.json"))
+    ]
+    return [entry for entry in entries if entry.size == size]

@@ -1,1 +1,0 @@
-"""The leaderboard of frontiers: its entries, their validation, their tiers and the page."""

@@ -1,0 +1,165 @@
+"""A profile in plain sentences."""
+
+from __future__ import annotations
+
+import collections
+import statistics
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from atrpp_jax.leaderboard.axes import SIZES
+from atrpp_jax.leaderboard.entry import Entry
+from atrpp_jax.leaderboard.measures import PARTS, WHOLE
+from atrpp_jax.leaderboard.protocol import BUDGET_RATIO, LONGER
+from atrpp_jax.leaderboard.scoring import Score
+from atrpp_jax.models.matching import STATE_TOLERANCE
+from atrpp_jax.tasks.abilities.length import STRETCHES
+from atrpp_jax.tasks.abilities.tracking import GROUPS, STRETCH
+
+_ABLE, _UNABLE = 0.9, 0.1  # Of the way from chance to no errors.
+
+
+def findings(yours: Entry, others: Sequence[Entry]) -> list[str]:
+    """One or two sentences for each axis that has run."""
+    wordings = {
+        "capacity": lambda: _capacity(yours, others),
+        "overwrite": lambda: _overwrite(yours),
+        "tracking": lambda: _tracking(yours),
+        "length": lambda: _length(yours),
+        "hops": lambda: _hops(yours),
+        "atrpp": lambda: _atrpp(yours),
+    }
+    return [wordings[axis]() for axis in yours.axes]
+
+
+def caveats(yours: Entry, command: str) -> list[tuple[str, str]]:
+    """What a reader must know before citing it, each with any command that would mend it."""
+    notes = []
+    if moving := [axis for axis in yours.axes if not yours.scores[axis, WHOLE].settled]:
+        longer = BUDGET_RATIO * min(yours.axes[axis]["longer"] for axis in moving)
+        go_on = f"{command} --axes={','.join(moving)} --longer={longer}"
+        text = f"More training still changes {_listed(moving)}, so read that as a lower bound."
+        notes.append((f"{text} To go on:", go_on) if longer in LONGER else (text, ""))
+    if longer_trained := [axis for axis, part in yours.axes.items() if part["longer"] > 1]:
+        notes.append((f"On {_listed(longer_trained)} it trained longer than the entries did.", ""))
+    if narrow := [axis for axis in yours.axes if _is_narrow(yours, axis)]:
+        text = (
+            f"On {_listed(narrow)}, matching its state makes it at most half as wide as the "
+            "Transformer, which may hold it back. An option that shrinks its state would widen it."
+        )
+        notes.append((text, ""))
+    statuses = [row["status"] for part in yours.axes.values() for row in part["runs"]]
+    if failed := statuses.count("failed"):
+        notes.append((f"{failed} of its {len(statuses)} trials failed, and score as guesses.", ""))
+    if yours.seeds.search is None:
+        text = "This is a first look, with one seed and one learning rate. Before you cite it:"
+        notes.append((text, f"{command} --full"))
+    return notes
+
+
+def figure_of(score: Score, digits: int = 2) -> str:
+    """The mean, in words that say if it is a lower bound."""
+    return f"{'' if score.settled else 'at least '}{score.mean:.{digits}f}"
+
+
+def _capacity(yours: Entry, others: Sequence[Entry]) -> str:
+    score, protocol = yours.scores["capacity", WHOLE], yours.runs["capacity"].protocol
+    state = yours.axes["capacity"]["state"]
+    held = "a state of unknown size" if state is None else f"a state of {state:,} numbers"
+    text = f"Recalls {figure_of(score, 1)} of {protocol.top} records, with {held}"
+    if state is None or abs(state / protocol.state - 1) > STATE_TOLERANCE:
+        text += f", where the recurrent entries have {protocol.state:,}"
+
+    by_relation = collections.defaultdict(list)
+    for other in others:
+        if theirs := other.score("capacity"):
+            relation = _relation(score, theirs, protocol.margin(max(score.mean, theirs.mean)))
+            named = f"{other.title} ({figure_of(theirs, 1)})"
+            by_relation[relation].append((abs(score.mean - theirs.mean), named))
+    relations = ("about as many as", "more than", "fewer than")
+    compared = [
+        f"{words} {min(by_relation[words])[1]}" for words in relations if by_relation[words]
+    ]
+    return f"{text}. That is {_listed(compared)}." if compared else f"{text}."
+
+
+def _relation(ours: Score, theirs: Score, margin: float) -> str:
+    """Empty if none can be told. A lower bound can be above another score, but never below it."""
+    if abs(ours.mean - theirs.mean) <= margin:
+        return "about as many as" if ours.settled and theirs.settled else ""
+    lower, higher = sorted((ours, theirs))
+    if not lower.settled or np.fmax(lower.mean, lower.high) >= np.fmin(higher.mean, higher.low):
+        return ""
+    return "more than" if higher is ours else "fewer than"
+
+
+def _overwrite(yours: Entry) -> str:
+    usual, dense, sparse = (
+        yours.scores["overwrite", part] for part in (WHOLE, *PARTS["overwrite"])
+    )
+    return (
+        f"Finds a register's latest write with an accuracy of {figure_of(usual)}: "
+        f"{figure_of(dense)} where writes are dense, and {figure_of(sparse)} where they are sparse."
+    )
+
+
+def _tracking(yours: Entry) -> str:
+    able, partly, unable = [], [], []
+    for group in GROUPS:
+        score, name = yours.scores["tracking", group], "parity" if group == "C2" else group
+        if score.mean >= _ABLE:
+            able.append(name)
+        elif score.mean > _UNABLE:
+            partly.append(f"{name} in part ({figure_of(score)})")
+        else:
+            unable.append(name)
+    where = f"On words of {STRETCH} times the training length"
+    if not able and not partly:
+        return f"{where}, tracks none of {_listed(unable)}."
+    but = f", but not {_listed(unable, 'or')}" if unable else ""
+    return f"{where}, tracks {_listed(able + partly)}{but}."
+
+
+def _length(yours: Entry) -> str:
+    trained = statistics.mean(row["test_accuracy"] for row in yours.scored_rows("length"))
+    clauses = []
+    for part, times in STRETCHES.items():
+        score = yours.scores["length", part]
+        kept = "its records" if score.mean >= _ABLE else "some" if score.mean > _UNABLE else "none"
+        clauses.append(f"{kept} over {times} times the training gap ({figure_of(score)})")
+    even_there = f" Within that gap too, its accuracy is only {trained:.2f}." * (trained < _ABLE)
+    return f"Keeps {_listed(clauses)}.{even_there}"
+
+
+def _hops(yours: Entry) -> str:
+    score, steps = yours.scores["hops", WHOLE], yours.runs["hops"].protocol.budgets[-1]
+    return f"Learns {score.mean:.1f} hops in {steps:,} steps, which measures its speed of learning."
+
+
+def _atrpp(yours: Entry) -> str:
+    seeds, steps = yours.axes["atrpp"]["seeds"], yours.runs["atrpp"].protocol.budgets[-1]
+    certificates = collections.Counter(
+        ", ".join(
+            f"{question} {answer}" for question, answer in seed["certificate"].items() if answer
+        )
+        for seed in seeds
+        if seed["solved"]
+    )
+    if not certificates:
+        accuracy = yours.scores["atrpp", WHOLE].mean
+        return f"Does not learn ATR++ in {steps:,} steps ({accuracy:.2f}), so has no certificate."
+    commonest, count = certificates.most_common(1)[0]
+    if len(seeds) == 1:
+        return f"Solves ATR++. Its certificate: {commonest or 'none'}."
+    solved = f"{certificates.total()} of {len(seeds)} seeds"
+    return f"Solves ATR++ in {solved}. The certificate of {count}: {commonest or 'none'}."
+
+
+def _is_narrow(entry: Entry, axis: str) -> bool:
+    return 2 * entry.axes[axis]["width"] <= SIZES[entry.size][axis].width
+
+
+def _listed(items: Iterable[str], last_word: str = "and") -> str:
+    *first, last = items
+    return f"{', '.join(first)} {last_word} {last}" if first else last

@@ -1,0 +1,158 @@
+"""Comparing entries, their sentences, their validation and their page."""
+
+import argparse
+import csv
+import json
+
+import numpy as np
+import pytest
+from etils import epath
+from scipy import stats
+
+from atrpp_jax import InputError
+from atrpp_jax.leaderboard import comparison, page, sentences
+from atrpp_jax.leaderboard.entry import shipped_entries
+from atrpp_jax.leaderboard.protocol import FIRST_LOOK
+from atrpp_jax.leaderboard.validation import validated
+from experiments import leaderboard
+from tests.leaderboard.made_up import around, entry
+
+
+def test_welchs_test_is_scipys():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        first, second = rng.normal(0, 1, 5), rng.normal(1, rng.uniform(0.1, 3), 5)
+        expected = stats.ttest_ind(first, second, equal_var=False).pvalue
+        assert comparison.welch_p_value(first, second) == pytest.approx(expected)
+    assert comparison.welch_p_value([1] * 5, [0] * 5) == 0
+    assert comparison.welch_p_value([1] * 5, [1] * 5) == 1
+
+
+@pytest.mark.parametrize(
+    ("higher", "lower", "differ"),
+    [
+        (around(20, 0.2), around(10, 0.2), True),
+        (around(20, 0.2, at_first=5), around(10, 0.2), True),  # It can only grow.
+        (around(20, 0.2), around(10, 0.2, at_first=5), False),  # It may catch up.
+        (around(20, 0.2, at_first=5), around(10, 0.2, at_first=5), False),
+        (around(12, 2), around(10, 2), False),
+        (around(10.1), around(10), False),  # Certain, and of no account.
+    ],
+)
+def test_what_counts_as_a_difference(higher, lower, differ):
+    found = comparison.differences([entry("a", capacity=lower), entry("b", capacity=higher)])
+    assert found == [(1, 0, "capacity", "")] * differ
+
+
+def test_a_difference_that_holds_alone_may_not_among_many_comparisons():
+    pair = [entry("a", capacity=around(10, 1)), entry("b", capacity=around(13, 1))]
+    assert stats.ttest_ind(range(8, 13), range(11, 16)).pvalue == pytest.approx(0.017, abs=0.001)
+    assert comparison.differences(pair)
+    assert not comparison.differences([*pair, *[entry("c", capacity=around(11.5, 1))] * 2])
+
+
+def test_speeds_of_learning_part_no_pair():
+    assert not comparison.differences([entry("a", hops=around(1)), entry("b", hops=around(3))])
+
+
+OTHERS = [
+    entry("small", capacity=around(6, 0.1)),
+    entry("alike", capacity=around(13, 0.1)),
+    entry("rising", capacity=around(8, 0.1, at_first=2)),
+    entry("attention", capacity=around(32)),
+]
+
+
+@pytest.mark.parametrize(
+    ("capacity", "expected"),
+    [
+        (
+            around(12),
+            "Recalls 12.0 of 32 records, with a state of 400 numbers. That is about as many as "
+            "alike (13.0), more than small (6.0) and fewer than attention (32.0).",
+        ),
+        (
+            around(12, at_first=3),
+            "Recalls at least 12.0 of 32 records, with a state of 400 numbers. That is more than "
+            "small (6.0).",
+        ),
+    ],
+)
+def test_a_lower_bound_is_never_said_to_be_below_another_score(capacity, expected):
+    assert sentences.findings(entry("mine", FIRST_LOOK, capacity=capacity), OTHERS) == [expected]
+
+
+def test_the_other_sentences():
+    tracked = {"C2": 0.99, "S3": 0.5, "A5": 0.02, "S5": 0.0}
+    yours = entry(
+        "mine",
+        FIRST_LOOK,
+        tracking=lambda run: tracked[run.group],
+        hops=around(2.2, at_first=1, axis="hops"),
+    )
+    assert (
+        "tracks parity and S3 in part (0.50), but not A5 or S5." in sentences.findings(yours, [])[0]
+    )
+    remedies = [command for _, command in sentences.caveats(yours, "CMD")]
+    assert remedies == ["CMD --axes=hops --longer=4", "CMD --full"]
+
+
+def test_the_nearest_entries():
+    yours = entry("mine", FIRST_LOOK, capacity=around(9))
+    assert [other.name for other in comparison.nearest(yours, OTHERS, 2)] == ["rising", "small"]
+
+
+def test_a_users_text_stays_text_in_every_file(tmp_path):
+    name = "=<b>$x_1$ & 100%"
+    yours = entry(name, is_yours=True, capacity=around(12, 0.5), tracking=around(0.5))
+    page.write_profile(epath.Path(tmp_path / "page.html"), yours, OTHERS, "<i>")
+    html = (tmp_path / "page.html").read_text()
+    assert "=&lt;b&gt;$x_1$ &amp; 100% (yours)" in html and name not in html
+    assert r"\$x\_1\$ \& 100\%" in (tmp_path / "profile.tex").read_text()
+    first, *others = csv.DictReader((tmp_path / "profile.csv").read_text().splitlines())
+    assert list(first) == ["model", "axis", "part", "score", "low", "high", "settled"]
+    assert (first["model"], first["part"], first["score"]) == (f"'{name}", "", "12.0")
+    assert [row["part"] for row in others] == ["", "C2", "S3", "A5", "S5"]
+    drawn = {path.stem for path in tmp_path.glob("*.pdf") if path.read_bytes().startswith(b"%PDF")}
+    assert drawn == {"profile", "profile_state", "profile_tracking", "profile_rates"}
+
+
+def runs(contents):
+    return contents["axes"]["capacity"]["runs"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda e: e["protocol"].update(name="atrpp-frontier-1"), "protocol.name.*frontier --full"),
+        (lambda e: e["protocol"].update(seeds=[0, 1, 2]), "protocol.seeds"),
+        (lambda e: e["protocol"].update(size="huge"), "protocol.size"),
+        (lambda e: e["model"].update({"mixers.gla.tuned": True}), "must say that it is tuned"),
+        (lambda e: e.update(axes={}), "axes=.*give some of"),
+        (lambda e: e.update(name=" "), "name=.*as text"),
+        (lambda e: e.pop("axes"), "lacks the field 'axes'"),
+        (lambda e: e["axes"]["capacity"].update(longer=4), "longer=4"),
+        (lambda e: e["axes"]["capacity"].update(runs=7), "not a whole entry"),
+        (lambda e: runs(e).pop(), "runs lacks .*seed=4"),
+        (lambda e: runs(e).append(runs(e)[-1]), "more than the protocol asks for"),
+        (lambda e: runs(e)[1]["scores"].update({"": 30}), r"runs lacks .*rate=0.004, seed=0"),
+        (lambda e: runs(e)[-1]["scores"].update({"": 33}), "scores=33.* from 0 to 32"),
+        (lambda e: runs(e)[-1]["scores"].update({"": float("nan")}), "scores=nan"),
+        (lambda e: runs(e)[-1].update(status="running"), "has not ended"),
+    ],
+)
+def test_an_entry_that_breaks_a_rule_is_refused(change, message):
+    contents = entry("mine", capacity=around(12)).contents
+    validated(contents, "mine.json")
+    change(contents)
+    with pytest.raises(InputError, match=f"mine.json.*{message}"):
+        validated(contents, "mine.json")
+
+
+def test_the_shipped_entries_are_valid_and_join_a_users_on_the_page(tmp_path):
+    shipped = [validated(known.contents, known.name) for known in shipped_entries()]
+    (tmp_path / "mine.json").write_text(json.dumps(entry("mine", capacity=around(12)).contents))
+    flags = argparse.Namespace(paths=[str(tmp_path / "mine.json")], output=str(tmp_path / "b.html"))
+    assert leaderboard.page(flags) == 0
+    rows = csv.DictReader((tmp_path / "profile.csv").read_text().splitlines())
+    assert {row["model"] for row in rows} == {"mine", *(known.name for known in shipped)}
