@@ -39,7 +39,7 @@ def caveats(yours: Entry, command: str) -> list[tuple[str, str]]:
     if moving := [axis for axis in yours.axes if not yours.scores[axis, WHOLE].settled]:
         longer = BUDGET_RATIO * min(yours.axes[axis]["longer"] for axis in moving)
         go_on = f"{command} --axes={','.join(moving)} --longer={longer}"
-        text = f"More training still changes {_listed(moving)}, so read that as a lower bound."
+        text = f"More training still changes {_listed(moving)}, so read each as a lower bound."
         notes.append((f"{text} To go on:", go_on) if longer in LONGER else (text, ""))
     if longer_trained := [axis for axis, part in yours.axes.items() if part["longer"] > 1]:
         notes.append((f"On {_listed(longer_trained)} it trained longer than the entries did.", ""))
@@ -123,13 +123,25 @@ def _tracking(yours: Entry) -> str:
 
 def _length(yours: Entry) -> str:
     trained = statistics.mean(row["test_accuracy"] for row in yours.scored_rows("length"))
-    clauses = []
-    for part, times in STRETCHES.items():
-        score = yours.scores["length", part]
-        kept = "its records" if score.mean >= _ABLE else "some" if score.mean > _UNABLE else "none"
-        clauses.append(f"{kept} over {times} times the training gap ({figure_of(score)})")
+    near, far = (yours.scores["length", part] for part in STRETCHES)
+    few, many = STRETCHES.values()
+
+    def kept(score: Score) -> str:
+        return (
+            "its records"
+            if score.mean >= _ABLE
+            else "some records"
+            if score.mean > _UNABLE
+            else "no record"
+        )
+
+    there = "" if kept(far) == kept(near) else f"{kept(far)} "
+    text = (
+        f"Keeps {kept(near)} across {few} times the training gap ({figure_of(near)}), "
+        f"and {there}across {many} times ({figure_of(far)})."
+    )
     even_there = f" Within that gap too, its accuracy is only {trained:.2f}." * (trained < _ABLE)
-    return f"Keeps {_listed(clauses)}.{even_there}"
+    return text + even_there
 
 
 def _hops(yours: Entry) -> str:

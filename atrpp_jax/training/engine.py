@@ -193,7 +193,8 @@ class Engine:
             return self._arranged(fed)
         count = jax.local_device_count()
         batches = jax.tree.map(lambda x: np.stack(np.split(x, count, 2)), fed.batches)
-        return self._arranged(fed._replace(batches=None))._replace(batches=batches)
+        _, *places = fed
+        return Fed(batches, *self._arranged(places))
 
     def _to_devices(self, tree: Any) -> Any:
         return devices.one_each(self._arranged(tree), self.layout.devices)

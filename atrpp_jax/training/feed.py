@@ -55,7 +55,7 @@ class Fed(NamedTuple):
 
 class _Wanted(NamedTuple):
     rung: int
-    name: Hashable  # Of the batch: an `Order`, or the arguments of `HostBatches`.
+    name: Any  # Of the batch: an `Order`, or the arguments of `HostBatches`.
     when: tuple[int, int, int]  # As in `Fed`.
 
 

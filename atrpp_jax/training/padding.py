@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,14 +61,15 @@ def padded_shape(program: Program, rung: int) -> Shape:
 def blank(batch_shape: Sequence[int], shape: Shape) -> Example:
     """Rows of nothing but padding, which a causal model cannot see, and which asks nothing."""
     answers = (*batch_shape, shape.answers)
+    zeros: Any = np.zeros  # An `Example` is typed for JAX's arrays, and these are written to.
     return Example(
-        tokens=np.zeros((*batch_shape, shape.time), np.int32),
-        length=np.zeros(batch_shape, np.int32),
-        positions=np.zeros(answers, np.int32),
-        targets=np.zeros(answers, np.int32),
-        supervised=np.zeros(answers, bool),
-        scored=np.zeros(answers, bool),
-        valid=np.zeros(batch_shape, bool),
+        tokens=zeros((*batch_shape, shape.time), np.int32),
+        length=zeros(batch_shape, np.int32),
+        positions=zeros(answers, np.int32),
+        targets=zeros(answers, np.int32),
+        supervised=zeros(answers, bool),
+        scored=zeros(answers, bool),
+        valid=zeros(batch_shape, bool),
         hidden=None,
     )
 

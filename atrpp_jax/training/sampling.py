@@ -73,7 +73,8 @@ class Sampler:
 
     def start(self, orders: Sequence[Order]) -> list[Callable[[], Example]]:
         """Returns while the CPU is at work. For each order, a function waits for its batch."""
-        size, finishers = self.orders_per_call, []
+        size = self.orders_per_call
+        finishers: list[Callable[[], Example]] = []
         for first in range(0, len(orders), size):
             some = orders[first : first + size]
             fetch = cache(partial(jax.device_get, _program(self)(*self._arguments(some))))
