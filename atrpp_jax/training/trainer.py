@@ -61,6 +61,9 @@ class Trained:
     rungs: list[Row]  # What it spent on each rung, if the task has a ladder.
 
 
+DIVERGED = "the loss became NaN or infinite"  # How the stored error of such a trial begins.
+
+
 class DivergedError(Exception):
     """The loss stopped being finite."""
 
@@ -116,7 +119,8 @@ def _take_turns(
 
         states, stopped = engine.advance([open_job.next_stretch() for open_job in active], report)
         for open_job, state in zip(active, states, strict=True):
-            open_job.accept(state)
+            if state.step > open_job.step:  # A stop during compilation comes before any step.
+                open_job.accept(state)
         if stopped:
             raise InterruptionError
 
@@ -253,7 +257,7 @@ class _OpenJob:
             self.save()
         self.log.finish()
         return DivergedError(
-            f"the loss became NaN or infinite by step {step}; the checkpoint of step "
+            f"{DIVERGED} by step {step}; the checkpoint of step "
             f"{self.checkpoints.latest_step} is kept. Lower "
             f"train.learning_rate={self.config.learning_rate}"
         )

@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import shutil
+import signal
 
 import chex
 import pytest
 
-from atrpp_jax import InputError, dotted, load, load_model, plots, run, stats
+from atrpp_jax import InputError, ahead, dotted, load, load_model, plots, run, stats
 from atrpp_jax.analysis.ranking import ranked_variants
+from atrpp_jax.errors import InterruptionError
 from atrpp_jax.running.resolve.overrides import with_overrides
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.runner import run_trials
@@ -63,6 +65,27 @@ def interrupted(whole, workdir):
     for path in [folder / "trial.json", *folder.glob("evaluation-*")]:
         path.unlink()
     return folder
+
+
+def test_a_stop_during_each_compilation_changes_nothing(whole, tmp_path, monkeypatch):
+    """It comes before the first step, and before the first on each later rung."""
+    compile_unless, stopped_at = ahead.compile_unless, set()
+
+    def stop_once_for_each_shape(should_stop, function, *arguments):
+        shape = arguments[-1].batches.tokens.shape
+        if shape in stopped_at:
+            return compile_unless(should_stop, function, *arguments)
+        stopped_at.add(shape)
+        signal.raise_signal(signal.SIGTERM)
+        return False
+
+    monkeypatch.setattr(ahead, "compile_unless", stop_once_for_each_shape)
+    for _ in range(3):
+        with pytest.raises(InterruptionError):
+            train(tmp_path)
+    resumed = train(tmp_path)
+    assert [stored.metrics for stored in resumed] == [stored.metrics for stored in whole]
+    chex.assert_trees_all_equal(weights(resumed), weights(whole))
 
 
 def test_it_climbs_once_the_hints_are_gone_and_stops_at_the_top(whole):
