@@ -29,7 +29,7 @@ ENTRY_FILE = "entry.json"
 
 
 def main(flags: argparse.Namespace) -> int:
-    """Returns 1 if a scored trial failed. The same command again resumes."""
+    """Returns 1 if a scored trial diverged. The same command again resumes."""
     from atrpp_jax.leaderboard import protocol
     from atrpp_jax.leaderboard.axes import SIZES
     from atrpp_jax.leaderboard.training import AxisTraining
@@ -47,14 +47,14 @@ def main(flags: argparse.Namespace) -> int:
     protocols = {axis: protocol.Protocol(axis, flags.size, seeds, flags.longer) for axis in axes}
     trainings = {axis: AxisTraining(protocols[axis], model, flags.overrides) for axis in axes}
     trials = {axis: training.first_trials() for axis, training in trainings.items()}
-    default = _default_workdir(model, trials[axes[0]][0], flags.size)
-    workdir = storage.absolute(flags.workdir or default)
+    first = trials[axes[0]][0]
+    workdir = storage.absolute(flags.workdir or _default_workdir(model, first, flags.size))
     _check_workdir(workdir, trials, flags.size)
 
     for number, (axis, training) in enumerate(trainings.items(), 1):
         say(f"Axis {number} of {len(axes)}: {axis}")
         training.train(workdir / axis)
-    yours = _write_results(workdir, flags.size, seeds, _command(flags))
+    yours = _write_results(workdir, first.name, flags.size, seeds, _command(flags))
     return int(any(row["status"] == "failed" for axis in axes for row in yours.scored_rows(axis)))
 
 
@@ -72,8 +72,8 @@ def _default_workdir(model: Mapping[str, Any], trial: Trial, size: str) -> str:
     """Each edit of the mixer or its settings gets a folder of its own."""
     from atrpp_jax.leaderboard.protocol import NAME
 
-    settings = {name: value for name, value in model.items() if name != "same_code"}
-    digest = storage.fingerprint([NAME, size, settings, trial.model.source])
+    settings = {name: value for name, value in model.items() if name.startswith("model.")}
+    digest = storage.fingerprint([NAME, size, settings, trial.model.source, trial.model.chunk_size])
     return f"runs/frontier-{trial.model.name}-{digest[:6]}"
 
 
@@ -103,17 +103,18 @@ def _command(flags: argparse.Namespace) -> str:
     return shlex.join(["atrpp", "frontier", *given, *["--full"] * flags.full])
 
 
-def _write_results(workdir: epath.Path, size: str, seeds: Seeds, command: str) -> Entry:
+def _write_results(workdir: epath.Path, name: str, size: str, seeds: Seeds, command: str) -> Entry:
     """Of every axis that the workdir has finished with these seeds, in this run or before it."""
     from atrpp_jax.leaderboard import making, page, protocol, sentences
     from atrpp_jax.leaderboard.entry import shipped_entries
 
     stored, shipped = making.stored_axes(workdir), shipped_entries(size)
     if seeds == protocol.ENTRY:
-        storage.write_json(workdir / ENTRY_FILE, making.make_entry(stored, size, seeds).contents)
+        entry = making.make_entry(stored, size, seeds).renamed(name)
+        storage.write_json(workdir / ENTRY_FILE, entry.contents)
         say(f"Wrote {workdir / ENTRY_FILE}")
     longest = making.make_entry(stored, size, seeds, longest=max(protocol.LONGER))
-    yours = dataclasses.replace(longest, is_yours=True)
+    yours = dataclasses.replace(longest.renamed(name), is_yours=True)
     page.write_profile(workdir / PAGE_FILE, yours, shipped, command, _certificate(yours, stored))
     print(*sentences.findings(yours, shipped), sep="\n")
     for text, remedy in sentences.caveats(yours, command):

@@ -57,6 +57,7 @@ class Entry:
             axis: AxisScores(
                 Protocol(axis, self.size, self.seeds, part["longer"]),
                 {run_of(row): row["scores"] for row in part["runs"]},
+                [run_of(row) for row in part["runs"] if row["status"] == "failed"],
             )
             for axis, part in self.axes.items()
         }
@@ -73,6 +74,10 @@ class Entry:
     def score(self, axis: str, part: str = WHOLE) -> Score | None:
         """None if the axis has not run."""
         return self.scores.get((axis, part))
+
+    def renamed(self, name: str) -> Entry:
+        """The same figures under another name."""
+        return dataclasses.replace(self, contents={**self.contents, "name": name})
 
     def scored_rows(self, axis: str) -> list[dict[str, Any]]:
         """The runs behind the axis's score, as its file has them."""

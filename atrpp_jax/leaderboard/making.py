@@ -22,6 +22,7 @@ from atrpp_jax.leaderboard.scoring import AxisScores
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.storage.workdir import trial_folders
+from atrpp_jax.training.trainer import DIVERGED
 
 _DIGITS = 4
 
@@ -53,21 +54,25 @@ def architecture_of(trial: Trial) -> dict[str, Any]:
 
 def check_one_model(trials: Iterable[Trial]) -> None:
     """A profile is of one mixer, in one version of its code."""
-    first, *others = ({**architecture_of(trial), "label": trial.label} for trial in trials)
+    first, *others = map(architecture_of, trials)
     for other in others:
         for field in {**first, **other}:
             if (ours := first.get(field)) != (theirs := other.get(field)):
-                path = field if field == "label" else f"model.{field}"
                 remedy = f"other trials have {theirs!r}; give each model a workdir of its own"
-                raise bad_value(path, ours, remedy)
+                raise bad_value(f"model.{field}", ours, remedy)
+
+
+def has_score(stored: StoredTrial) -> bool:
+    """Divergence is a result. Any other failure, such as a lack of memory, says nothing of it."""
+    return stored.status == "complete" or (stored.record["error"] or "").startswith(DIVERGED)
 
 
 def matched_trials(protocol: Protocol, trials: Iterable[StoredTrial]) -> dict[Run, StoredTrial]:
-    """Those that have ended at the matched state. It refuses any that departs from the protocol."""
+    """Those with a score at the matched state. It refuses any that departs from the protocol."""
     seeds = (protocol.seeds.search, *protocol.seeds.scored)
     ended = {}
     for stored in trials:
-        if stored.status != "running" and stored.trial.seed in seeds:
+        if has_score(stored) and stored.trial.seed in seeds:
             protocol.check_followed_by(stored.trial)
             if stored.trial.match_target == protocol.state:
                 ended[Run.of(stored.trial)] = stored
@@ -79,7 +84,7 @@ def matched_trials(protocol: Protocol, trials: Iterable[StoredTrial]) -> dict[Ru
 def axis_scores(protocol: Protocol, ended: Mapping[Run, StoredTrial]) -> AxisScores:
     """Rounded as an entry keeps them, so that its reader chooses the same rates."""
     scores = {run: _rounded(scores_of(protocol.axis, stored)) for run, stored in ended.items()}
-    return AxisScores(protocol, scores)
+    return AxisScores(protocol, scores, [run for run in ended if ended[run].status == "failed"])
 
 
 def make_entry(
@@ -134,7 +139,7 @@ def _axis(
             {**_size(stored), "score": round(scores_of("capacity", stored)[WHOLE], _DIGITS)}
             for stored in trials
             if Run.of(stored.trial) == Run.of(first.trial) and stored is not first
-            if stored.status != "running"
+            if stored.status == "complete"
         ]
     if scores.protocol.axis == "atrpp":
         part["seeds"] = list(map(_as_the_paper_asks, scored))

@@ -22,7 +22,7 @@ PARTS = {
 
 
 def scores_of(axis: str, stored: StoredTrial) -> dict[str, float]:
-    """By part. A trial that has failed scores what guessing does."""
+    """By part. A trial that has diverged scores what guessing does."""
     has_failed = stored.status == "failed"
 
     def above_chance(split: str) -> float:

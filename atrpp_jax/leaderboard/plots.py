@@ -18,7 +18,7 @@ from atrpp_jax.leaderboard.scoring import Score
 
 _UNITS = {"capacity": "records", "overwrite": "accuracy", "hops": "hops", "atrpp": "accuracy"}
 _ABOVE_CHANCE = "0 is chance"
-_LOWER_BOUND = "a lower bound: more training still changes it"
+_LOWER_BOUND = "not settled: a lower bound"
 
 
 def columns(entries: Sequence[Entry]) -> list[tuple[Protocol, str]]:

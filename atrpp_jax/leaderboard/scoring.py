@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ class Score(NamedTuple):
     settled: bool
     by_seed: list[float]
     earlier: float  # The mean at a quarter of the budget.
+    diverged: int  # Of the runs behind it. They score as guesses, so it is then a lower bound.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,7 @@ class AxisScores:
 
     protocol: Protocol
     ended: Mapping[Run, dict[str, float]]
+    diverged: Collection[Run] = ()
 
     def curve(self, group: str, steps: int) -> dict[float, float]:
         """The search seed's score at each rate that it has tried, as a share of the top score."""
@@ -80,7 +82,7 @@ class AxisScores:
         ]
 
     def scores(self) -> dict[str, Score]:
-        """By part. The axis's own comes first, and is settled only if its parts are."""
+        """By part, with the axis's own first."""
         shorter, longer = map(self._by_seed, self.protocol.budgets[-2:])
         scores = {}
         for part, by_seed in longer.items():
@@ -89,9 +91,11 @@ class AxisScores:
             earlier = float(np.mean(shorter[part]))
             # Next to the top of the scale, there is no room left for a score to rise.
             room = min(abs(mean - earlier), self.protocol.top - mean)
-            settled = room <= self.protocol.margin(mean)
-            scores[part] = Score(mean, low, high, settled, by_seed, earlier)
-        if self.protocol.axis in ("tracking", "length"):  # Their own score is their parts' mean.
+            behind = [run for run in self.scored() if part == WHOLE or part in self.ended[run]]
+            diverged = sum(run in self.diverged for run in behind)
+            settled = room <= self.protocol.margin(mean) and not diverged
+            scores[part] = Score(mean, low, high, settled, by_seed, earlier, diverged)
+        if self.protocol.axis in ("tracking", "length"):  # In a mean of parts, moves could cancel.
             is_settled = all(score.settled for score in scores.values())
             scores[WHOLE] = scores[WHOLE]._replace(settled=is_settled)
         return scores

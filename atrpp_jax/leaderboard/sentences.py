@@ -18,6 +18,7 @@ from atrpp_jax.tasks.abilities.length import STRETCHES
 from atrpp_jax.tasks.abilities.tracking import GROUPS, STRETCH
 
 _ABLE, _UNABLE = 0.9, 0.1  # Of the way from chance to no errors.
+_UNTRACKED = 0.25  # To know only whether a shuffle is even scores 0.2 on S3.
 
 
 def findings(yours: Entry, others: Sequence[Entry]) -> list[str]:
@@ -36,10 +37,12 @@ def findings(yours: Entry, others: Sequence[Entry]) -> list[str]:
 def caveats(yours: Entry, command: str) -> list[tuple[str, str]]:
     """What a reader must know before citing it, each with any command that would mend it."""
     notes = []
-    if moving := [axis for axis in yours.axes if not yours.scores[axis, WHOLE].settled]:
+    own = {axis: yours.scores[axis, WHOLE] for axis in yours.axes}
+    if moving := [axis for axis, score in own.items() if not (score.settled or score.diverged)]:
         longer = BUDGET_RATIO * min(yours.axes[axis]["longer"] for axis in moving)
         go_on = f"{command} --axes={','.join(moving)} --longer={longer}"
-        text = f"More training still changes {_listed(moving)}, so read each as a lower bound."
+        moves = [f"{axis} from {own[axis].earlier:.2f} to {own[axis].mean:.2f}" for axis in moving]
+        text = f"Not settled: {BUDGET_RATIO} times the steps took {_listed(moves)}."
         notes.append((f"{text} To go on:", go_on) if longer in LONGER else (text, ""))
     if longer_trained := [axis for axis, part in yours.axes.items() if part["longer"] > 1]:
         notes.append((f"On {_listed(longer_trained)} it trained longer than the entries did.", ""))
@@ -49,9 +52,9 @@ def caveats(yours: Entry, command: str) -> list[tuple[str, str]]:
             "Transformer, which may hold it back. An option that shrinks its state would widen it."
         )
         notes.append((text, ""))
-    statuses = [row["status"] for part in yours.axes.values() for row in part["runs"]]
-    if failed := statuses.count("failed"):
-        notes.append((f"{failed} of its {len(statuses)} trials failed, and score as guesses.", ""))
+    if diverged := [axis for axis, score in own.items() if score.diverged]:
+        text = f"On {_listed(diverged)}, training diverged. Those seeds score as guesses."
+        notes.append((text, ""))
     if yours.seeds.search is None:
         text = "This is a first look, with one seed and one learning rate. Before you cite it:"
         notes.append((text, f"{command} --full"))
@@ -86,10 +89,13 @@ def _capacity(yours: Entry, others: Sequence[Entry]) -> str:
 
 def _relation(ours: Score, theirs: Score, margin: float) -> str:
     """Empty if none can be told. A lower bound can be above another score, but never below it."""
-    if abs(ours.mean - theirs.mean) <= margin:
-        return "about as many as" if ours.settled and theirs.settled else ""
     lower, higher = sorted((ours, theirs))
-    if not lower.settled or np.fmax(lower.mean, lower.high) >= np.fmin(higher.mean, higher.low):
+    overlap = np.fmax(lower.mean, lower.high) >= np.fmin(higher.mean, higher.low)
+    is_near = higher.mean - lower.mean <= margin
+    # One seed has no interval, so the margin alone decides.
+    if is_near and (overlap or len(ours.by_seed) == 1):
+        return "about as many as" if ours.settled and theirs.settled else ""
+    if overlap or not lower.settled:
         return ""
     return "more than" if higher is ours else "fewer than"
 
@@ -110,7 +116,9 @@ def _tracking(yours: Entry) -> str:
         score, name = yours.scores["tracking", group], "parity" if group == "C2" else group
         if score.mean >= _ABLE:
             able.append(name)
-        elif score.mean > _UNABLE:
+        elif seeds := sum(one >= _ABLE for one in score.by_seed):
+            partly.append(f"{name} in {seeds} of {len(score.by_seed)} seeds")
+        elif score.mean > _UNTRACKED:
             partly.append(f"{name} in part ({figure_of(score)})")
         else:
             unable.append(name)

@@ -17,7 +17,6 @@ from atrpp_jax.leaderboard import comparison, plots
 from atrpp_jax.leaderboard.entry import Entry
 from atrpp_jax.leaderboard.measures import PARTS, WHOLE
 from atrpp_jax.leaderboard.protocol import NAME
-from atrpp_jax.leaderboard.scoring import Score
 
 _SPLITS = ("test", *PARTS["atrpp"])
 
@@ -25,7 +24,7 @@ _SPLITS = ("test", *PARTS["atrpp"])
 def profile_frame(entries: Sequence[Entry]) -> pd.DataFrame:
     """The rows of `profile.csv`. With one seed, `low` and `high` are empty."""
     rows = [
-        (entry.name, axis, part, *score[:4])
+        (entry.name + _longer(entry, axis), axis, part, *score[:4])
         for entry in entries
         for (axis, part), score in entry.scores.items()
     ]
@@ -39,7 +38,7 @@ def scores(entries: Sequence[Entry]) -> TextTable:
         {"model": entry.title}
         | {
             plots.heading(protocol, group): _cell(
-                entry.score(protocol.axis, group), digits=1 if protocol.top > 1 else 2
+                entry, protocol.axis, group, digits=1 if protocol.top > 1 else 2
             )
             for protocol, group in plots.columns(entries)
         }
@@ -48,7 +47,7 @@ def scores(entries: Sequence[Entry]) -> TextTable:
     caption = (
         f"Profiles under {NAME}, at the {entries[0].size} size: means over five seeds, with 95% "
         "intervals. A figure with no interval is of one seed, at one learning rate. A + marks a "
-        "lower bound, which more training still changes. Capacity is in records. On tracking and "
+        "score that has not settled, and is a lower bound. Capacity is in records. On tracking and "
         "length, 0 is chance. Hops is a speed of learning."
     )
     return _table(rows, caption)
@@ -122,9 +121,9 @@ def accuracies(entries: Sequence[Entry]) -> TextTable:
     """On each split of ATR++."""
 
     def cell(entry: Entry, split: str) -> str:
-        return _cell(entry.score("atrpp", WHOLE if split == "test" else split), digits=3)
+        return _cell(entry, "atrpp", WHOLE if split == "test" else split, digits=3)
 
-    return _by_split(entries, cell, "Accuracy. A failed seed scores the floor.")
+    return _by_split(entries, cell, "Accuracy. A seed that diverged scores the floor.")
 
 
 def log_losses(entries: Sequence[Entry]) -> TextTable:
@@ -134,7 +133,7 @@ def log_losses(entries: Sequence[Entry]) -> TextTable:
         losses = [seed["calibrated_log_loss"][split] for seed in entry.axes["atrpp"]["seeds"]]
         return "-" if None in losses else _with_interval(losses, lowest=0)
 
-    return _by_split(entries, cell, "Calibrated log-loss. There is none if a seed failed.")
+    return _by_split(entries, cell, "Calibrated log-loss. There is none if a seed diverged.")
 
 
 def signature(entry: Entry) -> TextTable:
@@ -162,11 +161,17 @@ def _table(rows: Sequence[Mapping[str, str]], caption: str) -> TextTable:
     return TextTable([Column(name, [row[name] for row in rows]) for name in headings], caption)
 
 
-def _cell(score: Score | None, digits: int) -> str:
-    if score is None:
+def _cell(entry: Entry, axis: str, part: str, digits: int) -> str:
+    if not (score := entry.score(axis, part)):
         return "-"
-    mark = "" if score.settled else "+"
-    return figure(score.mean, digits) + mark + _interval(score.low, score.high, digits)
+    text = figure(score.mean, digits) + ("" if score.settled else "+")
+    diverged = f" ({score.diverged} diverged)" if score.diverged else ""
+    return text + _interval(score.low, score.high, digits) + diverged + _longer(entry, axis)
+
+
+def _longer(entry: Entry, axis: str) -> str:
+    times = entry.axes[axis]["longer"]
+    return f" ({times} times the steps)" if times > 1 else ""
 
 
 def _with_interval(values: Sequence[float | None], lowest: float = -math.inf) -> str:

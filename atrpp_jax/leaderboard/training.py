@@ -44,7 +44,10 @@ class AxisTraining:
         while found.missing():
             trials = self._trials(found.needed())
             run_trials(trials, workdir)
-            stored = map(load_trial, place(trials, workdir).values())
+            stored = list(map(load_trial, place(trials, workdir).values()))
+            if failed := next((one for one in stored if not making.has_score(one)), None):
+                problem = f"{failed.folder} has no score ({failed.record['error']})"
+                raise InputError(f"{problem}; mend that, or leave its axis out of --axes")
             ended = making.matched_trials(self.protocol, stored)
             if not ended.keys() >= set(found.needed()):
                 raise InputError(f"{workdir} holds trials of another state; use another --workdir")

@@ -14,6 +14,7 @@ from atrpp_jax.leaderboard.axes import AXES, SIZES
 from atrpp_jax.leaderboard.protocol import FIRST_LOOK, Protocol
 from atrpp_jax.leaderboard.training import AxisTraining
 from atrpp_jax.models.matching import cost_of
+from atrpp_jax.running import runner
 from atrpp_jax.training import padding
 from atrpp_jax.training.program import Program
 from experiments import entrants, frontier, leaderboard
@@ -142,6 +143,17 @@ def test_bad_flags_and_anothers_page_are_refused_with_nothing_written(tmp_path, 
     with pytest.raises(InputError, match=message):
         command(tmp_path, flag)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
+
+
+def test_a_trial_that_runs_out_of_memory_gets_no_score(monkeypatch, tmp_path):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(runner._Worker, "compile_ahead", lambda *_: None)
+    monkeypatch.setattr(runner._Worker, "_train", fail)
+    with pytest.raises(InputError, match=r"has no score \(out of memory"):
+        command(tmp_path, "--axes=length")
+    assert not (tmp_path / "profile.csv").exists()
 
 
 @pytest.mark.slow

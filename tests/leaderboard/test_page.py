@@ -10,7 +10,7 @@ from etils import epath
 from scipy import stats
 
 from atrpp_jax import InputError
-from atrpp_jax.leaderboard import comparison, page, sentences
+from atrpp_jax.leaderboard import comparison, page, sentences, tables
 from atrpp_jax.leaderboard.entry import shipped_entries
 from atrpp_jax.leaderboard.protocol import FIRST_LOOK
 from atrpp_jax.leaderboard.validation import validated
@@ -83,7 +83,7 @@ def test_a_lower_bound_is_never_said_to_be_below_another_score(capacity, expecte
 
 
 def test_the_other_sentences():
-    tracked = {"C2": 0.99, "S3": 0.5, "A5": 0.02, "S5": 0.0}
+    tracked = {"C2": 0.99, "S3": 0.5, "A5": 0.2, "S5": 0.0}
     yours = entry(
         "mine",
         FIRST_LOOK,
@@ -95,6 +95,32 @@ def test_the_other_sentences():
     )
     remedies = [command for _, command in sentences.caveats(yours, "CMD")]
     assert remedies == ["CMD --axes=hops --longer=4", "CMD --full"]
+
+
+def test_seeds_that_split_are_counted():
+    (text,) = sentences.findings(entry("mine", tracking=lambda run: float(run.seed % 100 < 2)), [])
+    assert "parity in 2 of 5 seeds" in text
+
+
+def test_what_the_pairs_table_tells_apart_is_not_called_alike():
+    pair = entry("mine", capacity=around(16, 0.1)), entry("other", capacity=around(18.5, 0.1))
+    assert comparison.differences(pair)
+    assert sentences.findings(pair[0], pair[1:])[0].endswith("That is fewer than other (18.5).")
+
+
+def test_a_diverged_seed_and_a_longer_budget_are_marked_wherever_the_score_goes():
+    unstable, longer = entry("a", capacity=around(0)), entry("b", capacity=around(12))
+    runs(unstable.contents)[-1]["status"] = "failed"
+    at_the_usual = [row for row in runs(longer.contents) if row["steps"] == 32_000]
+    runs(longer.contents).extend(row | {"steps": 128_000} for row in at_the_usual)
+    longer.axes["capacity"]["longer"] = 4
+    assert tables.scores([unstable, longer]).columns[1].cells == [
+        "0.0+ [0.0, 0.0] (1 diverged)",
+        "12.0 [12.0, 12.0] (4 times the steps)",
+    ]
+    written = tables.profile_frame([unstable, longer])[["model", "settled"]].to_numpy().tolist()
+    assert written == [["a", False], ["b (4 times the steps)", True]]
+    assert not comparison.differences([unstable, longer])
 
 
 def test_the_nearest_entries():
