@@ -129,9 +129,12 @@ def host_jit(
 ) -> Callable[..., Any]:
     """As `jax.jit`, for a function that makes examples. It runs on the CPU."""
     compiled = jax.jit(function, static_argnums=static_argnums, compiler_options=options)
+    inner = jax.jit(function, static_argnums=static_argnums)
 
     @wraps(function)
     def run(*arguments: Any) -> Any:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
+            return inner(*arguments)  # The program around it has the device and the options.
         with on_the_host():
             return compiled(*arguments)
 
