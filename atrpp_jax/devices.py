@@ -193,6 +193,11 @@ def mapped(
     return jax.jit(each, in_shardings=split, out_shardings=split, compiler_options=options)
 
 
+def placed(tree: Tree, group: Sequence[Any], spec: Any) -> Tree:
+    """As `mapped` wants its inputs. With several hosts, JAX will not split NumPy's arrays."""
+    return jax.device_put(tree, NamedSharding(_sharding(tuple(group), None).mesh, spec))
+
+
 def pmap(function: Callable[..., Any], group: Sequence[Any]) -> Any:
     """As `jax.pmap` over `AXIS`, which takes no compiler options. `one_each` places its inputs."""
 

@@ -24,6 +24,7 @@ from atrpp_jax.training.config import TrainConfig
 
 _TOKENS_PER_DEVICE = 2**16  # In one call.
 _MOST_PER_DEVICE = 32
+_BY_DEVICE = PartitionSpec(None, devices.AXIS)
 
 
 class Order(NamedTuple):
@@ -106,7 +107,8 @@ class Sampler:
             dealt(rates, np.float32),
             tuple(dealt(values, np.float32) for values in zip(*aids, strict=True)),
         )
-        return arrays, dealt(np.arange(size) < len(orders), bool)
+        is_wanted = dealt(np.arange(size) < len(orders), bool)
+        return devices.placed((arrays, is_wanted), devices.host_devices(), _BY_DEVICE)
 
 
 @lru_cache(maxsize=256)
@@ -127,9 +129,8 @@ def _program(sampler: Sampler) -> Any:
     def training_batches(orders: Order, is_wanted: Array) -> Example:
         return jax.lax.map(one_turn, (orders, is_wanted))
 
-    by_device = PartitionSpec(None, devices.AXIS)
     return devices.mapped(
-        training_batches, devices.host_devices(), by_device, devices.COMPILE_SAMPLER
+        training_batches, devices.host_devices(), _BY_DEVICE, devices.COMPILE_SAMPLER
     )
 
 

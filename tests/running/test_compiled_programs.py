@@ -3,8 +3,12 @@ import pytest
 from tests import commands
 
 SWEEP = """
+import time
 import jax.extend
-from atrpp_jax import default_config
+from atrpp_jax import ahead, default_config
+from atrpp_jax.running import compiled_programs
+
+compiled_programs._MOST_KEPT = 0  # Three such small models would not reach the usual limit.
 
 def get_config():
     config = default_config()
@@ -17,6 +21,8 @@ def get_config():
     return config
 
 def on_metrics(trial, metrics):
+    while ahead.is_compiling():  # So that the next model's programs always count.
+        time.sleep(0.05)
     print("programs", len(jax.extend.backend.get_backend().live_executables()))
 """
 
