@@ -70,8 +70,15 @@ def _stated_size(mixer: Mixer, length: int) -> int | None:
     return None if stated is None else int(stated)
 
 
-@lru_cache(maxsize=1024)
 def _carries(model: Backbone, length: int) -> list[BlockCarry]:
+    """Each repeat of the pattern of mixers keeps the same, so only the first is traced."""
+    layers = model.config.layers
+    once = _traced_carries(_untied(model, min(layers, len(model.config.pattern))), length)
+    return [once[layer % len(once)] for layer in range(layers)]
+
+
+@lru_cache(maxsize=1024)
+def _traced_carries(model: Backbone, length: int) -> list[BlockCarry]:
     _, (_, *carries) = jax.eval_shape(
         lambda params, tokens: model.apply({"params": params}, tokens, method="stream"),
         parameter_shapes(model),
