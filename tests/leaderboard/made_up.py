@@ -36,7 +36,7 @@ def entry(name, seeds=ENTRY, is_yours=False, **score_of):
         runs = finished(Protocol(axis, seeds=seeds), function).ended
         axes[axis] = {
             "longer": 1,
-            "width": 16,
+            "width": 32,
             "layers": 1,
             "heads": 1,
             "state": 400,

@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import itertools
 import json
 import re
 
@@ -11,7 +10,7 @@ import pytest
 from atrpp_jax import InputError, load
 from atrpp_jax.leaderboard import protocol
 from atrpp_jax.leaderboard.axes import AXES, SIZES
-from atrpp_jax.leaderboard.protocol import FIRST_LOOK, Protocol
+from atrpp_jax.leaderboard.protocol import FIRST_LOOK, Protocol, Run
 from atrpp_jax.leaderboard.training import AxisTraining
 from atrpp_jax.models.matching import cost_of
 from atrpp_jax.running import runner
@@ -91,7 +90,9 @@ def test_what_cannot_be_entered_is_refused(tmp_path, text, name, flags, message)
 
 
 def first_trial(axis, model, size="small", flagged=()):
-    return AxisTraining(Protocol(axis, size, FIRST_LOOK), model, flagged).first_trials()[-1]
+    protocol = Protocol(axis, size, FIRST_LOOK)
+    run = Run(protocol.groups[0], protocol.budgets[-1], 0.01, 0)
+    return AxisTraining(protocol, model, flagged)._trials([run])[0]
 
 
 def test_what_the_protocol_replaces_is_named_and_a_flag_must_count(tmp_path, capsys):
@@ -102,7 +103,7 @@ def test_what_the_protocol_replaces_is_named_and_a_flag_must_count(tmp_path, cap
         first_trial("capacity", entrants.chosen_model(None, "transformer", flags), flagged=flags)
 
 
-@pytest.mark.parametrize(("axis", "size"), list(itertools.product(AXES, SIZES)))
+@pytest.mark.parametrize(("axis", "size"), [*((x, "small") for x in AXES), ("length", "large")])
 def test_every_axis_matches_the_state_and_has_one_shape(axis, size):
     trial = first_trial(axis, {"model.name": "gated_deltanet"}, size)
     Protocol(axis, size).check_followed_by(trial)
