@@ -21,6 +21,9 @@ from .running.loading import load_model as load_model
 from .running.resolve.defaults import default_config as default_config
 from .settings import SHARED as SHARED
 from .settings import option as option
+from .tasks.algorithm import Machine as Machine
+from .tasks.algorithm import Needed as Needed
+from .tasks.algorithm import Variable as Variable
 from .tasks.automata.table_files import read_table as read_table
 from .tasks.base import Task as Task
 from .tasks.curriculum import aid as aid

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 
 from atrpp_jax.interventions.certificate.reading import NO_FIT, Certificate
 
@@ -12,7 +13,12 @@ _RECORDS = {0: "the queried", 1: "the parent's", 2: "the grandparent's"}
 
 def sentence(certificate: Certificate) -> str:
     """Such as: It binds in block 0, keeps the document in a cache, and fetches ... in block 1."""
+    if algorithms := certificate.algorithms:
+        each = (f"{subset.capitalize()}: {sentence(part)}" for subset, part in algorithms.items())
+        return " ".join(["It runs more than one algorithm.", *each])
     clauses = [_binding(certificate)]
+    if certificate.hop_in.value == "document":
+        clauses.append("takes a hop inside the document")
     if store := certificate.store.value:
         clauses.append(f"keeps the document in {_STORES[store]}")
     clauses.append(_program(certificate))
@@ -52,6 +58,8 @@ def _program(certificate: Certificate) -> str:
 def _in_words(stage: str) -> str:
     if stage == "answer":
         return "the answer"
+    if not re.fullmatch(r"(key|place)\d+", stage):
+        return stage  # A variable that the task has named.
     kind = stage.rstrip("0123456789")
     hop = int(stage.removeprefix(kind))
     return f"{_RECORDS[hop]} {kind}" if hop in _RECORDS else f"the {kind} {hop} hops up"

@@ -17,6 +17,7 @@ from atrpp_jax.analysis import naming
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.certificate.reading import Certificate
+from atrpp_jax.interventions.diagnosis.reading import Diagnosis
 from atrpp_jax.running.resolve.trials import stored_trial
 from atrpp_jax.storage import DamageError, workdir
 
@@ -79,16 +80,17 @@ def load_trials(workdirs: Iterable[str | os.PathLike[str]]) -> Loaded:
 def load_trial(folder: epath.Path) -> StoredTrial:
     """One trial, not yet named among any others. It raises a DamageError."""
     record = workdir.read_trial(folder)
-    evaluation, signature, certificate = (
+    evaluation, signature, certificate, diagnosis = (
         workdir.read_analysis(folder, kind, record["files"][kind], record)
         if record["files"].get(kind)
         else {}
-        for kind in ("evaluation", "signature", "certificate")
+        for kind in ("evaluation", "signature", "certificate", "diagnosis")
     )
     if record["status"] == "complete" and not evaluation:
         raise DamageError(folder / workdir.TRIAL_FILE, "it names no evaluation")
     trial = stored_trial(folder, record)
-    return StoredTrial(folder, trial, record, evaluation, signature, Certificate(certificate))
+    measured = evaluation, signature, Certificate(certificate), Diagnosis(diagnosis)
+    return StoredTrial(folder, trial, record, *measured)
 
 
 def disagree(first: StoredTrial, second: StoredTrial) -> bool:
@@ -111,6 +113,7 @@ def completeness(trial: StoredTrial) -> tuple[int, ...]:
         trial.evaluation,
         trial.certificate,
         not math.isnan(trial.score("test", "seen_share")),
+        trial.record["files"].get("diagnosis"),
     )
     # A mixer that broke its contract has no results, whatever an earlier copy holds.
     is_void = trial.status == "failed" and trial.record.get("voids_results", False)

@@ -19,6 +19,7 @@ from atrpp_jax import storage
 from atrpp_jax.circuits.registry import references_for
 from atrpp_jax.errors import InputError
 from atrpp_jax.progress import say
+from atrpp_jax.running.analysis_files import PREFIXES
 from atrpp_jax.running.description import versions
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.resolve.trials import Trial
@@ -63,7 +64,7 @@ def _circuit_like(trial: Trial, name: str) -> Trial:
     signature = {**dataclasses.asdict(trial.signature), "sites": ("block_input",)}
     task = trial.task.without_ladder().as_dict()
     values = {"task": task, "model": {"name": name}, "signature": signature}
-    (circuit,) = resolve({**values, "eval": {"examples": DRAW_SIZE}})
+    (circuit,) = resolve({**values, "eval": {"examples": DRAW_SIZE, "diagnose": False}})
     return circuit
 
 
@@ -81,7 +82,7 @@ def _measure(circuit: Trial, folder: epath.Path) -> None:
 def _copy_analyses(source: epath.Path, target: epath.Path) -> None:
     with contextlib.suppress(OSError):  # Without the copy, the circuit is simply measured.
         for path in storage.list_folder(source):
-            if path.name.startswith(("evaluation-", "signature-", "certificate-")):
+            if path.name.startswith(PREFIXES):
                 storage.write_bytes(target / path.name, storage.read_bytes(path))
 
 

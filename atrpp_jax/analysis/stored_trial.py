@@ -13,6 +13,7 @@ from etils import epath
 from atrpp_jax import dotted
 from atrpp_jax.interventions import verdict
 from atrpp_jax.interventions.certificate.reading import ANSWERS, Certificate
+from atrpp_jax.interventions.diagnosis.reading import Diagnosis
 from atrpp_jax.interventions.protocol import RUNAWAY_LOG_LOSS, comparison_key
 from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.models.registry import is_shipped
@@ -52,6 +53,7 @@ class StoredTrial:
     evaluation: dict[str, Any]  # Empty until the trial is complete.
     signature: dict[str, Any]
     certificate: Certificate = dataclasses.field(default_factory=lambda: Certificate({}))
+    diagnosis: Diagnosis = dataclasses.field(default_factory=lambda: Diagnosis({}))
     # These four set it apart from the others that were loaded with it.
     name: str = ""  # Its folder's, made unique.
     variant: str = ""  # Names all that differs, but for the seed.
@@ -204,12 +206,22 @@ class StoredTrial:
 
     @property
     def answers(self) -> dict[str, str]:
-        """Its `binding`, `store` and `program`. They are empty unless it is solved."""
+        """Its `binding`, `store`, `program` and `hop_in`. They are empty unless it is solved."""
         return self.certificate.answers if self.solved else dict.fromkeys(ANSWERS, "")
+
+    @property
+    def tracks(self) -> str:
+        """How it follows the state of its task's machine. Empty if there is none, or unsolved."""
+        return self.diagnosis.tracks(self.solves).value
 
     @property
     def certificate_note(self) -> str:
         """What a reader of those answers should know, or why a solved trial has none."""
+        notes = self._note_on_answers, self.diagnosis.tracks(self.solves).note
+        return "; ".join(filter(None, notes))
+
+    @property
+    def _note_on_answers(self) -> str:
         if not self.solved or not self.signature:
             return ""
         if self.is_outside:

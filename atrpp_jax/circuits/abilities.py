@@ -1,4 +1,4 @@
-"""One-layer circuits that get the top score on `capacity`, `overwrite`, `length` and `tracking`."""
+"""One-layer circuits that get the top score on `capacity`, `overwrite` and `length`."""
 
 from __future__ import annotations
 
@@ -18,15 +18,22 @@ _RECENCY = 8.0  # An older write weighs at most exp(-8) times as much as the lat
 
 def latest_write(language: Language, config: CircuitConfig) -> Circuit:
     """One head of attention, which finds the latest write whose key has all the read's bits."""
-    task = _task(language, config, "latest_write", "capacity", "overwrite", "length")
-    plan = _Memory(language, task)
     # ALiBi prefers later tokens, but never by as much as one wrong bit costs.
-    weight = _RECENCY * language.length + _MARGIN
+    per_bit = _RECENCY * language.length + _MARGIN
+    return read_by_key(language, config, "latest_write", _RECENCY, per_bit)
+
+
+def read_by_key(
+    language: Language, config: CircuitConfig, circuit: str, recency: float, per_bit: float
+) -> Circuit:
+    """A write's score falls by `recency` for each token since, and `per_bit` for each wrong bit."""
+    plan = _Memory(language, _task(language, config, circuit, "capacity", "overwrite", "length"))
+    for_a_write = recency * language.length + _MARGIN + per_bit * len(plan.key)
     reading = plan.attention(
-        scores=[(plan.key, plan.key, weight / 2), (plan.one, plan.is_write, weight)],
+        scores=[(plan.key, plan.key, per_bit / 2), (plan.one, plan.is_write, for_a_write)],
         copies=[(plan.value, plan.answer, 1.0)],
     )
-    return plan.finish({"table": plan.embed()}, [reading], positions="alibi", alibi_slope=_RECENCY)
+    return plan.finish({"table": plan.embed()}, [reading], positions="alibi", alibi_slope=recency)
 
 
 def table_of_slots(language: Language, config: CircuitConfig) -> Circuit:
@@ -66,43 +73,6 @@ def table_of_slots(language: Language, config: CircuitConfig) -> Circuit:
         state_size=slots,
         conv_width=1,
     )
-
-
-def finite_machine(language: Language, config: CircuitConfig) -> Circuit:
-    """An LSTM with a unit for each entry of the group's table, of which one is on at a time.
-
-    The unit (s, a) turns on if the input is a, and the unit that was on leads to the state s.
-    """
-    machine = _task(language, config, "finite_machine", "tracking").machine
-    inputs = machine.table.shape[1]
-    plan = Blueprint(language)
-    given = plan.take(inputs)
-    plan.take(max(0, machine.table.size - plan.width))  # An LSTM has a unit for each channel.
-    width, units = plan.width, np.arange(machine.table.size)
-    state_of, input_of = np.divmod(units, inputs)
-    leads_to = machine.table.ravel()
-
-    table = plan.embeddings()
-    table[language.answers + np.arange(inputs), given] = 1
-
-    # Each of a unit's two conditions adds 2 margins to its write gate, whose bias takes 3 away.
-    write, keep, content, read = np.arange(4 * width).reshape(4, width)
-    bias = np.zeros(4 * width, np.float32)
-    bias[write], bias[keep], bias[content], bias[read] = -3 * _MARGIN, -_MARGIN, _MARGIN, _MARGIN
-    from_input = plan.linear([(given[input_of], units, 2 * _MARGIN)], (width, 4 * width))
-    # The start state holds while no unit is on, and any unit that is on takes that away.
-    is_start, on = state_of == machine.start, np.tanh(1)
-    bias[units] += 2 * _MARGIN * is_start
-    recurrent = np.zeros((width, 4 * width), np.float32)
-    follows = 1.0 * (leads_to[:, None] == state_of) - is_start
-    recurrent[np.ix_(units, units)] = 2 * _MARGIN * follows / on
-
-    mixer = {
-        "input": {**from_input, "bias": bias},
-        "kernel": recurrent,
-        "output": plan.linear([(units, plan.answer[leads_to], 1 / on)]),
-    }
-    return plan.finish({"table": table}, [{"mixer": mixer}], name="lstm", positions="none")
 
 
 def _task(language: Language, config: CircuitConfig, circuit: str, *names: str) -> Any:

@@ -6,10 +6,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from atrpp_jax.circuits.abilities import finite_machine, latest_write
+from atrpp_jax.circuits.abilities import latest_write
 from atrpp_jax.circuits.blueprint import Circuit, Language
 from atrpp_jax.circuits.boundary_detector import boundary_detector
+from atrpp_jax.circuits.broken import short_sighted, soft_attention, wrong_argmax
 from atrpp_jax.circuits.convolved_lookup import convolved_lookup, split_memory
+from atrpp_jax.circuits.document_hop import document_hop
+from atrpp_jax.circuits.finite_machine import fading_machine, finite_machine
 from atrpp_jax.circuits.krohn_rhodes import krohn_rhodes
 from atrpp_jax.circuits.log_depth import log_depth
 from atrpp_jax.circuits.pointer_jumping import pointer_doubling, pointer_jumping
@@ -38,6 +41,11 @@ CIRCUITS: dict[str, Callable[[Language, CircuitConfig], Circuit]] = {
     "boundary_detector": boundary_detector,
     "latest_write": latest_write,
     "finite_machine": finite_machine,
+    "fading_machine": fading_machine,
+    "document_hop": document_hop,
+    "short_sighted": short_sighted,
+    "soft_attention": soft_attention,
+    "wrong_argmax": wrong_argmax,
 }
 
 # Signatures are compared with these.

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import flax.linen as nn
@@ -22,14 +23,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jaxtyping import Array
 
+from atrpp_jax.interventions.replay import CALLS, replay
 from atrpp_jax.models.programs import inner_programs, needed_equations, traced_afresh
 
 Result = TypeVar("Result")
 # From a module's path, an array's place in its output and that array, to the array to go on with.
 Change = Callable[[str, str, Array], Array]
-
-# Operations that run their inner program just once, unlike a loop or a branch.
-_CALLS = ("jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call")
 
 
 class Output(NamedTuple):
@@ -76,7 +75,12 @@ def intercept(run: Callable[[], Result], paths: Collection[str], change: Change)
 def intercept_enclosed(run: Callable[[], Result], paths: Collection[str], change: Change) -> Result:
     """Like `intercept`, for modules of which some are inside a transformation."""
     program, structure, marks = _marked_program(run, (), paths)
-    return jax.tree.unflatten(structure, _run_program(program, [], marks, change))
+
+    def change_of(equation: Any) -> Callable[[Array], Array] | None:
+        output = _mark_of(equation, marks)
+        return output and partial(change, output.path, output.place)
+
+    return jax.tree.unflatten(structure, replay(program, [], change_of))
 
 
 def _after_each_call(run: Callable[[], Result], change: Callable[[nn.Module, Any], Any]) -> Result:
@@ -158,33 +162,5 @@ def _outputs_in(
             shape = equation.outvars[0].aval.shape  # type: ignore[attr-defined]
             yield output._replace(shape=shape, is_in_loop=is_in_loop, is_used=is_needed)
         for inner in inner_programs(equation):
-            loops = is_in_loop or equation.primitive.name not in _CALLS
+            loops = is_in_loop or equation.primitive.name not in CALLS
             yield from _outputs_in(inner, marks, loops, is_needed)
-
-
-def _run_program(
-    closed: Any, inputs: Sequence[Any], marks: dict[str, Output], change: Change
-) -> list[Any]:
-    """Evaluates a `Jaxpr` or a `ClosedJaxpr`, and steps into each call that holds a mark."""
-    program = getattr(closed, "jaxpr", closed)
-    values = dict(zip(program.constvars, getattr(closed, "consts", ()), strict=True))
-    values.update(zip(program.invars, inputs, strict=True))
-
-    def read(variables: Sequence[Any]) -> list[Any]:
-        return [each.val if isinstance(each, core.Literal) else values[each] for each in variables]
-
-    for equation in program.eqns:
-        holds_marks = any(any(_outputs_in(inner, marks)) for inner in inner_programs(equation))
-        if output := _mark_of(equation, marks):
-            results = [change(output.path, output.place, jnp.asarray(*read(equation.invars)))]
-        elif holds_marks and equation.primitive.name in _CALLS:
-            inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-            results = _run_program(inner, read(equation.invars), marks, change)
-        else:
-            given = list({each: None for each in equation.invars if isinstance(each, core.Var)})
-            alone = program.replace(
-                constvars=[], invars=given, outvars=equation.outvars, eqns=[equation]
-            )
-            results = core.jaxpr_as_fun(core.ClosedJaxpr(alone, []))(*read(given))
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(program.outvars)

@@ -128,9 +128,15 @@ class Patcher:
         """
         return self._call(_Plan(taps), tokens, position, replacement, carry)
 
-    def read(self, taps: Taps, tokens: Tokens, replacement: Replacement | None = None) -> Run:
+    def read(
+        self,
+        taps: Taps,
+        tokens: Tokens,
+        replacement: Replacement | None = None,
+        carry: Carry = None,
+    ) -> Run:
         """Like `run`, but its output is the carry that a backbone has after these tokens."""
-        return self._call(_Plan(taps, gives_carry=True), tokens, None, replacement, None)
+        return self._call(_Plan(taps, gives_carry=True), tokens, None, replacement, carry)
 
     def rows_per_call(self, taps: Taps, time: int, runs: int = 3, with_carry: bool = False) -> int:
         """As many as are fast, while `runs` passes of each stay within a third of the memory."""

@@ -1,4 +1,4 @@
-"""The settings of a signature, and the thresholds of the verdict and the certificate."""
+"""The settings of a signature, and the thresholds of all that is read off interventions."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from atrpp_jax.settings import LARGEST_SEED, setting
 
 # Raise this with any change to what a component means, or to the way that pairs are drawn.
 PROTOCOL_VERSION = 1
-CERTIFICATE_VERSION = 1
+CERTIFICATE_VERSION = 2
+DIAGNOSIS_VERSION = 1
 EVALUATION_VERSION = 2
 
 BIND_THEN_READ_FROM = 0.7
@@ -19,6 +20,12 @@ BINDING_FROM = 0.5  # Of the answer, restored at the anchors.
 CONTROL_NOTED_FROM = 0.25  # Of the answer, restored at records that bear on neither answer.
 STORE_FROM = 0.25  # A store's share of the restoration, under some edit.
 PROGRAM_FROM = 0.5  # Of the cases. At most one hypothesis can pass this where they all differ.
+HOP_FROM = 0.5  # Of the answer, restored at another record of the path.
+SUBSETS_DIFFER_FROM = 0.5  # Between one score's values on two subsets of the pairs.
+TRACKS_FROM = 0.8  # Of the answers, right after the carry has been replaced by one of a few.
+REPAIR_FROM = 0.5  # Of the errors.
+REPAIR_OVER_CONTROL = 0.25  # By this share of the errors, a repair must beat its control.
+REPAIRS_TIE_WITHIN = 0.1
 RUNAWAY_LOG_LOSS = 20.0  # In nats. A uniform guess over the largest vocabulary scores under 15.
 
 

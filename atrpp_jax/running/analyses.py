@@ -1,4 +1,4 @@
-"""The three analyses of one set of weights, each as its file holds it."""
+"""The analyses of one set of weights, each as its file holds it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from atrpp_jax.interventions import cone
 from atrpp_jax.interventions.certificate import measuring
+from atrpp_jax.interventions.diagnosis.measuring import Training, measure_diagnosis
 from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.interventions.signature import components, measurement
 from atrpp_jax.interventions.signature.measurement import LayerPatcher
@@ -93,6 +94,20 @@ class Analyses:
         with progress_bar(f"{self.title}, certify", total, "part", self.check_stop) as advance:
             return measuring.measure_certificate(
                 self.task, self.model, self.params, config, advance, passed
+            )
+
+    def diagnosis(
+        self,
+        evaluation: Mapping[str, Any],
+        config: EvalConfig,
+        memory_gb: float,
+        training: Training,
+    ) -> dict[str, Any]:
+        """The repairs of each failure that the `evaluation` shows, and the scores of `tracks`."""
+        with progress_bar(f"{self.title}, diagnose", None, "pass", self.check_stop) as advance:
+            weights = self.task, self.model, self.params
+            return measure_diagnosis(
+                *weights, evaluation, config, memory_gb, training, lambda: advance(1)
             )
 
 

@@ -11,15 +11,20 @@ from atrpp_jax.interventions.own_sites import own_site_hashes
 from atrpp_jax.interventions.sites import expand_sites, site_names
 from atrpp_jax.running.resolve.trials import Trial
 
+PREFIXES = ("evaluation-", "signature-", "certificate-", "diagnosis-")
+
 
 def names(trial: Trial, file_contents: str) -> dict[str, str | None]:
     """By kind. `file_contents` is a hash of the rows of `eval.file`."""
     scored = {**dotted.result_fields(trial.eval), "file": file_contents, **_task_code(trial)}
     evaluation = _name("evaluation", [protocol.EVALUATION_VERSION, scored])
+    files: dict[str, str | None] = {"evaluation": evaluation}
+    if trial.eval.diagnose:
+        files["diagnosis"] = _name("diagnosis", [protocol.DIAGNOSIS_VERSION, evaluation])
     if not (trial.signature.pairs and trial.assembly.task.corruptions):
-        return {"evaluation": evaluation, "signature": None}
+        return {**files, "signature": None}
     return {
-        "evaluation": evaluation,
+        **files,
         "signature": _name("signature", _of_signature(trial)),
         "certificate": _name("certificate", _of_certificate(trial)),
     }
@@ -29,8 +34,9 @@ def agree(kind: str, first: Trial, second: Trial) -> bool:
     """Whether two settings of one trial ask for the same analysis of that kind."""
     if first.task != second.task:
         return False
-    if kind == "evaluation":
-        return first.eval == second.eval and not first.eval.file  # A file may have changed.
+    if kind in ("evaluation", "diagnosis"):
+        is_alike = dotted.result_fields(first.eval) == dotted.result_fields(second.eval)
+        return is_alike and not first.eval.file  # A file may have changed.
     return dotted.result_fields(first.signature) == dotted.result_fields(second.signature)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value
+from atrpp_jax.tasks.algorithm import Needed
 from atrpp_jax.tasks.built import BuiltLadder, BuiltTask
 from atrpp_jax.tasks.curriculum import Aids
 from atrpp_jax.tasks.examples import Example, PairBatch
@@ -111,6 +112,19 @@ class WithMemory(BuiltTask):
     def role_names(self, hops: int) -> tuple[str, ...]:
         """The task's roles, and one for the memory tokens."""
         return (*self.task.role_names(hops), "memory/MEM")
+
+    def needed_records(self, example: Example, position: int) -> Needed | None:
+        """The task's, among which the memory tokens stay where they are."""
+        is_memory = example.tokens >= self._first_token
+        plain = example._replace(tokens=example.tokens[~is_memory])
+        found = self.task.needed_records(plain, position - int(is_memory[:position].sum()))
+        if found is None:
+            return None
+        at, ask = self._place(plain.tokens), found.ask
+        return found._replace(
+            records=self._insert(found.records, at, np.full(self.count, -1)),
+            ask=ask and (lambda *query: self._insert(ask(*query), at, example.tokens[is_memory])),
+        )
 
     def extended(self, example: Example) -> Example:
         """The example, or the batch, with the memory tokens in it."""

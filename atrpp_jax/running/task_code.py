@@ -4,9 +4,9 @@ A version is a hash of the programs that the task's methods trace to. They hold 
 constant, wherever the Python code kept them, so no edit that changes an example can keep the hash.
 A hook that a task does not define adds nothing to its hash.
 
-Tracing compiles nothing. Only `pair_batch`, `subsets` and `shortcut` run in NumPy and leave no
-trace, so a task that has those is sampled, and they are known by what they give. A task that
-has `generate` is all in Python, and `generator_code.py` checks and hashes that.
+Tracing compiles nothing. Only `pair_batch`, `subsets`, `shortcut` and `needed_records` run in NumPy
+and leave no trace, so a task that has those is sampled, and they are known by what they give. A
+task that has `generate` is all in Python, and `generator_code.py` checks and hashes that.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ from atrpp_jax.models import programs
 from atrpp_jax.models.host_draws import draws_while_traced
 from atrpp_jax.running import generator_code
 from atrpp_jax.storage import checksum, fingerprint
-from atrpp_jax.tasks import checks, sampled, sampled_pairs
+from atrpp_jax.tasks import algorithm_checks, checks, sampled, sampled_pairs
+from atrpp_jax.tasks.algorithm import Needed
 from atrpp_jax.tasks.base import Task, Tokens, defines, split_named
 from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.config import SOURCE_FIELDS, TaskConfig
@@ -147,11 +148,18 @@ def _what_analysis_uses(built: BuiltTask) -> list[Any]:
     if task.scored_hops != Task.scored_hops or defines(task, "role_names"):
         used += [[hops, task.role_names(hops)] for hops in task.scored_hops]
     if defines(task, "details"):
-        used.append(repr(built.details))
+        used += [repr(built.details), *built.details.certified_by]
+    one = built.shapes("test").hidden
+    hidden = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), one)
     if defines(task, "lookups"):
-        one = built.shapes("test").hidden
-        hidden = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), one)
         used.append(_hash(task, "lookups", lambda _, x: sampled.lookups_of(task, x), hidden))
+    if built.variables:
+        traced = _hash(
+            task, "causal_variables", lambda _, x: sampled.interchanges_of(task, x), hidden
+        )
+        used += [list(built.variables), traced]
+    if machine := built.machine:
+        used += [_sum(machine[:-1]), machine.longer]
     return used
 
 
@@ -162,12 +170,20 @@ def _what_numpy_gives(task: BuiltTask) -> list[Any]:
         if defines(task.definition, "subsets"):
             subsets = task.definition.subsets(task.examples(split, 0, DRAW_SIZE), split)
             given.append([[name, value, _sum(rest)] for name, value, *rest in subsets])
+        if defines(task.definition, "needed_records"):
+            found = algorithm_checks.first_needed(task, split, seed=0)
+            given.append([_described(needed) for _, _, needed in found])
         has_numpy_pairs = task.is_generated or defines(task.definition, "pair_batch")
         for name in task.corruptions if has_numpy_pairs else ():
             keys = keys_from(0, "version", 0)
             pairs = [task.pair_batch(keys, split, name, hops) for hops in task.scored_hops]
             given.append([name, _sum(pairs)])
     return [*given, task.shortcut] if task.shortcut else given
+
+
+def _described(needed: Needed) -> str:
+    asked = [needed.ask(record, 0) for record in needed.path] if needed.ask else []
+    return _sum([needed.records, needed.path, [*needed.decoys.items()], [*needed.filler], asked])
 
 
 def _sum(arrays: Any) -> str:

@@ -1,4 +1,4 @@
-"""One trial's folder: its record, and its evaluation, signature and certificate."""
+"""One trial's folder: its record, and its evaluation, signature, certificate and diagnosis."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from etils import epath
 
 from atrpp_jax import storage
 from atrpp_jax.errors import bad_value
+from atrpp_jax.interventions.diagnosis.measuring import Training
 from atrpp_jax.interventions.sites import expand_sites
 from atrpp_jax.interventions.verdict import stored_verdict
 from atrpp_jax.models import costs
@@ -141,7 +142,7 @@ class TrialRun:
     def trained(self, outcome: Trained) -> None:
         """Records the end of training."""
         for path in storage.list_folder(self.folder) if outcome.took_steps else ():
-            if path.name.startswith(("evaluation-", "signature-", "certificate-")):
+            if path.name.startswith(analysis_files.PREFIXES):
                 warnings.warn(f"removing {path}: its weights were lost", stacklevel=2)
                 storage.remove_file(path)
         self._params = outcome.params
@@ -164,6 +165,8 @@ class TrialRun:
         if self._files.get("certificate"):
             settings = self.trial.signature
             self._stored("certificate", lambda: self._analyses.certificate(settings, evaluation))
+        if self._files.get("diagnosis"):
+            self._stored("diagnosis", lambda: self._diagnose(evaluation))
         names = filter(None, self._files.values())
         checksums = {name: workdir.analysis_checksum(self.folder, name) for name in names}
         self.update(
@@ -296,6 +299,14 @@ class TrialRun:
         seen = training_data.seen_examples(self.trial, self.folder, self.record, self._check_stop)
         scores = self._analyses.evaluation(self.trial.eval, self.data and self.data.batches, seen)
         return {**scores, "file_contents": self._file_contents}
+
+    def _diagnose(self, evaluation: dict[str, Any]) -> dict[str, Any]:
+        metrics: list[workdir.Row] = []
+        with contextlib.suppress(DamageError):  # Whatever reads the results will name the file.
+            if not self.trial.is_circuit:
+                metrics = workdir.read_metrics(self.folder, self.record["training"])
+        training, memory_gb = Training(self.trial.train, metrics), self.trial.signature.memory_gb
+        return self._analyses.diagnosis(evaluation, self.trial.eval, memory_gb, training)
 
     def _measure(self) -> dict[str, Any]:
         return self._with_stored_arrays(

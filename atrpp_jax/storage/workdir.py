@@ -61,6 +61,7 @@ _SHAPES: dict[str, Any] = {
         "measurements": [_MEASUREMENT],
     },
     "certificate": dict.fromkeys(("version", "mixers", "unseen_blocks", "scores")),
+    "diagnosis": dict.fromkeys(("version", "failures", "tracks")),
     "metrics": [dict.fromkeys(("step", "hint_rate", "validation_accuracy", "validation_log_loss"))],
 }
 
@@ -111,7 +112,7 @@ def ran_on_a_cpu(record: Row) -> bool:
 
 
 def read_analysis(folder: epath.Path, kind: str, name: str, trial: Row) -> Row:
-    """An `evaluation`, a `signature` or a `certificate`, of the trial with that record."""
+    """An analysis of any kind, such as `evaluation`, of the trial with that record."""
     path = folder / name
     try:
         data = storage.read_bytes(path)

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from atrpp_jax.errors import bad_value
 from atrpp_jax.settings import option
 from atrpp_jax.tasks import parameters
+from atrpp_jax.tasks.algorithm import Machine, Needed, Variable
 from atrpp_jax.tasks.curriculum import aid, aids_in
 from atrpp_jax.tasks.examples import Example, Lookups, PairBatch, Subset
 from atrpp_jax.tasks.host_seeds import seeded
@@ -244,6 +245,23 @@ class Task:
         """
         return None
 
+    def causal_variables(self) -> Mapping[str, Variable | Machine]:
+        """Variables of the task's algorithm by name, for interchange interventions to look for.
+
+        Each `Variable` joins the certificate's `program`, beside those that `lookups` implies. One
+        `Machine` gives the certificate its `tracks`.
+        """
+        return {}
+
+    def needed_records(
+        self, tokens: Int[np.ndarray, " time"], position: int, features: Any
+    ) -> Needed | None:
+        """The records behind the answer at `position`, which the diagnosis moves and blanks.
+
+        This is plain Python, and gets one example in NumPy, with `features` as in `lookups`.
+        """
+        return None
+
     # For the reader of the results.
 
     def details(self) -> Details:
@@ -312,6 +330,8 @@ class Details:
         decodes from the model's own answers.
       query_corruptions: Those that edit the query, and leave nothing to find in the document.
       if_not_valid: What to do about an `Example` that is not `valid`.
+      certified_by: Groups of the breakdown in whose subsets a model may run different algorithms.
+        The certificate scores each subset too.
     """
 
     warnings: tuple[str, ...] = ()
@@ -325,6 +345,7 @@ class Details:
     feeds_back: bool = False
     query_corruptions: tuple[str, ...] = ()
     if_not_valid: str = ""
+    certified_by: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
 
 def defines(task: Task, hook: str) -> bool:

@@ -13,6 +13,7 @@ from jaxtyping import ArrayLike, Int, PRNGKeyArray
 from atrpp_jax.devices import host_jit
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.tasks import sampled, sampled_pairs
+from atrpp_jax.tasks.algorithm import Machine, Needed, Variable
 from atrpp_jax.tasks.base import MAIN_SPLITS, Details, Task, defines, tokens_of
 from atrpp_jax.tasks.config import EvalConfig, TaskConfig
 from atrpp_jax.tasks.curriculum import Aids
@@ -278,6 +279,33 @@ class BuiltTask:
             return None
         found = jax.device_get(sampled.lookups_of(self.definition, examples.hidden))
         return found and found._replace(has_places=bool(np.all(found.has_places)))
+
+    @cached_property
+    def variables(self) -> dict[str, Variable | Machine]:
+        """Those of its algorithm that the task names."""
+        named: Any = self.definition.causal_variables()
+        return sampled.returned_by(self.definition, "causal_variables", dict, named)
+
+    @property
+    def machine(self) -> Machine | None:
+        """The state that a model may track, if the task names one."""
+        return next((x for x in self.variables.values() if isinstance(x, Machine)), None)
+
+    def interchanges(self, examples: Example) -> dict[str, Int[np.ndarray, "receivers donors"]]:
+        """By `Variable`, each example's answer if that had the value which it has in another."""
+        if not any(isinstance(variable, Variable) for variable in self.variables.values()):
+            return {}
+        found = jax.device_get(sampled.interchanges_of(self.definition, examples.hidden))
+        return {name: found[name] for name in self.variables if name in found}
+
+    def needed_records(self, example: Example, position: int) -> Needed | None:
+        """Those behind one answer of one example, if the task says."""
+        task, features = self.definition, sampled.given_features(example.hidden)
+        found = task.needed_records(np.array(example.tokens), position, features)
+        if found is None:
+            return None
+        found = sampled.returned_by(task, "needed_records", Needed, found)
+        return found._replace(records=np.asarray(found.records))
 
 
 @partial(host_jit, static_argnums=0)

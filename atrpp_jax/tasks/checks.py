@@ -13,15 +13,14 @@ import numpy as np
 
 from atrpp_jax.devices import host_jit
 from atrpp_jax.errors import bad_value, choose_from
-from atrpp_jax.tasks import parameters
+from atrpp_jax.tasks import algorithm_checks, parameters
 from atrpp_jax.tasks.base import HOOKS, MAIN_SPLITS, Task, Tokens, defines, generates
 from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.config import SOURCE_FIELDS
 from atrpp_jax.tasks.curriculum import aids_in
-from atrpp_jax.tasks.examples import DRAW_SIZE, PairBatch, keys_from
+from atrpp_jax.tasks.examples import DRAW_SIZE, keys_from
 from atrpp_jax.tasks.ladder import MOST_RUNGS
 from atrpp_jax.tasks.pairs import pair_pages
-from atrpp_jax.tasks.pointers import ancestors, follow
 from atrpp_jax.tasks.sampled import fault, fetch
 
 MAX_VOCABULARY = 2**17
@@ -94,6 +93,7 @@ def check_attributes(task: Task, options: Mapping[str, Any]) -> None:
     """Those hooks that are no methods. `options` are the task's fields."""
     _check_vocabulary(task)
     _check_corruptions(task)
+    algorithm_checks.check_names(task)
     for member in ("splits", "breakdown", "training_only", "corruptions"):
         names = getattr(task, member)
         is_plain = all(isinstance(name, str) and name.isidentifier() for name in names)
@@ -151,6 +151,9 @@ def check_examples(task: BuiltTask, seed: int, with_pairs: bool) -> None:
     higher = {hops: rung for hops, rung in higher.items() if hops > task.scored_hops[-1]}
     for form in (task, *higher.values()) if with_pairs else ():
         _check_pairs(form, seed)
+    for form in (task, *task.rung_tasks):
+        algorithm_checks.check_machine(form, seed)
+        algorithm_checks.check_needed_records(form, seed)
 
 
 def _check_pairs(task: BuiltTask, seed: int) -> None:
@@ -160,7 +163,8 @@ def _check_pairs(task: BuiltTask, seed: int) -> None:
             if page is None:
                 problem = f"its corruption {name} never changes an answer after the edit"
                 raise fault(task.definition, f"{problem}; mend corrupt")
-            _check_lookups(task, page[0], hops)
+            algorithm_checks.check_lookups(task, page[0], hops)
+            algorithm_checks.check_variables(task, page[0])
 
 
 def _check_training_examples(task: BuiltTask) -> None:
@@ -173,17 +177,6 @@ def _check_training_examples(task: BuiltTask) -> None:
         }
         draw = host_jit(jax.vmap(lambda key: task.training_example(key, 1.0, aids)))
         fetch(definition, draw(keys_from(0, "check", 0)), DRAW_SIZE, hook)
-
-
-def _check_lookups(task: BuiltTask, pairs: PairBatch, hops: int) -> None:
-    """`program` would score hypotheses about another task than the one that the model learns."""
-    lookups = task.lookups(pairs.clean)
-    if lookups is None:
-        return
-    ends = follow(ancestors(lookups.parent, hops)[:, -1], lookups.start[:, None])
-    if (follow(lookups.value, ends) != pairs.clean.targets).any():
-        problem = f"following its lookups for {hops} hops does not give the answer's token"
-        raise fault(task.definition, f"{problem}; mend lookups or scored_hops")
 
 
 def _check_vocabulary(task: Task) -> None:

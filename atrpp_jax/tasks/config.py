@@ -87,6 +87,9 @@ class EvalConfig:
         maximum=10**7,
     )
     file: str = setting("", "Flip-flop rows to evaluate too, as the split `file`.")
+    diagnose: bool = setting(
+        True, "Find why a model fails, and how it tracks a state.", affects_results=False
+    )
 
     def examples_of(self, split: str) -> int:
         """How many examples of the split a model is scored on."""

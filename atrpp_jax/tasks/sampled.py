@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
 from atrpp_jax.devices import host_jit
 from atrpp_jax.errors import InputError, bad_value
+from atrpp_jax.tasks.algorithm import Variable
 from atrpp_jax.tasks.base import Split, Task, defines, split_named, tokens_of
 from atrpp_jax.tasks.curriculum import Aids, aids_in
 from atrpp_jax.tasks.examples import Example, Lookups, concatenate, key_batches, select
@@ -241,8 +242,26 @@ def lookups_of(task: Task, hidden: Any) -> Lookups | None:
             raise fault(task, f"its lookups have the shapes {shapes}; {remedy}")
         return found
 
-    has_features = isinstance(hidden, Mapping) and FEATURES in hidden
-    return jax.vmap(one)(hidden[FEATURES] if has_features else hidden)
+    return jax.vmap(one)(given_features(hidden))
+
+
+@partial(host_jit, static_argnums=0)
+def interchanges_of(task: Task, hidden: Any) -> dict[str, Int[Array, "receivers donors"]]:
+    """For each `Variable`, the answer of each example of a batch with each one's value."""
+    features, answers = given_features(hidden), {}
+    for name, variable in task.causal_variables().items():
+        if isinstance(variable, Variable):
+            with_each_value = jax.vmap(variable.answer, (0, None))
+            values = jax.vmap(variable.value)(features)
+            answers[name] = jax.vmap(with_each_value, (None, 0))(values, features)
+            if answers[name].ndim != 2 or not jnp.issubdtype(answers[name].dtype, jnp.integer):
+                raise fault(task, f"the answer of its variable {name} is no token; give an integer")
+    return answers
+
+
+def given_features(hidden: Any) -> Any:
+    """What a hook gets: the third value from `sample`, or the `hidden` of an `Example`."""
+    return hidden[FEATURES] if isinstance(hidden, Mapping) and FEATURES in hidden else hidden
 
 
 def features_of(examples: Example) -> dict[str, Any]:

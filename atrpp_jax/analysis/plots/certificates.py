@@ -5,6 +5,7 @@ Block l spans x from l to l + 1, so its input is at x = l. Rows run downwards fr
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import textwrap
 from collections.abc import Sequence
@@ -57,6 +58,7 @@ def certificate(results: Results, hops: int | None = None) -> Figure:
             remedy = f"no program was measured there; use None, or {stored.certificate.hop_counts}"
             raise bad_value("hops", hops, remedy)
 
+    trials = [part for stored in trials for part in _each_algorithm(stored)]
     deepest = max(len(stored.certificate.mixers) for stored in trials)
     columns = min(len(trials), 2) if deepest <= _MOST_BLOCKS_SIDE_BY_SIDE else 1
     figure = Figure()
@@ -73,6 +75,14 @@ def certificate(results: Results, hops: int | None = None) -> Figure:
     grid.set_height_ratios(row_heights)
     figure.set_size_inches(width, sum(row_heights))
     return figure
+
+
+def _each_algorithm(stored: StoredTrial) -> list[StoredTrial]:
+    """The trial, or if its subsets disagree, a copy of it with the certificate of each."""
+    return [
+        dataclasses.replace(stored, certificate=part, variant=f"{stored.variant} ({subset})")
+        for subset, part in stored.certificate.algorithms.items()
+    ] or [stored]
 
 
 def _width(blocks: int, columns: int) -> float:
@@ -117,6 +127,7 @@ def _draw_trial(axes: Axes, stored: StoredTrial, hops: int | None) -> float:
     panel.draw_store()
     if hops is not None:
         panel.draw_program(hops)
+    panel.draw_hop()
     axes.set(xlim=(-0.5, blocks + 0.5), ylim=(panel.row - 0.4, 0), xticks=[])
     axes.set_yticks(list(panel.labels), list(panel.labels.values()), fontsize=8)
     axes.tick_params(length=0)
@@ -201,6 +212,13 @@ class _Panel:
             for score in self.certificate.select("program", hops=hops, hypothesis=hypothesis):
                 self._cell(score["block"], score, framed=stages[score["block"]] == hypothesis)
             self._end_row(hypothesis)
+
+    def draw_hop(self) -> None:
+        """One cell, for the edit that a later record of the path restores the most of."""
+        if best := self.certificate.best("hop_in", "document"):
+            self._heading("hop_in", "restoration at a later record of the path")
+            self._cell(0, best)
+            self._end_row("all block inputs")
 
     def _heading(self, measurement: str, unit: str, hops: int | None = None) -> None:
         is_column = hops is None or hops == self.certificate.hop_counts[-1]

@@ -13,9 +13,9 @@ import numpy as np
 from jaxtyping import Bool
 
 from atrpp_jax.interventions.attribution import attribution
-from atrpp_jax.interventions.certificate.scores import ALL_BLOCKS, Score, restoration_score
+from atrpp_jax.interventions.certificate.scores import ALL_BLOCKS, Score, Subsets, restorations
 from atrpp_jax.interventions.pairs import Pairs
-from atrpp_jax.interventions.patcher import Patcher, Rehearsal
+from atrpp_jax.interventions.patcher import Patcher, Rehearsal, Taps
 from atrpp_jax.interventions.patches import Masked, Patch, batches, patch_pairs
 from atrpp_jax.interventions.taps import Tap
 from atrpp_jax.models.backbone import Backbone
@@ -32,6 +32,7 @@ def measure_binding(
     model: Backbone,
     patcher: Patcher,
     pairs: Pairs,
+    subsets: Subsets,
     anchors: Bool[np.ndarray, "pairs time"],
     controls: Bool[np.ndarray, "pairs time"] | None,
     on_progress: Callable[[float], object],
@@ -58,15 +59,22 @@ def measure_binding(
     restored[~anchors.any(-1)] = np.nan
     restored[~np.stack(positions, 1).any(-1)] = np.nan
     return [
-        {"hypothesis": hypothesis, "block": block, "chance": 0.0, **restoration_score(values)}
+        score
         for (hypothesis, block, _), values in zip(tests, restored.T, strict=True)
+        for score in restorations(values, subsets, hypothesis=hypothesis, block=block, chance=0.0)
     ]
+
+
+def binding_taps(model: Backbone, patcher: Patcher, time: int) -> Taps:
+    """All that `measure_binding` patches. Another patch of these reuses its compiled program."""
+    tests = _tests(model, patcher.taps(time))
+    return tuple(dict.fromkeys(tap for test in tests for tap in test.taps))
 
 
 def rehearse_binding(model: Backbone, patcher: Rehearsal, pairs: Pairs) -> None:
     """Starts to compile the program that `measure_binding` runs."""
-    tests = _tests(model, patcher.taps(pairs.clean.shape[1]))
-    taps = tuple(dict.fromkeys(tap for test in tests for tap in test.taps))
+    time = pairs.clean.shape[1]
+    taps, tests = binding_taps(model, patcher, time), _tests(model, patcher.taps(time))
     next(batches(patcher, taps, pairs, len(tests))).run(pairs.clean)
 
 

@@ -10,6 +10,7 @@ from functools import lru_cache
 import numpy as np
 from jaxtyping import Int
 
+from atrpp_jax.interventions.certificate.scores import Subsets
 from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import DRAW_SIZE, PairBatch, concatenate, select
 from atrpp_jax.tasks.pairs import pair_attempts
@@ -50,6 +51,18 @@ def draw(task: BuiltTask, corruption: str, hops: int, seed: int, count: int) -> 
         pairs.roles[:, :end],
         pairs.stage,
     )
+
+
+def subsets(task: BuiltTask, batch: PairBatch) -> Subsets:
+    """All the pairs, and the subsets in which the task says that the algorithm may differ."""
+    groups, count = task.details.certified_by, len(batch.stage)
+    named = {
+        subset.value if subset.value[0].isalpha() else f"{subset.group} {subset.value}": members
+        for subset in (task.subsets(batch.clean, "test") if groups else ())
+        if subset.group in groups
+        and (members := np.reshape(subset.members, (count, -1)).any(-1)).any()
+    }
+    return {"": np.ones(count, bool), **(named if len(named) > 1 else {})}
 
 
 def _lengths(batch: PairBatch) -> Int[np.ndarray, " pairs"]:

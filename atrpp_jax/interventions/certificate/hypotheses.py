@@ -7,6 +7,8 @@ a query of k hops, and j from 0 to k:
              and k - j hops are taken from it.
     place j  the position of that ancestor. The hops start from the receiver's record there.
     answer   the donor's answer, which is repeated.
+
+A task's own variables are further guesses.
 """
 
 from __future__ import annotations
@@ -16,8 +18,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from atrpp_jax.tasks.examples import Lookups
+from atrpp_jax.tasks.built import BuiltTask
+from atrpp_jax.tasks.examples import Example, Lookups
 from atrpp_jax.tasks.pointers import ancestors, follow
+
+Predicted = dict[str, Int[np.ndarray, "receivers donors"]]  # The answers, by hypothesis.
 
 # Cases in which a rival predicts the same answer are used only to make up this many.
 _FEWEST_CASES = 32
@@ -31,14 +36,13 @@ class Cases(NamedTuple):
     is_used: Bool[np.ndarray, " receivers"]
 
 
-def telling_cases(lookups: Lookups, hops: int) -> dict[str, Cases]:
+def telling_cases(predicted: Predicted) -> dict[str, Cases]:
     """For each hypothesis, cases in which it alone predicts that answer, as far as there are any.
 
     The receiver's own answer is a rival too, since a patch may have no effect.
     """
     from scipy.optimize import linear_sum_assignment  # Slow to import.
 
-    predicted = predictions(lookups, hops)
     own_answer = np.diagonal(predicted["answer"])[:, None]
     impossible = len(predicted) + 1
     cases = {}
@@ -54,8 +58,19 @@ def telling_cases(lookups: Lookups, hops: int) -> dict[str, Cases]:
     return cases
 
 
-def predictions(lookups: Lookups, hops: int) -> dict[str, Int[np.ndarray, "receivers donors"]]:
-    """Each hypothesis's answer. It is -1 where the record is missing, or its path passes a root."""
+def of_task(task: BuiltTask, examples: Example, hops: int) -> tuple[Predicted, float]:
+    """What each guess predicts for examples with one answer each, and what chance would score."""
+    lookups, named = task.lookups(examples), task.interchanges(examples)
+    if lookups is None and not named:
+        return {}, 0.0
+    implied = {} if lookups is None else predictions(lookups, hops)
+    repeated = np.tile(np.ravel(examples.targets), (len(examples.targets), 1))
+    guessing = task.floor("test") if lookups is None else chance(lookups)
+    return {**implied, **named, "answer": repeated}, guessing
+
+
+def predictions(lookups: Lookups, hops: int) -> Predicted:
+    """Under each key and place. It is -1 where the record is missing, or its path passes a root."""
     count = len(lookups.start)
     example = np.arange(count)
     lineage = ancestors(lookups.parent, hops)
@@ -72,7 +87,6 @@ def predictions(lookups: Lookups, hops: int) -> dict[str, Int[np.ndarray, "recei
         predicted[f"key{hop}"] = follow(answer_from, place_of_key[:, donors_key])
         if lookups.has_places:
             predicted[f"place{hop}"] = answer_from[:, path[:, hop]]
-    predicted["answer"] = np.tile(lookups.value[example, path[:, hops]], (count, 1))
     return predicted
 
 

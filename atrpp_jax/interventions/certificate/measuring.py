@@ -1,4 +1,4 @@
-"""Makes those of the three measurements that a task allows."""
+"""Makes those of the four measurements that a task allows."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from atrpp_jax.interventions.certificate import cases
+from atrpp_jax.interventions.certificate import cases, hypotheses
 from atrpp_jax.interventions.certificate.binding import (
+    binding_taps,
     measure_binding,
     rehearse_binding,
     unseen_blocks,
 )
+from atrpp_jax.interventions.certificate.document_hop import just_after, measure_document_hop
 from atrpp_jax.interventions.certificate.program import measure_program
 from atrpp_jax.interventions.certificate.reader import Reader
-from atrpp_jax.interventions.certificate.reading import Certificate
+from atrpp_jax.interventions.certificate.reading import Certificate, in_subset
 from atrpp_jax.interventions.certificate.scores import COLUMNS, Score
 from atrpp_jax.interventions.certificate.store import cache_arrays, measure_store
 from atrpp_jax.interventions.patcher import Patcher, Rehearsal, tapped
@@ -28,6 +30,7 @@ from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.contract import check_contracts
 from atrpp_jax.models.state import hides_its_state
 from atrpp_jax.tasks.built import BuiltTask
+from atrpp_jax.tasks.examples import select
 
 FEWEST_DRAWN, MOST_DRAWN = 128, 1024
 _FIRST_SCREENED = 32
@@ -74,6 +77,9 @@ def measure_certificate(
     else:
         measure = partial(_store, task, reader, config, on_progress)
         certificate["scores"] += _on_enough_pairs("store", measure, config)
+    so_far = Certificate(certificate)
+    if so_far.binding.value or so_far.store.value:  # Otherwise too few edits move its answer.
+        certificate["scores"] += _hop(task, reader, config, on_progress)
     certificate["scores"] += _program(task, reader, config, on_progress)
     by_hops = {rung.scored_hops[-1]: rung for rung in rungs}
     for hops, rung in by_hops.items():
@@ -126,16 +132,40 @@ def _binding(
     pairs = as_pairs(batch)
     classes = dict(zip(CLASSES, position_classes(pairs, batch.records).swapaxes(0, 1), strict=True))
     controls = control_positions(task.role_names(hops), batch.roles)
-    measure = partial(measure_binding, reader.model, reader.patcher, pairs)
-    at_anchors = measure(classes["anchor"], controls, on_progress)
-    scores = _labelled(at_anchors, tokens="anchors")
-    *found, _control = at_anchors
-    if max(score["score"] for score in found) < BINDING_FROM:
+    measure = partial(
+        measure_binding, reader.model, reader.patcher, pairs, cases.subsets(task, batch)
+    )
+    scores = _labelled(measure(classes["anchor"], controls, on_progress), tokens="anchors")
+    found = [x["score"] for x in scores if x["hypothesis"] != "control" and not x["subset"]]
+    if max(found) < BINDING_FROM:
         # A convolution that is wider than a record can gather it at a token of the next one.
         unedited = classes["anchor"] | classes["document"]
-        found = measure(unedited, None, on_progress)
-        scores += _labelled(found, tokens="unedited")
+        if hops and controls.any():  # A key that reaches a far record of the path has taken a hop.
+            unedited &= controls | just_after(classes["edited"] | classes["anchor"], batch.records)
+        scores += _labelled(measure(unedited, None, on_progress), tokens="unedited")
     return _labelled(scores, measurement="binding", hops=hops, edit=corruption)
+
+
+def _hop(
+    task: BuiltTask, reader: Reader, config: SignatureConfig, on_progress: Callable[[float], object]
+) -> list[Score]:
+    hops, scores = task.scored_hops[-1], []
+    count = _FIRST_SCREENED if config.screening else pairs_drawn(config)
+    for corruption in task.document_corruptions if hops else ():
+        if (batch := cases.draw(task, corruption, hops, config.seed, count)) is None:
+            continue
+        pairs = as_pairs(batch)
+        rows = enumerate(pairs.position.tolist())
+        needed = [task.needed_records(select(batch.clean, row), place) for row, place in rows]
+        if not all(needed):
+            break
+        taps = binding_taps(reader.model, reader.patcher, pairs.clean.shape[1])
+        taps = taps if task.has_anchors else reader.block_inputs
+        subsets = cases.subsets(task, batch)
+        found = measure_document_hop(reader.patcher, taps, pairs, [*filter(None, needed)], subsets)
+        scores += _labelled(found, edit=corruption)
+        on_progress(0)
+    return _labelled(scores, measurement="hop_in", hops=hops)
 
 
 def _store(
@@ -153,7 +183,9 @@ def _store(
             edits = np.full(len(batch.stage), corruption)
             if len(set(batch.stage)) > 1:  # Such as the pointer of each hop.
                 edits = np.array([f"{corruption} {stage}" for stage in batch.stage])
-            scores += measure_store(reader, in_cache, as_pairs(batch), edits)
+            scores += measure_store(
+                reader, in_cache, as_pairs(batch), edits, cases.subsets(task, batch)
+            )
         on_progress(1 / len(task.document_corruptions))
     return _labelled(scores, measurement="store", hops=hops)
 
@@ -166,13 +198,18 @@ def _program(
     corruption = task.document_corruptions[-1]
     for hops in task.scored_hops:
         batch = cases.draw(task, corruption, hops, config.seed, pairs_drawn(config))
-        if batch is not None and (lookups := task.lookups(batch.clean)) is not None:
-            pairs = as_pairs(batch)
-            found = measure_program(reader, pairs.clean, pairs.position, lookups, hops)
+        predicted, chance = hypotheses.of_task(task, batch.clean, hops) if batch else ({}, 0.0)
+        if batch and predicted:
+            pairs, subsets = as_pairs(batch), cases.subsets(task, batch)
+            found = measure_program(reader, pairs.clean, pairs.position, predicted, chance, subsets)
             scores += _labelled(found, measurement="program", hops=hops)
         on_progress(1 / len(task.scored_hops))
     return scores
 
 
 def _labelled(scores: list[Score], **labels: Any) -> list[Score]:
-    return [{**dict.fromkeys(COLUMNS), **score, **labels} for score in scores]
+    """Once a score has its measurement, the name of its subset joins that."""
+    scores = [{**dict.fromkeys(COLUMNS), **score, **labels} for score in scores]
+    for score in scores if "measurement" in labels else ():
+        score["measurement"] = in_subset(score["measurement"], score.pop("subset"))
+    return scores

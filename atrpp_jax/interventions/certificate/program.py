@@ -12,18 +12,21 @@ from jaxtyping import Int
 
 from atrpp_jax.interventions.certificate import hypotheses
 from atrpp_jax.interventions.certificate.reader import Reader
-from atrpp_jax.interventions.certificate.scores import Score, agreement_score
-from atrpp_jax.tasks.examples import Lookups
+from atrpp_jax.interventions.certificate.scores import Score, Subsets, agreement_score
 
 
 def measure_program(
     reader: Reader,
     tokens: Int[np.ndarray, "examples time"],
     position: Int[np.ndarray, " examples"],
-    lookups: Lookups,
-    hops: int,
+    predicted: hypotheses.Predicted,
+    chance: float,
+    subsets: Subsets,
 ) -> list[Score]:
-    """Each hypothesis at each block's input. One more `block` stands for the last one's output."""
+    """Each hypothesis at each block's input. One more `block` stands for the last one's output.
+
+    A case is in the subset of its donor, since it is the donor's stream that is read.
+    """
     count, config = len(tokens), reader.model.config
     chunks = reader.chunks(*tokens.shape)
 
@@ -36,7 +39,7 @@ def measure_program(
         own_answer[rows] = answers.log_probabilities.argmax(-1)
 
     # Each example as a receiver. Its document is read again, so that few carries are held at once.
-    cases = hypotheses.telling_cases(lookups, hops)
+    cases = hypotheses.telling_cases(predicted)
     given = {name: np.empty((config.layers + 1, count), int) for name in cases}
     for rows in chunks:
         carry = reader.read(tokens[rows])
@@ -47,14 +50,15 @@ def measure_program(
                 given[name][block, rows] = answers.log_probabilities.argmax(-1)
             given[name][-1, rows] = own_answer[donor[rows]]  # Only the readout is left.
 
-    chance = hypotheses.chance(lookups)
     return [
         {
             "hypothesis": name,
             "block": block,
             "chance": chance,
-            **agreement_score((given[name][block] == predicted)[is_used]),
+            "subset": subset,
+            **agreement_score((given[name][block] == answer)[is_used & members[donor]]),
         }
-        for name, (_, predicted, is_used) in cases.items()
+        for name, (donor, answer, is_used) in cases.items()
         for block in range(config.layers + 1)
+        for subset, members in subsets.items()
     ]

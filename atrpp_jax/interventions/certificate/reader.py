@@ -67,7 +67,7 @@ class Reader:
         block_input: Float[np.ndarray, "rows width"] | None = None,
     ) -> Answers:
         """Goes on with the query. With a `block`, its input at `position` is replaced."""
-        query, position, taps = tokens[:, self.cut :], position - self.cut, self._block_inputs
+        query, position, taps = tokens[:, self.cut :], position - self.cut, self.block_inputs
         masks = empty_masks(taps, *query.shape)
         copied = np.zeros((*query.shape, 1, self.model.config.width), np.float32)
         if block is not None:
@@ -79,6 +79,7 @@ class Reader:
         return Answers(np.asarray(output), values, position)
 
     @cached_property
-    def _block_inputs(self) -> Taps:
+    def block_inputs(self) -> Taps:
+        """The residual stream before each block."""
         layers, width = self.model.config.layers, self.model.config.width
         return tuple(residual_site(f"blocks_{layer}/block_input", width) for layer in range(layers))

@@ -1,4 +1,4 @@
-"""From a certificate's stored scores to its three answers, and its components of Sig.
+"""From a certificate's stored scores to its answers, and its components of Sig.
 
 The thresholds are applied whenever results are read, so one rule covers every table.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,17 +16,20 @@ from atrpp_jax.interventions.certificate.scores import ALL_BLOCKS, Score
 from atrpp_jax.interventions.protocol import (
     BINDING_FROM,
     CONTROL_NOTED_FROM,
+    HOP_FROM,
     PROGRAM_FROM,
     STORE_FROM,
+    SUBSETS_DIFFER_FROM,
 )
 from atrpp_jax.interventions.verdict import PairCount
 
-ANSWERS = ("binding", "store", "program")
+ANSWERS = ("binding", "store", "program", "hop_in")
 NO_FIT = "?"
+_LABELS = ("hypothesis", "hops", "block", "edit", "tokens")
 
 
 class Answer(NamedTuple):
-    """One of the three, and what a reader should know of it."""
+    """One of them, and what a reader should know of it."""
 
     value: str = ""  # Empty if it does not apply, or has too little evidence.
     note: str = ""
@@ -35,6 +39,7 @@ class Certificate:
     """The scores of one model. It is for the caller to say whether that has solved the task."""
 
     def __init__(self, stored: Mapping[str, Any]) -> None:
+        self._stored = stored
         self.mixers: list[str] = stored.get("mixers", [])
         self._unseen_blocks: list[int] = stored.get("unseen_blocks", [])
         self._state_is_hidden: bool = stored.get("state_is_hidden", False)
@@ -53,12 +58,52 @@ class Certificate:
     @property
     def answers(self) -> dict[str, str]:
         """By their names in `ANSWERS`."""
-        return {name: getattr(self, name).value for name in ANSWERS}
+        return {name: self._answer(name).value for name in ANSWERS}
 
     @property
     def note(self) -> str:
-        """All three answers' notes."""
-        return "; ".join(filter(None, (getattr(self, name).note for name in ANSWERS)))
+        """All the answers' notes."""
+        return "; ".join(filter(None, (self._answer(name).note for name in ANSWERS)))
+
+    @cached_property
+    def algorithms(self) -> dict[str, Certificate]:
+        """Each subset's own certificate, if they disagree on some answer. Otherwise nothing."""
+        return self._subsets if any(map(self._by_subset, ANSWERS)) else {}
+
+    @cached_property
+    def _subsets(self) -> dict[str, Certificate]:
+        scores: dict[str, list[Score]] = {}
+        for score in self.scores:
+            measurement, _, subset = score["measurement"].partition(": ")
+            scores.setdefault(subset, []).append({**score, "measurement": measurement})
+        named = sorted(filter(None, scores))
+        return {name: Certificate({**self._stored, "scores": scores[name]}) for name in named}
+
+    def _answer(self, question: str) -> Answer:
+        """Where subsets disagree, their mean describes no algorithm, so each has its own answer."""
+        if not (values := self._by_subset(question)):
+            return getattr(self, question)
+        listed = ", ".join(f"{value} ({subset})" for subset, value in values.items())
+        return Answer(" | ".join(dict.fromkeys(values.values())), f"{question} is {listed}")
+
+    def _by_subset(self, question: str) -> dict[str, str]:
+        """Empty unless two subsets have other answers, and scores too far apart for luck."""
+        values = {name: getattr(part, question).value for name, part in self._subsets.items()}
+        values = {name: value for name, value in values.items() if value}
+        differ = (
+            _are_far_apart(*(self._subsets[name]._deciding(question) for name in (first, second)))
+            for first, second in itertools.combinations(values, 2)
+            if values[first] != values[second]
+        )
+        return values if any(differ) else {}
+
+    def _deciding(self, question: str) -> dict[Any, Score]:
+        """The scores behind an answer, each under a name that it has in any subset."""
+        scores = list(filter(_has_evidence, self.select(question)))
+        if question == "program":
+            return {tuple(score[label] for label in _LABELS): score for score in scores}
+        best = {score["hypothesis"]: self.best(question, score["hypothesis"]) for score in scores}
+        return {name: score for name, score in best.items() if score and name != "control"}
 
     def is_decided(self, question: str) -> bool:
         """Whether more pairs would be unlikely to change its `binding` or its `store`."""
@@ -76,6 +121,10 @@ class Certificate:
         if residual is None or inside is None:
             return Answer(note="too few pairs for binding" if self.select("binding") else "")
         in_residual = residual["score"] >= BINDING_FROM
+        if in_residual and self._may_be_a_hop:
+            return Answer(
+                note="binding may be a hop in the document; run its command again to tell"
+            )
         doubt = _doubt("binding", [residual] if in_residual else [residual, inside], BINDING_FROM)
         if in_residual or inside["score"] >= BINDING_FROM:
             notes = doubt, self._where_else_it_binds
@@ -85,6 +134,12 @@ class Certificate:
             remedy = "put a Site on the keys and values that it stores, after any mixing of tokens"
             return Answer("unseen", f"a key could move unseen in {' or '.join(names)}: {remedy}")
         return Answer("none", doubt)
+
+    @property
+    def _may_be_a_hop(self) -> bool:
+        """Version 1 patched the other records of the path too, among the unedited tokens."""
+        takes_hops = any(score["hops"] for score in self.select("binding", tokens="unedited"))
+        return takes_hops and self._stored.get("version") == 1
 
     @property
     def _where_else_it_binds(self) -> str:
@@ -141,6 +196,14 @@ class Certificate:
             notes.append(f"no single hypothesis fits the input of block {', '.join(unfitted)}")
         return Answer(merged(stages), "; ".join(filter(None, notes)))
 
+    @cached_property
+    def hop_in(self) -> Answer:
+        """`document` if some hop is taken there, and `query` if none is."""
+        if (best := self.best("hop_in", "document")) is None:
+            return Answer()
+        place = "document" if best["score"] >= HOP_FROM else "query"
+        return Answer(place, _doubt("hop_in", [best], HOP_FROM))
+
     @property
     def hop_counts(self) -> list[int]:
         """Those at which the program was measured."""
@@ -176,7 +239,9 @@ class Certificate:
                 components[f"{measurement}_{name}"] = self.best(measurement, name)
         for hops in [self._own_hops] if self._own_hops else self.hop_counts[-1:]:
             at_most_hops = self.select("program", hops=hops)
-            places = [score for score in at_most_hops if score["hypothesis"].startswith("place")]
+            places = [
+                score for score in at_most_hops if re.fullmatch(r"place\d+", score["hypothesis"])
+            ]
             last_key = self.select("program", hops=hops, hypothesis=f"key{hops}")
             components["program_fit"] = min(self._leaders(hops), key=_value, default=None)
             components["program_key"] = _highest(last_key)
@@ -196,9 +261,24 @@ class Certificate:
         return [leader for leader in leaders if leader]
 
 
+def in_subset(measurement: str, subset: str) -> str:
+    """What a measurement is called on a subset of the pairs, such as `store: referent first`."""
+    return f"{measurement}: {subset}" if subset else measurement
+
+
 def merged(stages: Iterable[str]) -> str:
     """The stages as text, without repeats."""
     return " ".join(stage for stage, _ in itertools.groupby(stages))
+
+
+def _are_far_apart(first: Mapping[Any, Score], second: Mapping[Any, Score]) -> bool:
+    both = (
+        sorted([first[name], second[name]], key=_value) for name in first.keys() & second.keys()
+    )
+    return any(
+        higher["score"] - lower["score"] >= SUBSETS_DIFFER_FROM and higher["low"] > lower["high"]
+        for lower, higher in both
+    )
 
 
 def _has_evidence(score: Score) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,24 @@ from jaxtyping import Bool, Float
 from atrpp_jax.interventions.attribution import binomial_interval, summarise
 
 Score = dict[str, Any]
+Subsets = Mapping[str, Bool[np.ndarray, " pairs"]]  # Some of the pairs, by name. "" names them all.
 
 ALL_BLOCKS = -1
 COLUMNS = (
     "measurement", "hypothesis", "hops", "block", "edit", "tokens", "score", "low", "high",
     "chance", "count", "drawn",
 )  # fmt: skip
+
+
+def restorations(
+    values: Float[np.ndarray, " pairs"], subsets: Subsets, **labels: Any
+) -> list[Score]:
+    """A score for each subset that has any pairs."""
+    return [
+        {**labels, "subset": name, **restoration_score(values[members])}
+        for name, members in subsets.items()
+        if members.any()
+    ]
 
 
 def restoration_score(values: Float[np.ndarray, " pairs"]) -> Score:

@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from atrpp_jax.interventions import carries
 from atrpp_jax.interventions.attribution import attribution
 from atrpp_jax.interventions.certificate.reader import Reader
-from atrpp_jax.interventions.certificate.scores import Score, restoration_score
+from atrpp_jax.interventions.certificate.scores import Score, Subsets, restorations
 from atrpp_jax.interventions.pairs import Pairs, Patched
 from atrpp_jax.interventions.patcher import with_arrays_of
 
@@ -35,15 +35,21 @@ def cache_arrays(reader: Reader, tokens: Int[np.ndarray, "rows time"]) -> list[b
 
 
 def measure_store(
-    reader: Reader, in_cache: list[bool], pairs: Pairs, edits: np.ndarray
+    reader: Reader, in_cache: list[bool], pairs: Pairs, edits: np.ndarray, subsets: Subsets
 ) -> list[Score]:
     """Both shares, for each name in `edits` apart, since two lookups may use two stores."""
     from_cache, from_state = _restorations(reader, in_cache, pairs).T
     cache_share = (from_cache + 1 - from_state) / 2
     return [
-        {"hypothesis": hypothesis, "edit": edit, **restoration_score(share[edits == edit])}
+        score
         for edit in np.unique(edits).tolist()
         for hypothesis, share in (("cache", cache_share), ("state", 1 - cache_share))
+        for score in restorations(
+            share,
+            {name: members & (edits == edit) for name, members in subsets.items()},
+            hypothesis=hypothesis,
+            edit=edit,
+        )
     ]
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value
 from atrpp_jax.settings import option
+from atrpp_jax.tasks.algorithm import Needed
 from atrpp_jax.tasks.base import Task, Tokens
 from atrpp_jax.tasks.checks import MAX_VOCABULARY
 
@@ -50,6 +51,18 @@ class MemoryTask(Task):
     def read(self, key: Any) -> Any:
         """The token `K:key?`."""
         return self.write(key, self.values)
+
+    def needed_records(
+        self, tokens: Int[np.ndarray, " time"], position: int, features: Any
+    ) -> Needed:
+        """The latest write to the key that is read. Tokens to ignore are filler, and reads stay."""
+        key, value = np.divmod(tokens[: position + 1] - self.values, self.values + 1)
+        is_filler, is_write = key < 0, (key >= 0) & (value < self.values)
+        records = np.full(len(tokens), -1)
+        records[np.flatnonzero(is_filler | is_write)] = np.flatnonzero(is_filler | is_write)
+        latest = np.flatnonzero(is_write & (key == key[-1]))[-1:].tolist()
+        decoys = {place: value[place] for place in np.flatnonzero(is_write & (key != key[-1]))}
+        return Needed(records, latest, decoys, np.flatnonzero(is_filler).tolist())
 
     def distinct_keys(self, key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
         """A uniform draw without replacement. It is far quicker than shuffling all the keys.

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from atrpp_jax.settings import option
+from atrpp_jax.tasks.algorithm import Machine
 from atrpp_jax.tasks.automata import catalogue
 from atrpp_jax.tasks.automata.automaton import simulate
 from atrpp_jax.tasks.base import MAIN_SPLITS, Details, Split, Task, Tokens
@@ -69,6 +70,12 @@ class Tracking(Task):
             chances = np.bincount(self.machine.table.ravel(), flows, states)
             best.append(chances.max())
         return round(float(np.mean(best[-self.length :])), 12)
+
+    def causal_variables(self) -> dict[str, Machine]:
+        """The product so far."""
+        table = self.machine.table
+        inputs = range(_STATES, _STATES + table.shape[1])
+        return {"state": Machine(table, inputs, np.arange(len(table)), self.machine.start)}
 
     def _word(self, key: PRNGKeyArray, length: int) -> Int[Array, " length"]:
         return jax.random.randint(key, (length,), 0, self.machine.table.shape[1])

@@ -234,6 +234,12 @@ class Encoding(Sequence[str]):
         of_parts = jnp.where(records < 0, self.token("NULL"), instance.tree.type[records])
         return of_parts, self.answer_to(of_parts.T)
 
+    def query(self, route: Any, key: Any) -> list[Any]:
+        """The one or two tokens that ask to follow that route from the record with that key."""
+        if self.fused_queries:
+            return [self.token("QUERY", route, key)]
+        return [self.token("HOP", route), self.token("ID", key)]
+
     def places(self, document: Document) -> Int[Any, "*batch nodes fields"]:
         """The position of each token of each record. Those of padding lie past the document."""
         xp, fields = namespace(document.key), len(self.record_fields)
@@ -306,9 +312,10 @@ class Encoding(Sequence[str]):
     def _questions(self, instance: Instance) -> Int[Array, "questions fields"]:
         document, queries = instance
         route, key = queries.route_number, document.key[queries.referent]
+        parts = self.query(route, key)
         if self.fused_queries:
-            return self.token("QUERY", route, key)[:, None]
-        tokens = jnp.stack([self.token("HOP", route), self.token("ID", key)], -1)
+            return parts[0][:, None]
+        tokens = jnp.stack(parts, -1)
         if self.question == "type":
             return tokens
         last = self.token("QUESTION")

@@ -10,11 +10,12 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value
 from atrpp_jax.settings import check_distinct, option
 from atrpp_jax.tasks import sampled
+from atrpp_jax.tasks.algorithm import Needed
 from atrpp_jax.tasks.ancestry import corruptions, documents, roles, rung_tasks, rungs, shortcuts
 from atrpp_jax.tasks.ancestry.breakdown import ancestry_subsets
 from atrpp_jax.tasks.ancestry.documents import Instance
@@ -81,6 +82,7 @@ class AncestryTask(DocumentSampler):
             independent_errors=True,
             shares_documents=True,
             query_corruptions=("referent_query",),
+            certified_by=("direction",),
             if_not_valid=(
                 "the sampler ran out of retries: ask for fewer task.hops or task.active_types, "
                 "or for more nodes"
@@ -239,6 +241,27 @@ class AncestryTask(DocumentSampler):
         fields = document.key, document.parent, self.encoding.token("T", document.type)
         key, parent, value = (jnp.where(is_record, field, -1) for field in fields)
         return Lookups(key, parent, value, queries.referent[0], not self.encoding.tool_calls)
+
+    def needed_records(
+        self, tokens: Int[np.ndarray, " time"], position: int, features: Instance
+    ) -> Needed | None:
+        """Those from the referent up to the answer, or up to the root if the answer is NULL."""
+        encoding, (document, queries) = self.encoding, features
+        if encoding.is_extended:
+            return None
+        path = [int(queries.referent[0])]
+        while len(path) <= queries.hops[0] and document.parent[path[-1]] >= 0:
+            path.append(int(document.parent[path[-1]]))
+        record = np.arange(len(tokens)) // len(encoding.record_fields)
+        types = encoding.token("T", document.type[: document.size]).tolist()
+
+        def ask(start: int, hops: int) -> Int[np.ndarray, " time"]:
+            query = encoding.query(hops, document.key[start])
+            return np.r_[tokens[: position + 1 - len(query)], query, tokens[position + 1 :]]
+
+        records = np.where(record < document.size, record, -1)
+        is_null = len(path) <= queries.hops[0]
+        return Needed(records, path, dict(enumerate(types)), ask=None if is_null else ask)
 
 
 def is_extended(task: Task) -> bool:

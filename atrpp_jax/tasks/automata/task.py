@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.settings import check_distinct, option
 from atrpp_jax.tasks import sampled
+from atrpp_jax.tasks.algorithm import Machine
 from atrpp_jax.tasks.automata import algebra, catalogue, edits
 from atrpp_jax.tasks.automata.automaton import FREE, simulate
 from atrpp_jax.tasks.base import MAIN_SPLITS, Details, Split, Task, Tokens
@@ -174,6 +175,13 @@ class Automata(Task):
     def role_names(self, hops: int) -> tuple[str, ...]:
         """Where each token stands in relation to the edited input."""
         return edits.role_names(1 + self.scratchpad)
+
+    def causal_variables(self) -> dict[str, Machine]:
+        """The automaton's state. On a scratchpad the tokens hold it, so no model has to."""
+        table = self.machine.table
+        inputs = range(self.num_labels, self.num_labels + table.shape[1])
+        state = Machine(table, inputs, self.label, self.machine.start)
+        return {} if self.scratchpad else {"state": state}
 
     def _example(self, key: PRNGKeyArray, chances: Any, steps: int) -> Example:
         automaton, draws = self.machine, jax.random.uniform(key, (3, steps))

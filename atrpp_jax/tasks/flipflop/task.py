@@ -14,6 +14,7 @@ from jaxtyping import Int, PRNGKeyArray
 from atrpp_jax.errors import bad_value
 from atrpp_jax.settings import option
 from atrpp_jax.tasks import sampled
+from atrpp_jax.tasks.algorithm import Machine, Needed
 from atrpp_jax.tasks.base import Details, Split, Task, Tokens
 from atrpp_jax.tasks.examples import (
     Example,
@@ -149,6 +150,23 @@ class FlipFlop(Task):
             *(f"{record}/{field}" for record in _RECORDS for field in ("op", "value")),
             "query/r",
         )
+
+    def causal_variables(self) -> dict[str, Machine]:
+        """The value last written. One more state stands between a write and its value."""
+        writing, values = self.values, np.arange(self.values)
+        table = np.tile(np.arange(writing + 1)[:, None], len(values) + 1)
+        table[writing, values], table[:, -1] = values, writing
+        inputs = [*values.tolist(), self.values + WRITE]
+        return {"state": Machine(table, inputs, np.append(values, 0), step=2, longer="sparse")}
+
+    def needed_records(
+        self, tokens: Int[np.ndarray, " time"], position: int, features: Tape
+    ) -> Needed:
+        """The last write. The ignored pairs are filler, and any of them may be a decoy."""
+        ignored = np.flatnonzero(features.instructions == IGNORE).tolist()
+        path = [int(features.last_write[position // 2])]
+        decoys = {pair: features.values[pair] for pair in ignored}
+        return Needed(np.arange(len(tokens)) // 2, path, decoys, filler=ignored)
 
     def _encode(self, instructions: Any, values: Any) -> Example:
         """Gives each read its right value. It takes NumPy or JAX arrays, with any batch axes."""

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from atrpp_jax.errors import bad_value
 from atrpp_jax.settings import option
+from atrpp_jax.tasks.algorithm import Needed
 from atrpp_jax.tasks.base import MAIN_SPLITS, Details, Task
 from atrpp_jax.tasks.rows import distinct, numbered, swapped
 
@@ -157,6 +158,17 @@ class Mqar(Task):
             return self._longer.records(tokens)
         position = jnp.arange(self.length)
         return jnp.where(position < self._document_length, position // 2, -1)
+
+    def needed_records(
+        self, tokens: Int[np.ndarray, " time"], position: int, features: Any
+    ) -> Needed:
+        """The pair that has the queried key. Every two tokens after the document are filler."""
+        if len(tokens) != self.length:
+            return self._longer.needed_records(tokens, position, features)
+        keys, values = tokens[: self._document_length].reshape(-1, 2).T
+        path = np.flatnonzero(keys == tokens[position]).tolist()
+        filler = range(self.pairs, self.length // 2)
+        return Needed(np.arange(self.length) // 2, path, dict(enumerate(values)), filler)
 
     def _filler(self, key: PRNGKeyArray, keys: Int[Array, " pairs"]) -> Int[Array, " rest"]:
         shape = (self.length - self._document_length,)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from atrpp_jax.errors import bad_value
 from atrpp_jax.settings import option
 from atrpp_jax.tasks import sampled
+from atrpp_jax.tasks.algorithm import Needed
 from atrpp_jax.tasks.base import MAIN_SPLITS, Details, Split, Task, Tokens
 from atrpp_jax.tasks.examples import (
     Example,
@@ -143,6 +144,14 @@ class Recall(Task):
         """No pair points at another."""
         keys, values, asked = features
         return Lookups(keys, jnp.full_like(keys, -1), values, asked[0])
+
+    def needed_records(
+        self, tokens: Int[np.ndarray, " time"], position: int, features: Bindings
+    ) -> Needed:
+        """The pair that has the queried key."""
+        pair = np.arange(len(tokens)) // 2
+        records = np.where(pair < len(features.keys), pair, -1)
+        return Needed(records, features.asked[:1].tolist(), dict(enumerate(features.values)))
 
     def _pairs(self, split: str) -> int:
         return self._longest if split == "length" else self.pairs

@@ -1,0 +1,81 @@
+"""Each repair of one row, and with `is_control` the same edit aimed at the decoy.
+
+A model that ignores the query would gain from a row that makes the right record stand out. So the
+first two repairs treat the decoy just as they treat that record, and only a lookup can part them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+from atrpp_jax.interventions.diagnosis.cases import Case
+
+Tokens = Int[np.ndarray, " time"]
+
+
+def moved(case: Case, decoy_is_last: bool, is_control: bool = False) -> Tokens:
+    """The needed records become the last before the query, in the order in which they stood."""
+    if case.needed is None:
+        return case.tokens
+    records, path = case.needed.records, [] if is_control else case.needed.path
+    in_order = list(dict.fromkeys(records[records >= 0].tolist()))
+    last = [record for record in in_order if record in path]
+    if case.decoy is not None:
+        last.insert(last.index(path[-1]) + decoy_is_last if path else 0, case.decoy)
+    rank = np.zeros(records.max() + 1, int)
+    rank[last] = 1 + np.arange(len(last))
+
+    tokens, slots = case.tokens.copy(), np.flatnonzero(records >= 0)
+    tokens[slots] = tokens[slots[np.argsort(rank[records[slots]], kind="stable")]]
+    return tokens
+
+
+def blanked(case: Case, first_blank: int, is_control: bool = False) -> Tokens:
+    """Every other record loses its contents, and keeps its place."""
+    if case.needed is None:
+        return case.tokens
+    records, field = case.needed.records, _fields(case)
+    is_decoy = np.isin(records, [case.decoy] if case.decoy is not None else [])
+    is_other = ~is_decoy & ~np.isin(records, case.needed.path)
+    return np.where(
+        (field >= 0) & (is_decoy if is_control else is_other), first_blank + field, case.tokens
+    )
+
+
+def tokens_by_field(cases: Sequence[Case]) -> list[np.ndarray]:
+    """All that stand first in a record, then second, and so on. A blank is the mean of one kind."""
+    tokens, field = np.stack([case.tokens for case in cases]), np.stack(list(map(_fields, cases)))
+    return [tokens[field == place] for place in range(field.max() + 1)]
+
+
+def handed_on(case: Case, hops_left: int, is_control: bool = False) -> Tokens:
+    """A query of more hops gets the key that it should reach with that many still to go."""
+    if hops_of(case) <= hops_left or case.needed is None or case.needed.ask is None:
+        return case.tokens
+    start = case.decoy if is_control else case.needed.path[-1 - hops_left]
+    return case.tokens if start is None else np.asarray(case.needed.ask(start, hops_left))
+
+
+def hops_of(case: Case) -> int:
+    """0 if the task cannot ask its question from another record."""
+    return len(case.needed.path) - 1 if case.needed and case.needed.ask else 0
+
+
+def token_to_read(case: Case, answer: int, is_control: bool = False) -> int:
+    """The place of the token that holds the answer, or -1 if none does, as with NULL."""
+    if case.needed is None or case.needed.decoys.get(case.needed.path[-1], answer) != answer:
+        return -1
+    record = case.decoy if is_control else case.needed.path[-1]
+    return -1 if record is None else int(np.flatnonzero(case.needed.records == record)[-1])
+
+
+def _fields(case: Case) -> Tokens:
+    """How many tokens of its record come right before each token. -1 if it is never blanked."""
+    if case.needed is None:
+        return np.full(len(case.tokens), -1)
+    records, place = case.needed.records, np.arange(len(case.tokens))
+    start = np.maximum.accumulate(np.where(np.diff(records, prepend=-2) != 0, place, 0))
+    return np.where((records >= 0) & ~np.isin(records, case.needed.filler), place - start, -1)

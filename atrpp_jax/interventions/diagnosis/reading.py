@@ -1,0 +1,94 @@
+"""From a diagnosis's stored shares to `failure` and `tracks`.
+
+The thresholds are applied whenever results are read, so one rule covers every table.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from atrpp_jax.interventions import protocol
+from atrpp_jax.interventions.certificate.reading import Answer
+
+Repair = Mapping[str, Any]
+
+UNEXPLAINED = "unexplained"
+# Of repairs that tie, the first here is named. A later one often undoes an earlier one's fault too:
+# moving a record also puts it after those that would overwrite it.
+KINDS = ("still_learning", "dilution", "hop", "misdirected", "interference", "forgets")
+
+
+class Failure:
+    """The repairs that were tried on one failed rung or split."""
+
+    def __init__(self, stored: Mapping[str, Any]) -> None:
+        self.on: str = stored["on"]
+        self.is_rung: bool = stored["is_rung"]
+        self.was_trained: bool = stored["was_trained"]
+        self.errors: int = stored["errors"]
+        self.accuracy: float = stored["accuracy"]
+        self.floor: float = stored["floor"]
+        self.repairs: list[Repair] = sorted(stored["repairs"], key=_precedence)
+
+    @cached_property
+    def named(self) -> Repair | None:
+        """The repair that mends the most, if that is half of the errors and is no accident."""
+        working = list(filter(_works, self.repairs))
+        best = max((repair["share"] for repair in working), default=0)
+        return next((x for x in working if x["share"] >= best - protocol.REPAIRS_TIE_WITHIN), None)
+
+    @property
+    def value(self) -> str:
+        """The column `failure`."""
+        return self.named["repair"] if self.named else UNEXPLAINED
+
+    @property
+    def shown(self) -> Repair | None:
+        """The one whose share is reported. If none is named, it is the one that came nearest."""
+        return self.named or max(self.repairs, key=lambda repair: repair["share"], default=None)
+
+
+class Diagnosis:
+    """One model's failures, the first one first, and its scores on `tracks`."""
+
+    def __init__(self, stored: Mapping[str, Any]) -> None:
+        self.failures = [Failure(failure) for failure in stored.get("failures", ())]
+        self.tracking: Mapping[str, Any] = stored.get("tracks", {})
+
+    def of_split(self, split: str) -> Failure | None:
+        """The split's own, or else that of the first failed rung or of `test`."""
+        own = (failure for failure in self.failures if failure.on == split)
+        first = (failure for failure in self.failures if failure.is_rung or failure.on == "test")
+        return next(own, None) or next(first, None)
+
+    def tracks(self, solves: Callable[[str], bool]) -> Answer:
+        """`state`, `drifts` or `shortcut`. `solves` says whether the model solves a split."""
+        found = self.tracking
+        if "score" not in found:
+            return Answer(note=found.get("note", ""))
+        is_close = found["low"] < protocol.TRACKS_FROM <= found["high"]
+        doubt = "an interval of tracks covers its threshold" if is_close else ""
+        if found["score"] < protocol.TRACKS_FROM:
+            return Answer("shortcut", doubt)
+        if not found["longer"]:
+            return Answer("state", doubt or "the task has no longer split that could show a drift")
+        return Answer("state" if solves(found["longer"]) else "drifts", doubt)
+
+
+def kind_of(repair: Repair) -> str:
+    """Its name without a hop's number."""
+    return repair["repair"].split()[0]
+
+
+def _works(repair: Repair) -> bool:
+    lead = repair["share"] - (repair["control"] or 0)
+    is_large = repair["share"] >= protocol.REPAIR_FROM and repair["low"] > 0
+    return is_large and lead >= protocol.REPAIR_OVER_CONTROL
+
+
+def _precedence(repair: Repair) -> tuple[int, int]:
+    """A later hop comes first, since handing over an earlier one does that one's work too."""
+    _, *hop = repair["repair"].split()
+    return KINDS.index(kind_of(repair)), -int(*hop)

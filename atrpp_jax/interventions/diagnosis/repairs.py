@@ -1,0 +1,92 @@
+"""Tries each repair that the task and the model allow, and its control."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from atrpp_jax.interventions.diagnosis import edits, shares
+from atrpp_jax.interventions.diagnosis.cases import Case, Cases
+from atrpp_jax.interventions.diagnosis.edited_model import EditedModel, Rows
+from atrpp_jax.interventions.diagnosis.shares import Answers
+
+Repair = dict[str, Any]  # One row of a diagnosis.
+
+_SHARPNESSES = (2.0, 8.0, 64.0)
+
+
+def try_repairs(model: EditedModel, cases: Cases, on_pass: Callable[[], object]) -> list[Repair]:
+    """A row for each. `on_pass` is called after each pass over the cases."""
+    trying = _Repairs(model, cases, on_pass)
+    found = list(trying.of_tokens()) if trying.knows_records else []
+    if not found:
+        trying.run()  # It finds the attention layers.
+    return [*found, *(trying.of_attention() if model.attention_layers else ())]
+
+
+class _Repairs:
+    def __init__(self, model: EditedModel, cases: Cases, on_pass: Callable[[], object]) -> None:
+        self.model, self.cases, self.on_pass = model, cases, on_pass
+        self.knows_records = any(case.needed for case in cases.each)
+        tokens = np.stack([case.tokens for case in cases.each])
+        self.rows = Rows(tokens, np.array([case.position for case in cases.each]))
+
+    def run(self, **changes: Any) -> Answers:
+        answers = self.model.answers(self.rows._replace(**changes))
+        self.on_pass()
+        return answers
+
+    def of_tokens(self) -> Iterator[Repair]:
+        def tried(name: str, edit: Callable[[int, Case, bool], np.ndarray]) -> Repair:
+            repaired, control = (
+                self.run(tokens=np.stack([edit(*x, sham) for x in enumerate(self.cases.each)]))
+                for sham in (False, True)
+            )
+            return self.row(name, "", repaired, control)
+
+        blank = self.model.first_blank
+        yield tried("forgets", lambda index, case, sham: edits.moved(case, index % 2 == 0, sham))
+        yield tried("interference", lambda _, case, sham: edits.blanked(case, blank, sham))
+        for hop in range(1, 1 + max(map(edits.hops_of, self.cases.each))):
+            yield tried(f"hop {hop}", lambda _, x, sham, n=hop: edits.handed_on(x, n - 1, sham))  # type: ignore[misc]
+
+    def of_attention(self) -> Iterator[Repair]:
+        sharpness, sharpened = self.best({x: self.run(sharpness=x) for x in _SHARPNESSES})
+        softened = self.run(sharpness=1 / sharpness)
+        dilution = self.row("dilution", f"scores times {sharpness:g}", sharpened, softened)
+        yield dilution
+        if not self.knows_records:
+            return
+
+        with_answers = list(zip(self.cases.each, self.cases.right, strict=True))
+        needed, decoy = (
+            [edits.token_to_read(*x, sham) for x in with_answers] for sham in (False, True)
+        )
+        layers = range(self.model.attention_layers)
+        layer, pointed = self.best({x: self.run(layer=x, target=needed) for x in layers})
+        beyond = sharpened if dilution["share"] > 0 else None
+        setting, control = f"attention layer {layer}", self.run(layer=layer, target=decoy)
+        yield self.row("misdirected", setting, pointed, control, beyond)
+
+    def best(self, by_setting: dict[Any, Answers]) -> tuple[Any, Answers]:
+        return max(by_setting.items(), key=lambda item: shares.share(self.cases, item[1]))
+
+    def row(
+        self,
+        name: str,
+        setting: str,
+        repaired: Answers,
+        control: Answers,
+        beyond: Answers | None = None,
+    ) -> Repair:
+        low, high = shares.share_interval(self.cases, repaired, beyond)
+        return {
+            "repair": name,
+            "setting": setting,
+            "share": shares.share(self.cases, repaired, beyond),
+            "low": low,
+            "high": high,
+            "control": shares.fall_in_errors(self.cases, control),
+        }
