@@ -115,7 +115,9 @@ def _write_results(workdir: epath.Path, name: str, size: str, seeds: Seeds, comm
         say(f"Wrote {workdir / ENTRY_FILE}")
     longest = making.make_entry(stored, size, seeds, longest=max(protocol.LONGER))
     yours = dataclasses.replace(longest.renamed(name), is_yours=True)
-    page.write_profile(workdir / PAGE_FILE, yours, shipped, command, _certificate(yours, stored))
+    scored = making.scored_trials(yours, stored)
+    certificate, diagnoses = _certificate(scored.get("atrpp", [])), sentences.diagnoses(scored)
+    page.write_profile(workdir / PAGE_FILE, yours, shipped, command, certificate, diagnoses)
     print(*sentences.findings(yours, shipped), sep="\n")
     for text, remedy in sentences.caveats(yours, command):
         print(f"{text}\n    {remedy}".rstrip())
@@ -123,17 +125,13 @@ def _write_results(workdir: epath.Path, name: str, size: str, seeds: Seeds, comm
     return yours
 
 
-def _certificate(yours: Entry, stored: Mapping[str, Sequence[StoredTrial]]) -> Figure | None:
+def _certificate(scored: Sequence[StoredTrial]) -> Figure | None:
     from atrpp_jax.analysis import naming, plots
     from atrpp_jax.analysis.results import Results
-    from atrpp_jax.leaderboard.protocol import Run
 
-    if "atrpp" not in yours.axes:
-        return None
-    scored = [one for one in stored["atrpp"] if Run.of(one.trial) in yours.runs["atrpp"].scored()]
     if not any(one.solved and one.certificate for one in scored):
         return None
-    return plots.certificate(Results(naming.named_and_sorted(scored)))
+    return plots.certificate(Results(naming.named_and_sorted(list(scored))))
 
 
 def parser() -> Parser:

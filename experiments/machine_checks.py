@@ -134,7 +134,7 @@ def check_circuit(name: str) -> tuple[bool, str]:
     task, model, params = trial.assembly
     assert params is not None
     answers = Certificate(measure_certificate(task, model, params, trial.signature)).answers
-    return tuple(answers.values()) == CIRCUITS[name], ", ".join(answers.values())
+    return tuple(answers.values()) == (*CIRCUITS[name], "query"), ", ".join(answers.values())
 
 
 @cache

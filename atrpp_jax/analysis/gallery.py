@@ -15,6 +15,7 @@ from atrpp_jax.analysis import pages, plots, stored_task
 from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.naming import by_variant, grouped, in_turn
 from atrpp_jax.analysis.plots.frontiers import RATE
+from atrpp_jax.analysis.plots.machines import has_machine
 from atrpp_jax.analysis.plots.states import why_left_out
 from atrpp_jax.analysis.plots.style import Figure
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, ranked_variants
@@ -28,6 +29,8 @@ Shown = list[dict[str, Any]]  # For each figure, what the template needs to show
 _MOST_HEATMAP_PANELS = 12
 _MOST_HEATMAPS = 16
 _MOST_CERTIFICATES = 12
+_MOST_DIAGNOSES = 6
+_MOST_MACHINES = 3
 _MOST_SWEPT_FIELDS = 8
 _MOST_CLUSTERED = 40
 
@@ -141,6 +144,29 @@ class Gallery:
             title = f"The frontier in {unit} against {field}"
             shown += self._figure(title, text, plots.frontier_against, results, field)
         return shown
+
+    def diagnoses(self, results: Results) -> Shown:
+        """For each variant's first seeds, the repairs that were tried and the machines found."""
+        failed = [x for x in results if any(failure.repairs for failure in x.diagnosis.failures)]
+        drawn = _first_seeds(Results(failed), _MOST_DIAGNOSES)
+        text = (
+            "Each bar is a repair. Right answers that it breaks count against it, and lucky "
+            "guesses do not count. Its control is the same edit aimed at a wrong record, or for "
+            "dilution softer attention. Values under -25% are drawn there. diagnoses.csv has all."
+        )
+        text += _limit_note(len(drawn), len(failed), "trials are shown")
+        shown = self._figure("Why it fails", text, plots.diagnosis, Results(drawn))
+
+        tracking = list(filter(has_machine, results))
+        drawn = _first_seeds(Results(tracking), _MOST_MACHINES)
+        text = (
+            "On the right, each node is a cluster of the model's carries, with the number of the "
+            "state that it stands for. A dashed arrow leads to a cluster of the wrong state."
+        )
+        text += _limit_note(len(drawn), len(tracking), "trials are shown")
+        return shown + self._figure(
+            "The machine that it learned", text, plots.machine, Results(drawn)
+        )
 
     def certificates(self, results: Results) -> Shown:
         """The certificate of each variant's first seeds, solved ones before the others."""

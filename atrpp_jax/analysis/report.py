@@ -10,7 +10,16 @@ import pandas as pd
 from etils import epath
 
 from atrpp_jax import storage
-from atrpp_jax.analysis import choice, clustering, inference, pages, stats, stored_task, tables
+from atrpp_jax.analysis import (
+    choice,
+    clustering,
+    diagnosis_text,
+    inference,
+    pages,
+    stats,
+    stored_task,
+    tables,
+)
 from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.gallery import Gallery, Shown
 from atrpp_jax.analysis.naming import by_variant, grouped, in_turn
@@ -21,7 +30,6 @@ from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.circuits.registry import REFERENCES
 from atrpp_jax.interventions import protocol
 from atrpp_jax.interventions.attribution import FEWEST_PAIRS
-from atrpp_jax.interventions.certificate.reading import ANSWERS
 from atrpp_jax.storage import workdir
 from atrpp_jax.training import solved as solved_rule
 
@@ -40,7 +48,7 @@ _ALGEBRA_FACTS = {
 
 
 def write_report(results: Results, folder: epath.Path, figure_format: str | None = None) -> None:
-    """Writes `report.html` and five CSV files into the folder, or six if there is a ladder.
+    """Writes `report.html` and six CSV files into the folder, or seven if there is a ladder.
 
     With a `figure_format` such as "pdf", each figure is also a file of its own under `figures/`.
     """
@@ -51,6 +59,7 @@ def write_report(results: Results, folder: epath.Path, figure_format: str | None
         "summary.csv": _summary_table(results),
         "signatures.csv": tables.signature_table(list(results)),
         "certificates.csv": results.certificates,
+        "diagnoses.csv": results.diagnoses,
     }
     if any(stored.rungs for stored in results):
         files[_RUNGS_FILE] = results.rungs
@@ -81,8 +90,9 @@ def write_report(results: Results, folder: epath.Path, figure_format: str | None
         outcome=tables.outcome,
         references=REFERENCES,
         similarities=_reference_similarities(results),
-        answered=[name for name in ANSWERS if any(stored.answers[name] for stored in results)],
+        answered=tables.answered(list(results)),
         ladders=gallery.ladders(results.select(variant=plotted)),
+        diagnoses=gallery.diagnoses(results.select(variant=plotted)),
         certificates=gallery.certificates(results.select(variant=plotted)),
         curricula=_curricula(results),
         notes=_notes(results),
@@ -142,7 +152,10 @@ def _variant_row(seeds: Sequence[StoredTrial]) -> dict[str, Any]:
         "shortcut": first.shortcut,
         "seen_share": max(map(tables.seen_share, seeds)),
         "is_circuit": first.trial.is_circuit,
-        "answers": {name: _counted(stored.answers[name] for stored in seeds) for name in ANSWERS},
+        "answers": {
+            name: _counted(x.all_answers[name] for x in seeds) for name in tables.answered(seeds)
+        },
+        "diagnoses": diagnosis_text.by_seeds(seeds),
         "frontiers": [
             tables.frontier_text(stored) if stored.rungs else "none (failed)"
             for stored in seeds

@@ -70,8 +70,13 @@ class Results:
 
     @property
     def certificates(self) -> pd.DataFrame:
-        """Every score behind `binding`, `store` and `program`, with its 95% interval."""
+        """Every score behind `binding`, `store`, `program` and `hop_in`, with its 95% interval."""
         return tables.certificate_table(self._trials)
+
+    @property
+    def diagnoses(self) -> pd.DataFrame:
+        """Every repair behind `failure`, with its share of the errors, interval and control."""
+        return tables.diagnosis_table(self._trials)
 
     @property
     def rungs(self) -> pd.DataFrame:

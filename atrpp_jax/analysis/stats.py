@@ -9,14 +9,13 @@ import numpy as np
 import pandas as pd
 from scipy.cluster import hierarchy
 
-from atrpp_jax.analysis import clustering, inference, over_seeds
+from atrpp_jax.analysis import clustering, inference, over_seeds, tables
 from atrpp_jax.analysis.choice import best
 from atrpp_jax.analysis.naming import by_variant
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import check_split
 from atrpp_jax.errors import InputError, bad_value, choose_from
 from atrpp_jax.interventions.attribution import binomial_interval
-from atrpp_jax.interventions.certificate.reading import ANSWERS
 
 __all__ = [
     "best", "clusters", "divergence", "permutation_test", "predict_ood", "reference_similarity",
@@ -117,8 +116,8 @@ def stability(results: Results) -> pd.DataFrame:
     rows = []
     for variant, seeds in by_variant(results).items():
         solved = [stored for stored in seeds if stored.solved]
-        for name in ANSWERS:
-            counts = collections.Counter(stored.answers[name] for stored in solved)
+        for name in tables.answered(solved):
+            counts = collections.Counter(stored.all_answers[name] for stored in solved)
             if not (given := [count for count in counts.most_common() if count[0]]):
                 continue
             answer, agree = given[0]

@@ -13,7 +13,7 @@ from etils import epath
 from atrpp_jax import dotted
 from atrpp_jax.interventions import verdict
 from atrpp_jax.interventions.certificate.reading import ANSWERS, Certificate
-from atrpp_jax.interventions.diagnosis.reading import Diagnosis
+from atrpp_jax.interventions.diagnosis.reading import Diagnosis, Failure
 from atrpp_jax.interventions.protocol import RUNAWAY_LOG_LOSS, comparison_key
 from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.models.registry import is_shipped
@@ -22,6 +22,7 @@ from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.settings import Values
 from atrpp_jax.storage import DamageError, workdir
 from atrpp_jax.storage.workdir import Row
+from atrpp_jax.tasks.base import MAIN_SPLITS
 from atrpp_jax.tasks.config import Traits
 from atrpp_jax.training.solved import rungs_passed, scores_of, why_unsolved
 
@@ -213,6 +214,20 @@ class StoredTrial:
     def tracks(self) -> str:
         """How it follows the state of its task's machine. Empty if there is none, or unsolved."""
         return self.diagnosis.tracks(self.solves).value
+
+    @property
+    def all_answers(self) -> dict[str, str]:
+        """Its `answers`, and `tracks`."""
+        return {**self.answers, "tracks": self.tracks}
+
+    def failure_of(self, split: str) -> Failure | None:
+        """A failed split's own diagnosis, or else that of the first failed rung or of `test`.
+
+        A solved split has none, unless it is a main split of a ladder with a failed rung.
+        """
+        failure = self.diagnosis.of_split(split)
+        stands_for_ladder = bool(failure and failure.is_rung) and split in MAIN_SPLITS
+        return failure if stands_for_ladder or not self.solves(split) else None
 
     @property
     def certificate_note(self) -> str:

@@ -9,11 +9,13 @@ from typing import Any
 import pandas as pd
 
 from atrpp_jax import dotted
+from atrpp_jax.analysis import diagnosis_text
 from atrpp_jax.analysis.base_task import has_easy_base
+from atrpp_jax.analysis.naming import by_variant
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.interventions.attribution import binomial_interval
 from atrpp_jax.interventions.certificate import scores as certificate_scores
-from atrpp_jax.interventions.certificate.reading import ANSWERS
+from atrpp_jax.interventions.diagnosis.reading import Failure
 from atrpp_jax.tasks.base import MAIN_SPLITS
 from atrpp_jax.tasks.examples import NON_NULL
 from atrpp_jax.tasks.ladder import level_text
@@ -26,10 +28,12 @@ _RESULTS = [
     "non_null_accuracy", "count", "errors", "error_low", "error_high", "anchor_score", "anchor_low",
     "anchor_high", "variant", "status", "steps", "parameters", "flops_per_token", "state_size",
     "curriculum", "warning", "task", "solved", "pairs_kept", "reason", "floor_kind",
-    "continues", *ANSWERS, "certificate_note", "frontier", "frontier_unit", "shortcut",
-    "seen_share", "unseen_accuracy", "tuned", "optimizer", "match_target", "trained_on",
+    "continues", "binding", "store", "program", "certificate_note", "frontier", "frontier_unit",
+    "shortcut", "seen_share", "unseen_accuracy", "tuned", "optimizer", "match_target", "trained_on",
+    "hop_in", "tracks", "failure", "failure_share", "failure_low", "failure_high", "failure_on",
 ]  # fmt: skip
 _MOST_LINES = 40
+_MOST_DIAGNOSES = 12
 
 
 def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
@@ -46,7 +50,7 @@ def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
             "match_target": stored.trial.match_target,
             "trained_on": stored.trained_on,
             "mechanism": stored.mechanism,
-            **stored.answers,
+            **stored.all_answers,
             "certificate_note": stored.certificate_note,
             "frontier": stored.frontier,
             "frontier_unit": stored.ladder_unit,
@@ -72,11 +76,19 @@ def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
                 "non_null_accuracy": non_null.get(split),
                 "unseen_accuracy": _unseen_accuracy(scores.get(split, {})),
                 "shortcut": stored.shortcut.get("accuracy") if split in MAIN_SPLITS else None,
+                **_failure(stored.failure_of(split)),
                 "solved": None if stored.skipped(split) else stored.solves(split),
             }
             for split, floor in stored.floors.items()
         ]
     return _frame(rows, [*_RESULTS, *varied], trials)
+
+
+def _failure(failure: Failure | None) -> dict[str, Any]:
+    shown = (failure and failure.shown) or {}
+    figures = {f"failure_{name}": shown.get(name) for name in ("share", "low", "high")}
+    names = (failure.value, failure.on) if failure else ("", "")
+    return {**figures, **dict(zip(("failure", "failure_on"), names, strict=True))}
 
 
 def _unseen_accuracy(row: dict[str, Any]) -> float | None:
@@ -128,6 +140,24 @@ def certificate_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns).astype({"block": "Int64"})
 
 
+def diagnosis_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
+    """One row for each repair that was tried on each failed rung or split."""
+    rows = [
+        {**identity(stored), **repair, "on": x.on, "failure": x.value, "errors": x.errors}
+        for stored in trials
+        for x in stored.diagnosis.failures
+        for repair in x.repairs
+    ]
+    figures = ["repair", "setting", "share", "low", "high", "control", "errors"]
+    return pd.DataFrame(rows, columns=[*_IDENTITY, "on", "failure", *figures, "variant", "task"])
+
+
+def answered(trials: Sequence[StoredTrial]) -> list[str]:
+    """The questions of the certificate that any of them answers."""
+    answers = [stored.all_answers for stored in trials]
+    return [name for name in next(iter(answers), ()) if any(one[name] for one in answers)]
+
+
 def optimizer(stored: StoredTrial) -> str:
     """What trained it, or nothing for a circuit or a model from outside."""
     return stored.trial.train.optimizer if stored.trial.train.steps else ""
@@ -153,8 +183,8 @@ def curriculum(stored: StoredTrial, with_end: bool = True) -> str:
 def summary_text(trials: Sequence[StoredTrial]) -> str:
     """The short table that ends a run. It names the task if there are several."""
     shown = trials[:_MOST_LINES]
-    answered = [name for name in ANSWERS if any(stored.answers[name] for stored in shown)]
-    rows = [["task", "model", "seed", "accuracy", "floor", "outcome", *answered]]
+    questions = answered(shown)
+    rows = [["task", "model", "seed", "accuracy", "floor", "outcome", *questions]]
     has_ladder = any(stored.ladder_unit for stored in shown)
     if has_ladder:
         rows[0].append("frontier")
@@ -163,7 +193,7 @@ def summary_text(trials: Sequence[StoredTrial]) -> str:
     for stored in shown:
         figures = map(figure, (stored.score("test"), stored.floors["test"]))
         names = (" ".join(name.split()) for name in (stored.task_name, stored.variant))
-        answers = [stored.answers[name] or "-" for name in answered]
+        answers = [stored.all_answers[name] or "-" for name in questions]
         rows.append([*names, str(stored.trial.seed), *figures, outcome(stored), *answers])
         if has_ladder:
             rows[-1].append(frontier_text(stored))
@@ -188,7 +218,18 @@ def summary_text(trials: Sequence[StoredTrial]) -> str:
     lines += dict.fromkeys(
         f"Guessing {guess['name']} scores {figure(guess['accuracy'])}." for guess in guesses
     )
-    return "\n".join([*lines, *surprises(shown), *certificate_notes(shown)])
+    return "\n".join([*lines, *surprises(shown), *certificate_notes(shown), *diagnoses(shown)])
+
+
+def diagnoses(trials: Sequence[StoredTrial]) -> list[str]:
+    """A line on each way in which a variant fails or tracks a state, up to a screenful."""
+    lines = [
+        f"{' '.join(variant.split())}. {line}"
+        for variant, seeds in by_variant(trials).items()
+        for line in diagnosis_text.by_seeds(seeds)
+    ]
+    more = len(lines) - _MOST_DIAGNOSES
+    return lines[:_MOST_DIAGNOSES] + [f"... and {more} more, in the report"] * (more > 0)
 
 
 def evaluation_notes(trials: Sequence[StoredTrial]) -> list[str]:
@@ -271,6 +312,7 @@ def _frame(
     whole = {"count", "errors", "steps", "pairs_kept", "frontier"}
     whole |= {"parameters", "state_size", "match_target"}
     measured = {*_SCORES, "non_null_accuracy", "shortcut", "seen_share", "unseen_accuracy"}
+    measured |= {"failure_share", "failure_low", "failure_high"}
     kinds = {
         name: "Int64" if name in whole else "float64"
         for name in columns

@@ -23,6 +23,7 @@ PROGRAM_FROM = 0.5  # Of the cases. At most one hypothesis can pass this where t
 HOP_FROM = 0.5  # Of the answer, restored at another record of the path.
 SUBSETS_DIFFER_FROM = 0.5  # Between one score's values on two subsets of the pairs.
 TRACKS_FROM = 0.8  # Of the answers, right after the carry has been replaced by one of a few.
+SHORTCUT_BELOW = 0.65  # Of those. A carry that is chosen blindly keeps up to half of them right.
 REPAIR_FROM = 0.5  # Of the errors.
 REPAIR_OVER_CONTROL = 0.25  # By this share of the errors, a repair must beat its control.
 REPAIRS_TIE_WITHIN = 0.1

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
+import statistics
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -78,6 +80,16 @@ class Entry:
     def renamed(self, name: str) -> Entry:
         """The same figures under another name."""
         return dataclasses.replace(self, contents={**self.contents, "name": name})
+
+    def failure(self, axis: str, part: str = WHOLE) -> tuple[str, float]:
+        """The commonest diagnosis among the seeds that fail there, and their mean share."""
+        rows, split = self.scored_rows(axis), part or "test"
+        if axis == "tracking":
+            rows, split = [row for row in rows if part in (WHOLE, row["group"])], "length"
+        found = [row["failures"][split] for row in rows if split in row.get("failures", ())]
+        value = statistics.mode([value for value, _ in found] or [""])
+        shares = [share for other, share in found if other == value and share is not None]
+        return value, statistics.fmean(shares or [math.nan])
 
     def scored_rows(self, axis: str) -> list[dict[str, Any]]:
         """The runs behind the axis's score, as its file has them."""

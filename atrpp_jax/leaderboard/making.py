@@ -15,7 +15,7 @@ from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.leaderboard import protocol as rules
 from atrpp_jax.leaderboard.axes import AXES, SIZES
-from atrpp_jax.leaderboard.entry import Entry
+from atrpp_jax.leaderboard.entry import Entry, run_of
 from atrpp_jax.leaderboard.measures import WHOLE, accuracy_of, scores_of
 from atrpp_jax.leaderboard.protocol import Protocol, Run, Seeds
 from atrpp_jax.leaderboard.scoring import AxisScores
@@ -112,12 +112,23 @@ def make_entry(
     return Entry(json.loads(storage.to_json(contents)))
 
 
+def scored_trials(
+    entry: Entry, by_axis: Mapping[str, Sequence[StoredTrial]]
+) -> dict[str, list[StoredTrial]]:
+    """By axis, those behind the entry's scores."""
+    found = {}
+    for axis, runs in entry.runs.items():
+        ended = matched_trials(runs.protocol, by_axis[axis])
+        found[axis] = [ended[run] for run in runs.scored()]
+    return found
+
+
 def _axis(
     scores: AxisScores, ended: Mapping[Run, StoredTrial], trials: Sequence[StoredTrial]
 ) -> dict[str, Any]:
     scored = [ended[run] for run in scores.scored()]
     first = scored[0]
-    part = {
+    part: dict[str, Any] = {
         "longer": scores.protocol.longer,
         **_size(first),
         "layers": first.trial.model.layers,
@@ -134,6 +145,9 @@ def _axis(
             for run in scores.needed()
         ],
     }
+    for row in part["runs"]:
+        if failures := _failures(ended[run_of(row)]):
+            row["failures"] = failures
     if scores.protocol.axis == "capacity":
         part["other_states"] = [
             {**_size(stored), "score": round(scores_of("capacity", stored)[WHOLE], _DIGITS)}
@@ -144,6 +158,16 @@ def _axis(
     if scores.protocol.axis == "atrpp":
         part["seeds"] = list(map(_as_the_paper_asks, scored))
     return part
+
+
+def _failures(stored: StoredTrial) -> dict[str, Any]:
+    """By split, `failure` and `failure_share`."""
+    found = {split: stored.failure_of(split) for split in stored.floors}
+    return {
+        split: [failure.value, _rounded(failure.shown and failure.shown["share"])]
+        for split, failure in found.items()
+        if failure and split not in ("train", "validation")
+    }
 
 
 def _size(stored: StoredTrial) -> dict[str, Any]:

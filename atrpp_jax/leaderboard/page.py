@@ -32,6 +32,7 @@ def write_profile(
     others: Sequence[Entry],
     command: str,
     certificate: Figure | None = None,
+    diagnoses: Sequence[str] = (),
 ) -> None:
     """The page of a user's model, beside the nearest of the others. `command` is what made it."""
     _write(
@@ -42,6 +43,7 @@ def write_profile(
         title=f"The profile of {yours.name}",
         findings=sentences.findings(yours, others),
         caveats=sentences.caveats(yours, command),
+        diagnoses=diagnoses,
         certificate=certificate and _image(certificate),
     )
 
@@ -64,7 +66,7 @@ def _write(
     of_atrpp = (tables.certificates, tables.accuracies, tables.log_losses) if on_atrpp else ()
     text = pages.render(
         "profile.html",
-        **{"findings": [], "caveats": [], "certificate": None, **values},
+        **{"findings": [], "caveats": [], "diagnoses": [], "certificate": None, **values},
         protocol=NAME,
         images={name: _image(plot) for name, plot in figures.items()},
         scores=tables.scores(everyone),

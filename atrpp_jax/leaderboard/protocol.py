@@ -128,7 +128,7 @@ class Protocol(NamedTuple):
             "train.learning_rate": run.rate,
             "train.steps": run.steps,
             "eval.seed": int(is_search),  # The search reads other examples than the scores do.
-            **({} if is_certified else {"signature.pairs": 0}),
+            **({} if is_certified else {"signature.pairs": 0, "eval.diagnose": False}),
             "seeds": (run.seed,),
         }
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import collections
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from atrpp_jax.analysis import diagnosis_text
+from atrpp_jax.analysis.naming import grouped
+from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.leaderboard.axes import SIZES
 from atrpp_jax.leaderboard.entry import Entry
 from atrpp_jax.leaderboard.measures import PARTS, WHOLE
-from atrpp_jax.leaderboard.protocol import BUDGET_RATIO, LONGER
+from atrpp_jax.leaderboard.protocol import BUDGET_RATIO, LONGER, Run
 from atrpp_jax.leaderboard.scoring import Score
 from atrpp_jax.models.matching import STATE_TOLERANCE
 from atrpp_jax.tasks.abilities.length import STRETCHES
@@ -59,6 +62,16 @@ def caveats(yours: Entry, command: str) -> list[tuple[str, str]]:
         text = "This is a first look, with one seed and one learning rate. Before you cite it:"
         notes.append((text, f"{command} --full"))
     return notes
+
+
+def diagnoses(scored: Mapping[str, Sequence[StoredTrial]]) -> list[str]:
+    """From the trials behind each axis's score. Each group of `tracking` has its own."""
+    return [
+        f"{axis}{f' {group}' if group else ''}. {line}"
+        for axis, trials in scored.items()
+        for group, seeds in grouped(trials, lambda stored: Run.of(stored.trial).group).items()
+        for line in diagnosis_text.by_seeds(seeds)
+    ]
 
 
 def figure_of(score: Score, digits: int = 2) -> str:

@@ -24,11 +24,11 @@ _SPLITS = ("test", *PARTS["atrpp"])
 def profile_frame(entries: Sequence[Entry]) -> pd.DataFrame:
     """The rows of `profile.csv`. With one seed, `low` and `high` are empty."""
     rows = [
-        (entry.name + _longer(entry, axis), axis, part, *score[:4])
+        (entry.name + _longer(entry, axis), axis, part, *score[:4], *entry.failure(axis, part))
         for entry in entries
         for (axis, part), score in entry.scores.items()
     ]
-    names = ["model", "axis", "part", "score", "low", "high", "settled"]
+    names = ["model", "axis", "part", "score", "low", "high", "settled", "failure", "failure_share"]
     return pd.DataFrame(rows, columns=names).round(4)
 
 

@@ -78,6 +78,9 @@ def _check_runs(field: str, part: dict[str, Any], runs: AxisScores) -> None:
         for score in row["scores"].values():
             _check_number(f"{field}.runs.scores", score, highest=runs.protocol.top)
         _check_number(f"{field}.runs.test_accuracy", row["test_accuracy"], highest=1)
+        for value, share in row.get("failures", {}).values():
+            _check_text(f"{field}.runs.failures", value)
+            _check_number(f"{field}.runs.failures", share or 0, lowest=-math.inf, highest=1)
         if row["status"] not in ("complete", "failed"):
             raise bad_value(f"{field}.runs.status", row["status"], f"it has not ended; {_REMAKE}")
     if missing := runs.missing():

@@ -101,7 +101,7 @@ class Analyses:
         evaluation: Mapping[str, Any],
         config: EvalConfig,
         memory_gb: float,
-        training: Training,
+        training: Training | None,
     ) -> dict[str, Any]:
         """The repairs of each failure that the `evaluation` shows, and the scores of `tracks`."""
         with progress_bar(f"{self.title}, diagnose", None, "pass", self.check_stop) as advance:

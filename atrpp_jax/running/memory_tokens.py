@@ -139,7 +139,7 @@ class WithMemory(BuiltTask):
         at = (tokens == self.query_marker).argmax(-1) if self._between else 0 * tokens[..., 0]
         return at[..., None]
 
-    def _insert(self, values: Any, at: Any, new: np.ndarray) -> Any:
+    def _insert(self, values: Any, at: Any, new: Any) -> Any:
         xp = namespace(values)
         position = xp.arange(values.shape[-1] + self.count)
         old = gather(values, xp.where(position < at, position, position - self.count))

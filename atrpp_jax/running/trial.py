@@ -301,11 +301,12 @@ class TrialRun:
         return {**scores, "file_contents": self._file_contents}
 
     def _diagnose(self, evaluation: dict[str, Any]) -> dict[str, Any]:
-        metrics: list[workdir.Row] = []
+        training, memory_gb = None, self.trial.signature.memory_gb
         with contextlib.suppress(DamageError):  # Whatever reads the results will name the file.
-            if not self.trial.is_circuit:
-                metrics = workdir.read_metrics(self.folder, self.record["training"])
-        training, memory_gb = Training(self.trial.train, metrics), self.trial.signature.memory_gb
+            if not self.trial.is_circuit and (
+                metrics := workdir.read_metrics(self.folder, self.record["training"])
+            ):
+                training = Training(self.trial.train, metrics)
         return self._analyses.diagnosis(evaluation, self.trial.eval, memory_gb, training)
 
     def _measure(self) -> dict[str, Any]:

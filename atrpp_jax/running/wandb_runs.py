@@ -7,6 +7,7 @@ from typing import Any
 
 from atrpp_jax import storage
 from atrpp_jax.interventions.certificate.reading import Certificate
+from atrpp_jax.interventions.diagnosis.reading import Diagnosis
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage import workdir
 from atrpp_jax.storage.workdir import Row
@@ -86,4 +87,7 @@ def _summary(run: TrialRun) -> dict[str, Any]:
         summary |= {f"sig/{name}": value for name, value in certificate.components.items()}
         if not why_unsolved(scores_of(evaluation, "test")):
             summary |= certificate.answers
+    if name := record["files"].get("diagnosis"):
+        diagnosis = Diagnosis(workdir.read_analysis(run.folder, "diagnosis", name, run.record))
+        summary |= {f"failure/{failure.on}": failure.value for failure in diagnosis.failures}
     return summary

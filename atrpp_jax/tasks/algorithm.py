@@ -13,18 +13,17 @@ class Needed(NamedTuple):
     """The records that one answer rests on. The diagnosis moves them, and blanks the others.
 
     Attributes:
-      records: For each token the number of its record, or -1 if it must stay as it is.
+      records: For each token the number of its record, or -1 if it must stay as it is. Filler that
+        a record may move past counts as records too.
       path: The records that are looked up, in turn. The last token of the last one has the answer.
       decoys: For other records, the answer that a model would give if it read one by mistake. Leave
         out any that would change the right answer by moving next to the query.
-      filler: Records that hold nothing. Others may move past them, and they are never blanked.
       ask: From a record and a hop count to the row's tokens with that query in place of its own.
     """
 
     records: Int[np.ndarray, " time"]
     path: Sequence[int]
     decoys: Mapping[int, int]
-    filler: Sequence[int] = ()
     ask: Callable[[int, int], Int[np.ndarray, " time"]] | None = None
 
 
@@ -62,7 +61,7 @@ class Machine(NamedTuple):
 
 
 def run_machine(
-    machine: Machine, tokens: Int[np.ndarray, "rows time"], start: Any = None
+    machine: Machine, tokens: Int[Any, "rows time"], start: Any = None
 ) -> Int[np.ndarray, "rows time"]:
     """The state after each token, from the machine's own start or from one for each row.
 

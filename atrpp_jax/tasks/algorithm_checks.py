@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -70,7 +71,7 @@ def check_machine(task: BuiltTask, seed: int) -> None:
     if machine.longer != Machine._field_defaults["longer"] and machine.longer not in task.splits:
         remedy = f"name one of {', '.join(task.splits)}"
         raise fault(task.definition, f"its Machine has longer={machine.longer!r}; {remedy}")
-    examples = task.examples("test", seed, DRAW_SIZE)
+    examples: Any = task.examples("test", seed, DRAW_SIZE)
     reached = np.take_along_axis(run_machine(machine, examples.tokens), examples.positions, 1)
     if (examples.scored & (np.asarray(machine.answers)[reached] != examples.targets)).any():
         remedy = "mend its table, inputs, answers or start"

@@ -6,6 +6,7 @@ A carry can be taken only where a whole batch is cut, and each cut is a compilat
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -56,7 +57,7 @@ def draw(task: BuiltTask, corruption: str, hops: int, seed: int, count: int) -> 
 def subsets(task: BuiltTask, batch: PairBatch) -> Subsets:
     """All the pairs, and the subsets in which the task says that the algorithm may differ."""
     groups, count = task.details.certified_by, len(batch.stage)
-    named = {
+    named: dict[str, Any] = {
         subset.value if subset.value[0].isalpha() else f"{subset.group} {subset.value}": members
         for subset in (task.subsets(batch.clean, "test") if groups else ())
         if subset.group in groups

@@ -36,11 +36,16 @@ class Clusters(NamedTuple):
 def best_clusters(
     carries: Carries, states: States, later: Carries, later_states: States
 ) -> Clusters:
-    """The fewest clusters of `carries` that give `later` ones their states as well as any do."""
+    """The fewest clusters of `carries` that give `later` ones their states as well as any do.
+
+    Most channels may hold other things than the state, so three measures of distance are tried.
+    """
+    plain = _projection(np.ones(carries.shape[1]))
+    scaled = _projection(_telling_scales(carries, states))
     tried = [
         (np.mean(states[found.row[found.nearest(later)]] == later_states), found)
-        for scales in (np.ones(carries.shape[1]), _telling_scales(carries, states))
-        for found in _ever_finer(carries, states, _projection(scales))
+        for projection in (plain, scaled, scaled @ _discriminant(carries @ scaled, states))
+        for found in _ever_finer(carries, states, projection)
     ]
     best = max(accuracy for accuracy, _ in tried)
     as_good = [found for accuracy, found in tried if accuracy >= best - _AS_GOOD_WITHIN]
@@ -53,6 +58,14 @@ def _telling_scales(carries: Carries, states: States) -> Float[np.ndarray, " cha
     between = np.std([group.mean(0) for group in groups], 0)
     within = np.mean([group.var(0) for group in groups], 0) + 0.01 * carries.var(0)
     return between / (within + 1e-6 * within.mean() + 1e-30)
+
+
+def _discriminant(points: Carries, states: States) -> Float[np.ndarray, "dimensions states"]:
+    """The ridge regression from a point to its state, as one column for each state."""
+    centred, wanted = points - points.mean(0), states[:, None] == np.unique(states)
+    spread = centred.T @ centred
+    ridge = (1e-3 * np.diag(spread).mean() + 1e-30) * np.eye(len(spread))
+    return np.linalg.solve(spread + ridge, centred.T @ wanted)
 
 
 def _projection(scales: Float[np.ndarray, " channels"]) -> np.ndarray:

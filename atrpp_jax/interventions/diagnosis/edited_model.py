@@ -1,23 +1,22 @@
-"""Runs a model on rows that may hold blank tokens, with its attention sharpened or pointed.
+"""Runs a model with some tokens blanked, and its attention sharpened or pointed.
 
 One compiled program serves every repair, since the edits are its inputs.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from atrpp_jax import devices
 from atrpp_jax.interventions.diagnosis import softmaxes
+from atrpp_jax.interventions.interception import intercept
 from atrpp_jax.interventions.pairs import padded_chunks
 from atrpp_jax.interventions.patcher import tokens_per_call
 from atrpp_jax.interventions.replay import replay
@@ -30,43 +29,35 @@ _COPIES_OF_SCORES = 4
 
 
 class Rows(NamedTuple):
-    """What is run. Any field but the first may be one number for all rows."""
+    """What is run. A field with a default may have one value for all rows."""
 
-    tokens: Int[Any, "rows time"]
-    position: Int[Any, " rows"]  # Where the answer is asked for.
-    sharpness: Float[Any, " rows"] | float = 1.0  # It multiplies all attention scores.
-    layer: Int[Any, " rows"] | int = -1  # The attention layer in which `position` is pointed.
-    target: Int[Any, " rows"] | int = -1  # The token that it is pointed at.
+    tokens: Any  # [rows, time]
+    position: Any  # Where the answer is asked for.
+    is_blank: Any = False  # By token, whether every mixer gets zeros in its place.
+    sharpness: Any = 1.0  # It multiplies all attention scores.
+    layer: Any = -1  # The attention layer in which `position` is pointed.
+    target: Any = -1  # The token that it is pointed at.
 
 
 class EditedModel:
-    """The model with more tokens, from `first_blank` on, whose embeddings are means of others.
+    """A backbone with its weights, and what a call of it may hold."""
 
-    Args:
-      model: The backbone.
-      params: Its weights.
-      averaged: For each blank, the tokens whose embeddings it is the mean of.
-      memory_gb: What a call may hold.
-    """
-
-    def __init__(
-        self, model: Backbone, params: Params, averaged: Sequence[np.ndarray], memory_gb: float
-    ) -> None:
-        self.first_blank, self._memory = len(model.vocabulary.parts), memory_gb * 2**30
-        self._model = _with_blanks(model, len(averaged))
-        table = np.asarray(params["embedding"]["table"])
-        table = np.vstack([table, *(_mean_embedding(model, table, some) for some in averaged)])
-        self._params = devices.replicate(
-            {**params, "embedding": {**params["embedding"], "table": table}}
-        )
+    def __init__(self, model: Backbone, params: Params, memory_gb: float) -> None:
+        self._model, self._params = model, devices.replicate(params)
+        self._memory = memory_gb * 2**30
         self.attention_layers = 0  # Those that can be edited. It is known after the first run.
 
     def answers(self, rows: Rows) -> Int[np.ndarray, " rows"]:
         """The likeliest answer to each row, or -1 if the logits are not finite."""
         count, time = rows.tokens.shape
-        kinds = np.int32, np.float32, np.int32, np.int32
-        columns = [np.full(count, x, kind) for x, kind in zip(rows[1:], kinds, strict=True)]
-        arrays = Rows(rows.tokens.astype(np.int32), *columns)
+        arrays = Rows(
+            rows.tokens.astype(np.int32),
+            np.full(count, rows.position, np.int32),
+            np.full((count, time), rows.is_blank),
+            np.full(count, rows.sharpness, np.float32),
+            np.full(count, rows.layer, np.int32),
+            np.full(count, rows.target, np.int32),
+        )
 
         # A long window is computed in blocks, unless it is asked for its whole attention map.
         working = _BYTES * time * costs.activations_per_token(self._model, time)
@@ -82,21 +73,6 @@ class EditedModel:
         return given
 
 
-@lru_cache(maxsize=64)  # The seeds of a model share their programs.
-def _with_blanks(model: Backbone, count: int) -> Backbone:
-    parts = model.vocabulary.parts
-    blanks = np.full((count, parts.shape[1]), -1, parts.dtype)
-    blanks[:, 0] = parts.max() + 1 + np.arange(count)
-    vocabulary = dataclasses.replace(model.vocabulary, parts=np.vstack([parts, blanks]))
-    return Backbone(model.config, vocabulary, model.pattern, parent=None)
-
-
-def _mean_embedding(model: Backbone, table: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    rows = model.vocabulary.parts[tokens] if model.config.shared_embeddings else tokens
-    shares = np.bincount(rows[rows >= 0], minlength=len(table)) / len(tokens)
-    return (shares @ table).astype(table.dtype)
-
-
 @partial(jax.jit, static_argnums=(0, 1), compiler_options=devices.COMPILE_MODEL)
 def _run(model: Backbone, with_maps: bool, params: Params, rows: Rows) -> tuple[Array, Array]:
     """Each row runs as a batch of its own, so any axis before a softmax's last two is a head."""
@@ -106,10 +82,15 @@ def _run(model: Backbone, with_maps: bool, params: Params, rows: Rows) -> tuple[
 
 
 def _run_row(model: Backbone, with_maps: bool, params: Params, row: Rows) -> tuple[Array, Array]:
+    mixer_inputs = {f"blocks_{layer}/mixer_input" for layer in range(model.config.layers)}
+
+    def blanked(_path: str, _place: str, x: Array) -> Array:
+        return jnp.where(row.is_blank[: x.shape[1], None], 0, x)
+
     def logits_of(tokens: Array) -> Array:
         inputs = {"params": params}, tokens[None], row.position[None, None]
-        logits, _ = model.apply(*inputs, mutable=[MAPS] if with_maps else [])
-        return logits[0, 0]
+        run = partial(model.apply, *inputs, mutable=[MAPS] if with_maps else [])
+        return intercept(run, mixer_inputs, blanked)[0][0, 0]
 
     time, program = len(row.tokens), jax.make_jaxpr(logits_of)(row.tokens)
     found = list(softmaxes.softmaxes(program.jaxpr))

@@ -6,10 +6,8 @@ first two repairs treat the decoy just as they treat that record, and only a loo
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from atrpp_jax.interventions.diagnosis.cases import Case
 
@@ -33,22 +31,21 @@ def moved(case: Case, decoy_is_last: bool, is_control: bool = False) -> Tokens:
     return tokens
 
 
-def blanked(case: Case, first_blank: int, is_control: bool = False) -> Tokens:
-    """Every other record loses its contents, and keeps its place."""
+def blanks(case: Case, lag: int, is_control: bool = False) -> Bool[np.ndarray, " time"]:
+    """The tokens of every other record, which keep their places and give the mixers nothing.
+
+    A mixer with a convolution often stores a record one token late. With a `lag` of 1, that token
+    goes with the record.
+    """
     if case.needed is None:
-        return case.tokens
-    records, field = case.needed.records, _fields(case)
-    is_decoy = np.isin(records, [case.decoy] if case.decoy is not None else [])
-    is_other = ~is_decoy & ~np.isin(records, case.needed.path)
-    return np.where(
-        (field >= 0) & (is_decoy if is_control else is_other), first_blank + field, case.tokens
-    )
-
-
-def tokens_by_field(cases: Sequence[Case]) -> list[np.ndarray]:
-    """All that stand first in a record, then second, and so on. A blank is the mean of one kind."""
-    tokens, field = np.stack([case.tokens for case in cases]), np.stack(list(map(_fields, cases)))
-    return [tokens[field == place] for place in range(field.max() + 1)]
+        return np.zeros(len(case.tokens), bool)
+    records = case.needed.records
+    is_decoy = np.isin(records, [] if case.decoy is None else [case.decoy])
+    is_other = (records >= 0) & ~is_decoy & ~np.isin(records, case.needed.path)
+    is_blank = is_decoy if is_control else is_other
+    is_kept = (records >= 0) & ~is_blank
+    before_query = np.arange(len(records)) < case.position
+    return _and_later(is_blank, lag) & ~_and_later(is_kept, lag) & before_query
 
 
 def handed_on(case: Case, hops_left: int, is_control: bool = False) -> Tokens:
@@ -72,10 +69,5 @@ def token_to_read(case: Case, answer: int, is_control: bool = False) -> int:
     return -1 if record is None else int(np.flatnonzero(case.needed.records == record)[-1])
 
 
-def _fields(case: Case) -> Tokens:
-    """How many tokens of its record come right before each token. -1 if it is never blanked."""
-    if case.needed is None:
-        return np.full(len(case.tokens), -1)
-    records, place = case.needed.records, np.arange(len(case.tokens))
-    start = np.maximum.accumulate(np.where(np.diff(records, prepend=-2) != 0, place, 0))
-    return np.where((records >= 0) & ~np.isin(records, case.needed.filler), place - start, -1)
+def _and_later(tokens: Bool[np.ndarray, " time"], lag: int) -> Bool[np.ndarray, " time"]:
+    return tokens | np.pad(tokens, (lag, 0))[: len(tokens)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from atrpp_jax.interventions.diagnosis import edits
 from atrpp_jax.interventions.diagnosis.cases import FEWEST_ERRORS, draw_cases
 from atrpp_jax.interventions.diagnosis.curve import Curve, still_learning
 from atrpp_jax.interventions.diagnosis.edited_model import EditedModel
@@ -54,16 +53,15 @@ def measure_diagnosis(
         cases = draw_cases(form, split, predict, config)
         if cases.is_wrong.sum() < FEWEST_ERRORS:
             continue
-        curve = training and split == "test" and _curve(training, level)
+        curve = _curve(training, level) if training and split == "test" else None
         repairs = still_learning(curve) if curve else []
         if not task.feeds_back and (any(case.needed for case in cases.each) or _may_attend(model)):
-            edited = EditedModel(model, params, edits.tokens_by_field(cases.each), memory_gb)
-            repairs += try_repairs(edited, cases, on_pass)
+            repairs += try_repairs(EditedModel(model, params, memory_gb), cases, on_pass)
         failures.append(
             {
                 "on": name,
                 "is_rung": level is not None,
-                "was_trained": bool(curve and curve.steps),
+                "was_trained": bool(curve.steps) if curve else None,
                 "errors": int(cases.is_wrong.sum()),
                 "accuracy": float(cases.weight @ ~cases.is_wrong / cases.weight.sum()),
                 "floor": form.floor(split),

@@ -16,8 +16,9 @@ Repair = Mapping[str, Any]
 
 UNEXPLAINED = "unexplained"
 # Of repairs that tie, the first here is named. A later one often undoes an earlier one's fault too:
-# moving a record also puts it after those that would overwrite it.
-KINDS = ("still_learning", "dilution", "hop", "misdirected", "interference", "forgets")
+# blanking the other records also leaves attention nothing to be drawn to.
+KINDS = ("still_learning", "dilution", "hop", "misdirected", "forgets", "interference")
+_OF_ATTENTION = ("dilution", "misdirected")
 
 
 class Failure:
@@ -26,7 +27,7 @@ class Failure:
     def __init__(self, stored: Mapping[str, Any]) -> None:
         self.on: str = stored["on"]
         self.is_rung: bool = stored["is_rung"]
-        self.was_trained: bool = stored["was_trained"]
+        self.was_trained: bool | None = stored["was_trained"]  # None: no curve could say.
         self.errors: int = stored["errors"]
         self.accuracy: float = stored["accuracy"]
         self.floor: float = stored["floor"]
@@ -36,8 +37,14 @@ class Failure:
     def named(self) -> Repair | None:
         """The repair that mends the most, if that is half of the errors and is no accident."""
         working = list(filter(_works, self.repairs))
-        best = max((repair["share"] for repair in working), default=0)
-        return next((x for x in working if x["share"] >= best - protocol.REPAIRS_TIE_WITHIN), None)
+        least = max(map(self._reach, working), default=0) - protocol.REPAIRS_TIE_WITHIN
+        return next((repair for repair in working if self._reach(repair) >= least), None)
+
+    def _reach(self, repair: Repair) -> float:
+        """The two faults of attention divide what pointing mends, so they compete as one."""
+        if repair["repair"] not in _OF_ATTENTION:
+            return repair["share"]
+        return sum(max(x["share"], 0) for x in self.repairs if x["repair"] in _OF_ATTENTION)
 
     @property
     def value(self) -> str:
@@ -70,8 +77,12 @@ class Diagnosis:
             return Answer(note=found.get("note", ""))
         is_close = found["low"] < protocol.TRACKS_FROM <= found["high"]
         doubt = "an interval of tracks covers its threshold" if is_close else ""
-        if found["score"] < protocol.TRACKS_FROM:
+        if found["score"] < protocol.SHORTCUT_BELOW:
             return Answer("shortcut", doubt)
+        if found["score"] < protocol.TRACKS_FROM:
+            return Answer(
+                note=f"tracks is unclear: a machine fits {found['score']:.0%} of the rows"
+            )
         if not found["longer"]:
             return Answer("state", doubt or "the task has no longer split that could show a drift")
         return Answer("state" if solves(found["longer"]) else "drifts", doubt)

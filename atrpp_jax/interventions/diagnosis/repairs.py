@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from atrpp_jax.interventions.diagnosis import edits, shares
-from atrpp_jax.interventions.diagnosis.cases import Case, Cases
+from atrpp_jax.interventions.diagnosis.cases import Cases
 from atrpp_jax.interventions.diagnosis.edited_model import EditedModel, Rows
 from atrpp_jax.interventions.diagnosis.shares import Answers
 
 Repair = dict[str, Any]  # One row of a diagnosis.
 
 _SHARPNESSES = (2.0, 8.0, 64.0)
+_LAGS = (0, 1)
 
 
 def try_repairs(model: EditedModel, cases: Cases, on_pass: Callable[[], object]) -> list[Repair]:
@@ -39,18 +40,27 @@ class _Repairs:
         return answers
 
     def of_tokens(self) -> Iterator[Repair]:
-        def tried(name: str, edit: Callable[[int, Case, bool], np.ndarray]) -> Repair:
-            repaired, control = (
-                self.run(tokens=np.stack([edit(*x, sham) for x in enumerate(self.cases.each)]))
+        each = self.cases.each
+        moved, control = (
+            self.run(
+                tokens=np.stack([edits.moved(x, n % 2 == 0, sham) for n, x in enumerate(each)])
+            )
+            for sham in (False, True)
+        )
+        yield self.row("forgets", "", moved, control)
+
+        lag, blanked = self.best(
+            {lag: self.run(is_blank=[edits.blanks(x, lag) for x in each]) for lag in _LAGS}
+        )
+        control = self.run(is_blank=[edits.blanks(x, lag, is_control=True) for x in each])
+        yield self.row("interference", f"lag {lag}", blanked, control)
+
+        for hops_left in range(max(map(edits.hops_of, each))):
+            handed, control = (
+                self.run(tokens=np.stack([edits.handed_on(x, hops_left, sham) for x in each]))
                 for sham in (False, True)
             )
-            return self.row(name, "", repaired, control)
-
-        blank = self.model.first_blank
-        yield tried("forgets", lambda index, case, sham: edits.moved(case, index % 2 == 0, sham))
-        yield tried("interference", lambda _, case, sham: edits.blanked(case, blank, sham))
-        for hop in range(1, 1 + max(map(edits.hops_of, self.cases.each))):
-            yield tried(f"hop {hop}", lambda _, x, sham, n=hop: edits.handed_on(x, n - 1, sham))  # type: ignore[misc]
+            yield self.row(f"hop {hops_left + 1}", "", handed, control)
 
     def of_attention(self) -> Iterator[Repair]:
         sharpness, sharpened = self.best({x: self.run(sharpness=x) for x in _SHARPNESSES})

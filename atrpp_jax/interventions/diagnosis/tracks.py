@@ -26,6 +26,7 @@ from atrpp_jax.models.mixer import Carry
 from atrpp_jax.tasks.algorithm import Machine, run_machine
 from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.examples import Example
+from atrpp_jax.tasks.pointers import gather
 
 Tokens = Int[np.ndarray, "rows time"]
 
@@ -48,7 +49,7 @@ def measure_tracks(
     fixed_size = costs.carry_size(model, 1)
     count = int(memory_gb * 2**30 / (_BYTES_PER_CHANNEL * max(fixed_size, 1)))
     count = min(max(count, _FEWEST_CLUSTERED), _MOST_CLUSTERED)
-    examples = task.examples("test", seed, count + 2 * _ROWS_TESTED)
+    examples: Any = task.examples("test", seed, count + 2 * _ROWS_TESTED)
     steps = int(examples.length.min()) // machine.step
     early = machine.step * max(steps // 4, 1)
     late = early + 2 * machine.step * (steps // 4)  # Some states come only at even times.
@@ -101,7 +102,7 @@ def _telling_answers(
     answers = np.asarray(machine.answers)
     differs: Bool[np.ndarray, "rows time"] = np.zeros(states.shape, bool)
     differs[:, cut:] = answers[from_rival] != answers[states[:, cut:]]
-    is_telling = examples.scored & np.take_along_axis(differs, examples.positions, 1)
+    is_telling = examples.scored & gather(differs, examples.positions)
     position = np.where(is_telling, examples.positions, -1).max(-1)
     return position, answers[states[np.arange(len(states)), position]]
 

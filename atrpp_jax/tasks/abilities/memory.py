@@ -55,14 +55,13 @@ class MemoryTask(Task):
     def needed_records(
         self, tokens: Int[np.ndarray, " time"], position: int, features: Any
     ) -> Needed:
-        """The latest write to the key that is read. Tokens to ignore are filler, and reads stay."""
-        key, value = np.divmod(tokens[: position + 1] - self.values, self.values + 1)
-        is_filler, is_write = key < 0, (key >= 0) & (value < self.values)
-        records = np.full(len(tokens), -1)
-        records[np.flatnonzero(is_filler | is_write)] = np.flatnonzero(is_filler | is_write)
-        latest = np.flatnonzero(is_write & (key == key[-1]))[-1:].tolist()
-        decoys = {place: value[place] for place in np.flatnonzero(is_write & (key != key[-1]))}
-        return Needed(records, latest, decoys, np.flatnonzero(is_filler).tolist())
+        """The latest write to the key that is read. Every token but a read is a record."""
+        key, value = np.divmod(tokens - self.values, self.values + 1)
+        place, is_write = np.arange(len(tokens)), (key >= 0) & (value < self.values)
+        to_its_key = is_write & (key == key[position])
+        latest = place[to_its_key & (place < position)][-1:].tolist()
+        decoys = {other: value[other] for other in place[is_write & ~to_its_key].tolist()}
+        return Needed(np.where(is_write | (key < 0), place, -1), latest, decoys)
 
     def distinct_keys(self, key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
         """A uniform draw without replacement. It is far quicker than shuffling all the keys.

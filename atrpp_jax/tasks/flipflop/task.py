@@ -162,11 +162,11 @@ class FlipFlop(Task):
     def needed_records(
         self, tokens: Int[np.ndarray, " time"], position: int, features: Tape
     ) -> Needed:
-        """The last write. The ignored pairs are filler, and any of them may be a decoy."""
+        """The last write. Every pair is a record, and any ignored one may be a decoy."""
         ignored = np.flatnonzero(features.instructions == IGNORE).tolist()
         path = [int(features.last_write[position // 2])]
         decoys = {pair: features.values[pair] for pair in ignored}
-        return Needed(np.arange(len(tokens)) // 2, path, decoys, filler=ignored)
+        return Needed(np.arange(len(tokens)) // 2, path, decoys)
 
     def _encode(self, instructions: Any, values: Any) -> Example:
         """Gives each read its right value. It takes NumPy or JAX arrays, with any batch axes."""

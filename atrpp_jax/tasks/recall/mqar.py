@@ -162,13 +162,12 @@ class Mqar(Task):
     def needed_records(
         self, tokens: Int[np.ndarray, " time"], position: int, features: Any
     ) -> Needed:
-        """The pair that has the queried key. Every two tokens after the document are filler."""
+        """The pair that has the queried key. Every two tokens count as a record, to the end."""
         if len(tokens) != self.length:
             return self._longer.needed_records(tokens, position, features)
         keys, values = tokens[: self._document_length].reshape(-1, 2).T
         path = np.flatnonzero(keys == tokens[position]).tolist()
-        filler = range(self.pairs, self.length // 2)
-        return Needed(np.arange(self.length) // 2, path, dict(enumerate(values)), filler)
+        return Needed(np.arange(self.length) // 2, path, dict(enumerate(values)))
 
     def _filler(self, key: PRNGKeyArray, keys: Int[Array, " pairs"]) -> Int[Array, " rest"]:
         shape = (self.length - self._document_length,)

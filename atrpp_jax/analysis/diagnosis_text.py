@@ -1,0 +1,112 @@
+"""A diagnosis in words."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.interventions.diagnosis.reading import Failure, Repair, kind_of
+
+_NEAR_THE_FLOOR = 0.15  # Of the way from the floor to no errors.
+
+
+class _Words(NamedTuple):
+    cause: str
+    repair: str
+    cure: str
+
+
+_WORDS = {
+    "still_learning": _Words("it is still learning", "training on", "more steps"),
+    "forgets": _Words(
+        "it forgets",
+        "moving the needed record next to the query",
+        "a slower decay or a wider window",
+    ),
+    "interference": _Words("its records interfere", "blanking the other records", "a larger state"),
+    "hop": _Words("it cannot take hop {}", "handing it the key for hop {}", "a layer more"),
+    "dilution": _Words("its attention is diluted", "sharpening attention", "sharper attention"),
+    "misdirected": _Words(
+        "it attends to the wrong token",
+        "pointing attention at the right token",
+        "another position encoding, or more steps",
+    ),
+}
+_TRACKS = {
+    "state": "Its carry is a finite machine that maps onto the task's",
+    "drifts": "Its carry is a finite machine that maps onto the task's, but it drifts on {longer}",
+    "shortcut": "It takes a shortcut, and no finite machine was found in its carry",
+}
+
+
+def sentence(failure: Failure) -> str:
+    """The cause, the repair that shows it beside the next best, and what to try."""
+    where, named = f"It fails {'at' if failure.is_rung else 'on'} {failure.on}", failure.named
+    by_share = sorted(failure.repairs, key=lambda repair: -repair["share"])
+    if named is None:
+        nearest = "; ".join(map(_mends, by_share[:2]))
+        why = f"no repair mends half of its errors: {nearest}" if nearest else "no repair applies"
+        return f"{where}, and {why}.{_untrained(failure)}"
+    words, evidence = _words(named), _mends(named, " of its errors")
+    if rivals := [repair for repair in by_share if kind_of(repair) != kind_of(named)]:
+        evidence += f"; {_mends(rivals[0])}"
+    advice = _untrained(failure) or f" Try {words.cure}."
+    return f"{where} because {words.cause}. {evidence[0].upper()}{evidence[1:]}.{advice}"
+
+
+def tracks_sentence(stored: StoredTrial) -> str:
+    """Empty if it has no `tracks`."""
+    if not stored.tracks:
+        return ""
+    found = stored.diagnosis.tracking
+    return (
+        f"{_TRACKS[stored.tracks].format(**found)}. With the carry replaced by the nearest of "
+        f"{found['carries']}, {found['score']:.0%} of its answers stay right."
+    )
+
+
+def by_seeds(seeds: Sequence[StoredTrial]) -> list[str]:
+    """Each diagnosis of a variant once, with the figures of the first seed that has it."""
+    found: dict[Any, list[tuple[int, str]]] = collections.defaultdict(list)
+    for stored in seeds:
+        for failure in stored.diagnosis.failures:
+            found[failure.on, failure.value].append((stored.trial.seed, sentence(failure)))
+        if stored.tracks:
+            found[stored.tracks].append((stored.trial.seed, tracks_sentence(stored)))
+    lines = []
+    for (first, text), *others in found.values():
+        too = f" (and likewise {', '.join(str(seed) for seed, _ in others)})" if others else ""
+        lines.append(f"Seed {first}{too}: " * (len(seeds) > 1) + text)
+    return lines
+
+
+def repair_name(repair: Repair) -> str:
+    """What the repair does, in a few words."""
+    return _words(repair).repair
+
+
+def _words(repair: Repair) -> _Words:
+    _, *hop = repair["repair"].split()
+    return _Words(*(text.format(*hop) for text in _WORDS[kind_of(repair)]))
+
+
+def _mends(repair: Repair, of_what: str = "") -> str:
+    share = f"{max(repair['share'], 0):.0%}{of_what}"
+    if kind_of(repair) == "still_learning":
+        return f"at its present pace, {repair['setting']} would mend {share}"
+    return f"{repair_name(repair)} mends {share}"
+
+
+def _untrained(failure: Failure) -> str:
+    """A warning against ranking a model that has hardly begun to learn."""
+    if failure.was_trained is False:
+        return " Training never reached this rung, so try more steps first."
+    is_at_floor = failure.accuracy - failure.floor < _NEAR_THE_FLOOR * (1 - failure.floor)
+    if failure.was_trained and is_at_floor:
+        return (
+            " It is near the floor, where a model can wait long before it learns, so try more "
+            "steps and other learning rates before you rank it."
+        )
+    return ""
