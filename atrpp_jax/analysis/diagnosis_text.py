@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from atrpp_jax.analysis.stored_trial import StoredTrial
-from atrpp_jax.interventions.diagnosis.reading import Failure, Repair, kind_of
+from atrpp_jax.interventions.diagnosis.reading import Failure, Repair, hop_of, kind_of
+from atrpp_jax.tasks.ladder import level_text
 
 _NEAR_THE_FLOOR = 0.15  # Of the way from the floor to no errors.
 
@@ -26,7 +27,7 @@ _WORDS = {
         "a slower decay or a wider window",
     ),
     "interference": _Words("its records interfere", "blanking the other records", "a larger state"),
-    "hop": _Words("it cannot take hop {}", "handing it the key for hop {}", "a layer more"),
+    "hop": _Words("it cannot take hop {hop}", "handing it a key with {left} to go", "a layer more"),
     "dilution": _Words("its attention is diluted", "sharpening attention", "sharper attention"),
     "misdirected": _Words(
         "it attends to the wrong token",
@@ -72,7 +73,8 @@ def by_seeds(seeds: Sequence[StoredTrial]) -> list[str]:
     found: dict[Any, list[tuple[int, str]]] = collections.defaultdict(list)
     for stored in seeds:
         for failure in stored.diagnosis.failures:
-            found[failure.on, failure.value].append((stored.trial.seed, sentence(failure)))
+            if failure.repairs or not stored.tracks:  # Otherwise `tracks` says all that is known.
+                found[failure.on, failure.value].append((stored.trial.seed, sentence(failure)))
         if stored.tracks:
             found[stored.tracks].append((stored.trial.seed, tracks_sentence(stored)))
     lines = []
@@ -82,21 +84,17 @@ def by_seeds(seeds: Sequence[StoredTrial]) -> list[str]:
     return lines
 
 
-def repair_name(repair: Repair) -> str:
-    """What the repair does, in a few words."""
-    return _words(repair).repair
-
-
 def _words(repair: Repair) -> _Words:
-    _, *hop = repair["repair"].split()
-    return _Words(*(text.format(*hop) for text in _WORDS[kind_of(repair)]))
+    hop = hop_of(repair)
+    left = level_text(hop - 1, "hops") if hop > 1 else "no hop"
+    return _Words(*(text.format(hop=hop, left=left) for text in _WORDS[kind_of(repair)]))
 
 
 def _mends(repair: Repair, of_what: str = "") -> str:
     share = f"{max(repair['share'], 0):.0%}{of_what}"
     if kind_of(repair) == "still_learning":
         return f"at its present pace, {repair['setting']} would mend {share}"
-    return f"{repair_name(repair)} mends {share}"
+    return f"{_words(repair).repair} mends {share}"
 
 
 def _untrained(failure: Failure) -> str:

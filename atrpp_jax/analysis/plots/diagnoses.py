@@ -46,6 +46,7 @@ def diagnosis(results: Results) -> Figure:
     for index, (stored, failure) in enumerate(failed):
         axes = figure.add_subplot(grid[index])
         _draw(axes, failure)
+        axes.set_ylim(bars[index // columns] - 0.4, -0.6)
         axes.set_title(_title(stored, failure), loc="left", fontsize=9)
         if index >= len(failed) - columns:
             axes.set_xlabel("share of the errors that are mended")
@@ -71,6 +72,6 @@ def _draw(axes: Axes, failure: Failure) -> None:
             axes.plot(max(repair["control"], _LOWEST), row, "x", color="#D55E00", clip_on=False)
     axes.axvline(0, color="black", linewidth=0.6)
     axes.set_yticks(range(len(failure.repairs)), [repair["repair"] for repair in failure.repairs])
-    axes.set(xlim=(_LOWEST - 0.03, 1.03), ylim=(len(failure.repairs) - 0.4, -0.6))
+    axes.set_xlim(_LOWEST - 0.03, 1.03)
     axes.set_xticks([0, 0.25, 0.5, 0.75, 1])
     axes.xaxis.set_major_formatter(PercentFormatter(1))

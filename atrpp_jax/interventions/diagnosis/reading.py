@@ -93,6 +93,11 @@ def kind_of(repair: Repair) -> str:
     return repair["repair"].split()[0]
 
 
+def hop_of(repair: Repair) -> int:
+    """That number, or 0."""
+    return int(repair["repair"].partition(" ")[2] or 0)
+
+
 def _works(repair: Repair) -> bool:
     lead = repair["share"] - (repair["control"] or 0)
     is_large = repair["share"] >= protocol.REPAIR_FROM and repair["low"] > 0
@@ -101,5 +106,4 @@ def _works(repair: Repair) -> bool:
 
 def _precedence(repair: Repair) -> tuple[int, int]:
     """A later hop comes first, since handing over an earlier one does that one's work too."""
-    _, *hop = repair["repair"].split()
-    return KINDS.index(kind_of(repair)), -int(*hop)
+    return KINDS.index(kind_of(repair)), -hop_of(repair)
