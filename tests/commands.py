@@ -11,17 +11,18 @@ from tests.forks import Fork
 
 ROOT = Path(__file__).parents[1]
 
-# Smaller than `smoke`, and without a signature.
+# Smaller than `smoke`, and without a signature or a diagnosis.
 TINY = [
     "--config=smoke",
     "--config.model.layers=1",
     "--config.task.num_keys=8",
     "--config.signature.pairs=0",
+    "--config.eval.diagnose=False",
 ]
 
 # The quickest to compile, for tests of what surrounds a trial.
 FLIPFLOP = [
-    "--config=flipflop",
+    *("--config=flipflop", "--config.eval.diagnose=False"),
     *("--config.task.length=16", "--config.model.width=32", "--config.signature.pairs=0"),
     *("--config.eval.examples=64", "--config.eval.sparse_examples=64"),
     *("--config.train.checkpoint_every=20", "--config.train.validation_examples=64"),

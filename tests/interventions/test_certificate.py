@@ -14,6 +14,7 @@ from atrpp_jax.interventions.certificate import cases, hypotheses, measuring
 from atrpp_jax.interventions.certificate.reading import Certificate
 from atrpp_jax.interventions.protocol import SignatureConfig
 from atrpp_jax.models.mixers.mamba2 import Mamba2
+from atrpp_jax.tasks.built import BuiltTask
 from tests import builders
 
 TWO_HOPS = {"name": "pointer_chasing", "num_keys": 6, "num_types": 4, "hops": (2,)}
@@ -44,7 +45,7 @@ def of_circuit(name):
 def built(name, hops):
     binding, store, stage = KNOWN[name]
     program = " ".join([*(stage.format(hop) for hop in range(hops + 1)), "answer"])
-    return {"binding": binding, "store": store, "program": program}
+    return {"binding": binding, "store": store, "program": program, "hop_in": "query"}
 
 
 @pytest.mark.parametrize("name", CIRCUITS)
@@ -62,6 +63,50 @@ def test_so_it_does_on_trees_at_more_hops(name):
     hops = 3
     trees = {"grammar": "deep", "max_nodes": 12, "num_keys": 14, "active_types": 3, "hops": (hops,)}
     assert certify(*builders.assembled(trees, name=name)).answers == built(name, hops)
+
+
+def test_a_model_with_two_algorithms_gets_both():
+    cycle = {**TWO_HOPS, "num_keys": 8, "hops": (1,)}
+    certificate = certify(*builders.assembled(cycle, name="document_hop"), pairs=96)
+    assert certificate.answers == {
+        "binding": "residual",
+        "store": "cache",
+        "program": "key0 key1 answer | key0 answer",
+        "hop_in": "query | document",
+    }
+    assert "hop_in is query (ancestor first), document (referent first)" in certificate.note
+    assert sentence(certificate).split("Referent first: ")[1] == (
+        "It binds in block 0, into the residual stream, takes a hop inside the document, keeps the "
+        "document in a cache, and fetches the answer in block 2."
+    )
+
+
+def test_a_variable_that_a_task_names_scores_as_the_key_that_it_is():
+    shipped, model, params = builders.assembled(TWO_HOPS, name="pointer_jumping")
+
+    def parents_key(features):
+        document, queries = features
+        return document.key[document.parent[queries.referent[0]]]
+
+    def answer(key, features):
+        document, _ = features
+        return document.type[document.parent[(document.key == key).argmax()]]
+
+    class Named(type(shipped.definition)):
+        def lookups(self, features):
+            return None
+
+        def causal_variables(self):
+            return {"parent": atrpp_jax.Variable(parents_key, answer)}
+
+    task = BuiltTask(Named(**shipped.config.options), shipped.config)
+    certificate = certify(task, model, params, pairs=64, screening=True)
+    wanted = [
+        {"key1": "parent", "answer": "answer"}.get(x, "?")
+        for x in of_circuit("pointer_jumping").stages(2)
+    ]
+    assert certificate.stages(2) == wanted and "parent" in wanted
+    assert "fetches parent by block 1" in sentence(certificate)
 
 
 def test_the_sentence_names_the_blocks_that_were_built():
@@ -93,7 +138,7 @@ def test_an_untrained_model_fits_no_hypothesis():
     task, model, _ = builders.assembled(TWO_HOPS, name="transformer", layers=2, width=16)
     params = jax.jit(model.init)(jax.random.key(0), np.zeros((1, 2), np.int32))["params"]
     certificate = certify(task, model, params, pairs=128)
-    assert certificate.answers == {"binding": "", "store": "", "program": "?"}
+    assert certificate.answers == {"binding": "", "store": "", "program": "?", "hop_in": ""}
     assert "no single hypothesis fits the input of block 0, 1, 2" in certificate.note
     assert all(score["low"] <= score["chance"] for score in certificate.select("program"))
 
@@ -161,7 +206,7 @@ def test_predictions_are_those_of_a_reader_of_the_tokens():
         found = next((record for record in records if record[0] == key), None)
         return walk(records, found[1], hops - 1) if found and hops else found
 
-    predicted = hypotheses.predictions(task.lookups(examples), 3)
+    predicted = hypotheses.of_task(task, examples, 3)[0]
     documents = [read(row) for row in examples.tokens]
     seen = set()
     for receiver, (records, _) in enumerate(documents):
@@ -180,9 +225,8 @@ def test_predictions_are_those_of_a_reader_of_the_tokens():
 
 def test_a_case_tells_its_hypothesis_from_all_others_and_no_example_gives_twice():
     task = builders.task(**TWO_HOPS)
-    lookups = task.lookups(cases.draw(task, "head_type", 2, 0, 128).clean)
-    predicted = hypotheses.predictions(lookups, 2)
-    for name, (donor, answer, is_used) in hypotheses.telling_cases(lookups, 2).items():
+    predicted, _ = hypotheses.of_task(task, cases.draw(task, "head_type", 2, 0, 128).clean, 2)
+    for name, (donor, answer, is_used) in hypotheses.telling_cases(predicted).items():
         receiver = np.flatnonzero(is_used)
         assert len(set(donor[receiver])) == len(receiver) >= 100
         agreeing = [
@@ -201,11 +245,15 @@ KEYS = "key0 key1 key2 answer"
 @pytest.mark.parametrize(
     ("task_fields", "name", "answers"),
     [
-        (FUSED, "pointer_jumping", ("", "cache", KEYS)),
-        (FUSED | ONE_TOKEN, "streaming_table", ("", "state", KEYS)),
-        (TWO_HOPS | ONE_TOKEN | {"distractors": 2}, "split_memory", ("in_mixer", "both", KEYS)),
-        ({"name": "flipflop", "length": 32}, "flipflop_solver", ("", "cache", "")),
-        (SORTED, "pointer_doubling", ("residual", "cache", "key0 key1 key3 answer")),
+        (FUSED, "pointer_jumping", ("", "cache", KEYS, "query")),
+        (FUSED | ONE_TOKEN, "streaming_table", ("", "state", KEYS, "query")),
+        (
+            TWO_HOPS | ONE_TOKEN | {"distractors": 2},
+            "split_memory",
+            ("in_mixer", "both", KEYS, "query"),
+        ),
+        ({"name": "flipflop", "length": 32}, "flipflop_solver", ("", "cache", "", "")),
+        (SORTED, "pointer_doubling", ("residual", "cache", "key0 key1 key3 answer", "document")),
     ],
     ids=["fused", "fused query", "distractors", "flipflop", "doubling"],
 )

@@ -49,3 +49,21 @@ def test_an_answer_needs_evidence_and_says_when_it_is_close():
 def test_the_interval_of_an_agreement_is_clopper_and_pearsons():
     score = agreement_score(np.arange(20) < 5)
     assert (round(score["low"], 4), round(score["high"], 4)) == (0.0866, 0.4910)
+
+
+def test_a_hop_is_in_the_document_if_one_block_gains_two_steps():
+    def hop_in(*stages):
+        rows = [(stage, block, 0.9) for block, stage in enumerate(stages)]
+        return made_up("program", *rows).hop_in.value
+
+    assert hop_in("key0", "key1", "answer") == "query"
+    assert hop_in("key0", "answer", "answer") == "document"
+    assert hop_in("key0", "something else", "answer") == ""
+
+
+def test_a_stored_binding_that_may_have_been_a_hop_is_not_given():
+    scores = made_up("binding", ("residual", 1, 0.56), ("in_mixer", 1, 0.9)).scores
+    stored = {"scores": [{**score, "tokens": "unedited"} for score in scores]}
+    assert Certificate({**stored, "version": 2}).binding.value == "residual"
+    value, note = Certificate({**stored, "version": 1}).binding
+    assert not value and "run its command again" in note

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import atrpp_jax
-from atrpp_jax import InputError, Ladder, aid
+from atrpp_jax import InputError, Ladder, Machine, Variable, aid
 from atrpp_jax.circuits.blueprint import Language
 from atrpp_jax.circuits.registry import CIRCUITS
 from atrpp_jax.interventions.certificate.measuring import measure_certificate
@@ -38,8 +38,8 @@ pytestmark = pytest.mark.slow
 def example():
     """What the page's `chain.py` defines."""
     page = (Path(__file__).parents[2] / "docs/own_task.md").read_text()
-    (code,) = [x for x in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "class Chain" in x]
-    exec(code, names := {"__name__": __name__})
+    blocks = [x for x in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "Chain" in x]
+    exec("\n".join(blocks), names := {"__name__": __name__})
     return names
 
 
@@ -173,6 +173,43 @@ def without_roles(self, *arguments):
 def test_hooks_that_do_not_fit_the_examples_are_refused_before_training(members, message):
     with pytest.raises(InputError, match=message):
         check_examples(task_of(chain(**{"ladder": lambda _: None, **members})), 0, True)
+
+
+def explained(**members):
+    return edited(example()["ExplainedChain"], ladder=lambda _: None, **members)
+
+
+def with_needed(**fields):
+    usual = example()["ExplainedChain"].needed_records
+    return {"needed_records": lambda *given: usual(*given)._replace(**fields)}
+
+
+def naming(**variables):
+    return {"causal_variables": lambda self: variables}
+
+
+def test_the_docs_account_of_the_algorithm_fits_and_an_edit_to_it_is_a_new_analysis():
+    check_examples(task_of(explained()), 0, True)
+    usual, other = (trial_of(explained(**x)).task for x in ({}, with_needed(decoys={})))
+    assert usual.source == other.source and usual.analysis_source != other.analysis_source
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        (lambda: with_needed(path=[7]), r"the path \[7\]; list records that end before"),
+        (lambda: with_needed(records=[0]), "give 15 integers"),
+        (lambda: with_needed(ask=lambda *_: np.zeros(15)), "an ask that does not give the row"),
+        (lambda: naming(answer=Variable(len, len)), "name 'answer'; use letters"),
+        (lambda: naming(x=len), "give a Variable or a Machine"),
+        (lambda: naming(x=Variable(lambda f: f["start"], lambda x, f: x)), "with its own value"),
+        (lambda: naming(x=Machine([[0]], [0], [0])), "its Machine does not give the answers"),
+        (lambda: naming(x=Machine([[1]], [0], [0])), "give a state from 0 to 0"),
+    ],
+)
+def test_an_account_of_the_algorithm_that_does_not_fit_is_refused(members, message):
+    with pytest.raises(InputError, match=message):
+        check_examples(trial_of(explained(**members())).assembly.task, 0, True)
 
 
 def test_an_edit_to_a_rung_makes_a_new_trial_and_one_to_lookups_or_roles_a_new_analysis():

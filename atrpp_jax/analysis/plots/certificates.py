@@ -216,7 +216,7 @@ class _Panel:
     def draw_hop(self) -> None:
         """One cell, for the edit that a later record of the path restores the most of."""
         if best := self.certificate.best("hop_in", "document"):
-            self._heading("hop_in", "restoration at a later record of the path")
+            self._heading("hop_in", "by the program, or by restoration at a later record")
             self._cell(0, best)
             self._end_row("all block inputs")
 

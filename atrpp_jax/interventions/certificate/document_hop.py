@@ -2,6 +2,7 @@
 
 One record of the query's path is edited. If copying the block inputs at a later record of that path
 brings the clean answer back, then that record had looked the first one up before the query came.
+`reading.py` also finds such a hop in the program.
 """
 
 from __future__ import annotations

@@ -103,7 +103,8 @@ class Certificate:
         if question == "program":
             return {tuple(score[label] for label in _LABELS): score for score in scores}
         best = {score["hypothesis"]: self.best(question, score["hypothesis"]) for score in scores}
-        return {name: score for name, score in best.items() if score and name != "control"}
+        found = {name: score for name, score in best.items() if score and name != "control"}
+        return found | (self._deciding("program") if question == "hop_in" else {})
 
     def is_decided(self, question: str) -> bool:
         """Whether more pairs would be unlikely to change its `binding` or its `store`."""
@@ -198,11 +199,19 @@ class Certificate:
 
     @cached_property
     def hop_in(self) -> Answer:
-        """`document` if some hop is taken there, and `query` if none is."""
-        if (best := self.best("hop_in", "document")) is None:
-            return Answer()
-        place = "document" if best["score"] >= HOP_FROM else "query"
-        return Answer(place, _doubt("hop_in", [best], HOP_FROM))
+        """`document` if some hop is taken there, and `query` if the query holds every key in turn.
+
+        A block looks up only once for the query. So if the program gains two steps in one block,
+        the document has taken the other, perhaps inside a recurrent state where no token shows it.
+        """
+        best = self.best("hop_in", "document")
+        doubt = _doubt("hop_in", filter(None, [best]), HOP_FROM)
+        hops = self.hop_counts[-1] if self.hop_counts else 0
+        steps = [_step(stage, hops) for stage in self.stages(hops)] if hops else []
+        skips = any(later - earlier > 1 for earlier, later in itertools.pairwise(steps))
+        if skips or (best and best["score"] >= HOP_FROM):
+            return Answer("document", "" if skips else doubt)
+        return Answer("query", doubt) if hops and set(range(hops + 2)) <= set(steps) else Answer()
 
     @property
     def hop_counts(self) -> list[int]:
@@ -269,6 +278,13 @@ def in_subset(measurement: str, subset: str) -> str:
 def merged(stages: Iterable[str]) -> str:
     """The stages as text, without repeats."""
     return " ".join(stage for stage, _ in itertools.groupby(stages))
+
+
+def _step(stage: str, hops: int) -> float:
+    """How many lookups lead to a stage, or NaN if that is unknown."""
+    if reached := re.fullmatch(r"(key|place)(\d+)", stage):
+        return int(reached[2])
+    return hops + 1 if stage == "answer" else math.nan
 
 
 def _are_far_apart(first: Mapping[Any, Score], second: Mapping[Any, Score]) -> bool:
