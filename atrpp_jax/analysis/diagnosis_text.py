@@ -45,15 +45,20 @@ _TRACKS = {
 def sentence(failure: Failure) -> str:
     """The cause, the repair that shows it beside the next best, and what to try."""
     where, named = f"It fails {'at' if failure.is_rung else 'on'} {failure.on}", failure.named
-    by_share = sorted(failure.repairs, key=lambda repair: -repair["share"])
+    by_share = failure.by_share
     if named is None:
         nearest = "; ".join(map(_mends, by_share[:2]))
-        why = f"no repair mends half of its errors: {nearest}" if nearest else "no repair applies"
+        why = (
+            f"no repair clearly mends half of its errors: {nearest}"
+            if nearest
+            else "no repair applies"
+        )
+        why = "its learning curve is not clearly rising" if failure.repairs and not nearest else why
         return f"{where}, and {why}.{_untrained(failure)}"
     words, evidence = _words(named), _mends(named, " of its errors")
     if rivals := [repair for repair in by_share if kind_of(repair) != kind_of(named)]:
         evidence += f"; {_mends(rivals[0])}"
-    advice = _untrained(failure) or f" Try {words.cure}."
+    advice = f" Try {words.cure}." + _untrained(failure) * (kind_of(named) != "still_learning")
     return f"{where} because {words.cause}. {evidence[0].upper()}{evidence[1:]}.{advice}"
 
 
@@ -100,11 +105,11 @@ def _mends(repair: Repair, of_what: str = "") -> str:
 def _untrained(failure: Failure) -> str:
     """A warning against ranking a model that has hardly begun to learn."""
     if failure.was_trained is False:
-        return " Training never reached this rung, so try more steps first."
+        return " Training never reached this rung, so more steps may be all that it needs."
     is_at_floor = failure.accuracy - failure.floor < _NEAR_THE_FLOOR * (1 - failure.floor)
     if failure.was_trained and is_at_floor:
         return (
-            " It is near the floor, where a model can wait long before it learns, so try more "
-            "steps and other learning rates before you rank it."
+            " It is near the floor, where a model can wait long before it learns, so train it for "
+            "longer and at other rates before you rank it."
         )
     return ""

@@ -2,7 +2,7 @@
 
     python -m experiments.run --config=cures
 
-About 15 CPU minutes. Each model was found with seed 9001, where neither change was tried.
+About 5 CPU minutes. Each model was found with seed 9001, where neither change was tried.
 
 The rule: a case counts if at least three of its five unchanged seeds get its diagnosis. It holds
 if, on the split that they fail, the named cure has the higher mean accuracy, by Welch's one-sided

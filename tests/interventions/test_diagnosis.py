@@ -81,7 +81,7 @@ def test_an_untrained_model_is_unexplained():
     task, model, _ = builders.assembled(POINTERS, name="transformer", layers=1, width=16)
     params = jax.jit(model.init)(jax.random.key(0), np.zeros((1, 2), np.int32))["params"]
     (failure,) = diagnosed(task, model, params)[0].failures
-    assert failure.value == "unexplained" and "no repair mends half" in sentence(failure)
+    assert failure.value == "unexplained" and "no repair clearly mends half" in sentence(failure)
     assert len(failure.repairs) == 5 and all(x["share"] < 0.1 for x in failure.repairs)
 
 
@@ -254,7 +254,8 @@ def test_the_sentences():
     found = repair("interference", 0.94), repair("forgets", 0.03)
     assert sentence(failure_of(*found, on="48 records", is_rung=True)) == (
         "It fails at 48 records because its records interfere. Blanking the other records mends "
-        "94% of its errors; moving the needed record next to the query mends 3%. Try a larger state."
+        "94% of its errors; moving the needed record next to the query mends 3%. "
+        "Try a larger state."
     )
     assert "before you rank it" in sentence(failure_of(*found, accuracy=0.3))
     assert "never reached this rung" in sentence(failure_of(*found, was_trained=False))

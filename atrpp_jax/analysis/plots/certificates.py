@@ -173,7 +173,7 @@ class _Panel:
         if not self.certificate.select("binding"):
             return
         tokens = self.certificate.binding_tokens
-        where = "the anchors" if tokens == "anchors" else "all unedited tokens"
+        where = "the anchors" if tokens == "anchors" else "unedited tokens"
         self._heading("binding", f"restoration at {where}")
         for hypothesis, label in _BINDING_ROWS.items():
             for score in self.certificate.select("binding", hypothesis=hypothesis, tokens=tokens):

@@ -54,7 +54,13 @@ class Failure:
     @property
     def shown(self) -> Repair | None:
         """The one whose share is reported. If none is named, it is the one that came nearest."""
-        return self.named or max(self.repairs, key=lambda repair: repair["share"], default=None)
+        return self.named or next(iter(self.by_share), None)
+
+    @property
+    def by_share(self) -> list[Repair]:
+        """The largest first, without a forecast from a curve that may well be flat."""
+        kept = (x for x in self.repairs if x["repair"] != "still_learning" or x["low"] > 0)
+        return sorted(kept, key=lambda repair: -repair["share"])
 
 
 class Diagnosis:
