@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from atrpp_jax.analysis.stored_trial import StoredTrial
-from atrpp_jax.interventions.diagnosis.reading import Failure, Repair, hop_of, kind_of
+from atrpp_jax.interventions.diagnosis.reading import ONLY_STALE, Failure, Repair, hop_of, kind_of
 from atrpp_jax.tasks.ladder import level_text
-
-_NEAR_THE_FLOOR = 0.15  # Of the way from the floor to no errors.
 
 
 class _Words(NamedTuple):
@@ -27,6 +25,11 @@ _WORDS = {
         "a slower decay or a wider window",
     ),
     "interference": _Words("its records interfere", "blanking the other records", "a larger state"),
+    ONLY_STALE: _Words(
+        "values that should have been overwritten interfere",
+        "blanking the earlier writes",
+        "a write that erases, as a delta rule does",
+    ),
     "hop": _Words("it cannot take hop {hop}", "handing it a key with {left} to go", "a layer more"),
     "dilution": _Words("its attention is diluted", "sharpening attention", "sharper attention"),
     "misdirected": _Words(
@@ -92,7 +95,8 @@ def by_seeds(seeds: Sequence[StoredTrial]) -> list[str]:
 def _words(repair: Repair) -> _Words:
     hop = hop_of(repair)
     left = level_text(hop - 1, "hops") if hop > 1 else "no hop"
-    return _Words(*(text.format(hop=hop, left=left) for text in _WORDS[kind_of(repair)]))
+    words = _WORDS.get(repair["setting"], _WORDS[kind_of(repair)])
+    return _Words(*(text.format(hop=hop, left=left) for text in words))
 
 
 def _mends(repair: Repair, of_what: str = "") -> str:
@@ -106,8 +110,7 @@ def _untrained(failure: Failure) -> str:
     """A warning against ranking a model that has hardly begun to learn."""
     if failure.was_trained is False:
         return " Training never reached this rung, so more steps may be all that it needs."
-    is_at_floor = failure.accuracy - failure.floor < _NEAR_THE_FLOOR * (1 - failure.floor)
-    if failure.was_trained and is_at_floor:
+    if failure.was_trained and failure.is_near_the_floor:
         return (
             " It is near the floor, where a model can wait long before it learns, so train it for "
             "longer and at other rates before you rank it."

@@ -27,6 +27,7 @@ SHORTCUT_BELOW = 0.65  # Of those. A carry that is chosen blindly keeps up to ha
 REPAIR_FROM = 0.5  # Of the errors.
 REPAIR_OVER_CONTROL = 0.25  # By this share of the errors, a repair must beat its control.
 REPAIRS_TIE_WITHIN = 0.1
+NEAR_THE_FLOOR = 0.15  # Of the way from the floor to no errors.
 RUNAWAY_LOG_LOSS = 20.0  # In nats. A uniform guess over the largest vocabulary scores under 15.
 
 

@@ -66,6 +66,11 @@ CIRCUIT_NAMES = (
     "boundary_detector",
     "latest_write",
     "finite_machine",
+    "fading_machine",
+    "document_hop",
+    "short_sighted",
+    "soft_attention",
+    "wrong_argmax",
 )
 
 

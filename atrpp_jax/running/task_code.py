@@ -183,7 +183,7 @@ def _what_numpy_gives(task: BuiltTask) -> list[Any]:
 
 def _described(needed: Needed) -> str:
     asked = [needed.ask(record, 0) for record in needed.path] if needed.ask else []
-    return _sum([needed.records, needed.path, [*needed.decoys.items()], asked])
+    return _sum([needed.records, needed.path, [*needed.decoys.items()], [*needed.stale], asked])
 
 
 def _sum(arrays: Any) -> str:

@@ -19,12 +19,14 @@ class Needed(NamedTuple):
       decoys: For other records, the answer that a model would give if it read one by mistake. Leave
         out any that would change the right answer by moving next to the query.
       ask: From a record and a hop count to the row's tokens with that query in place of its own.
+      stale: The records that the needed one has overwritten.
     """
 
     records: Int[np.ndarray, " time"]
     path: Sequence[int]
     decoys: Mapping[int, int]
     ask: Callable[[int, int], Int[np.ndarray, " time"]] | None = None
+    stale: Sequence[int] = ()
 
 
 class Variable(NamedTuple):

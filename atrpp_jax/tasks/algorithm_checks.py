@@ -86,9 +86,7 @@ def check_needed_records(task: BuiltTask, seed: int) -> None:
         records, time = needed.records, len(example.tokens)
         if records.shape != (time,) or records.dtype.kind not in "iu":
             problem = f"records of {records.dtype} and shape {records.shape}; give {time} integers"
-        elif not len(needed.path) or set(needed.path) - (
-            set(records[:position]) - {-1, *records[position:]}
-        ):
+        elif set(needed.path) - (set(records[:position]) - {-1, *records[position:]}):
             problem = f"the path {list(needed.path)}; list records that end before the query"
         elif needed.ask and not np.array_equal(
             needed.ask(needed.path[0], len(needed.path) - 1), example.tokens

@@ -305,7 +305,8 @@ class BuiltTask:
         if found is None:
             return None
         found = sampled.returned_by(task, "needed_records", Needed, found)
-        return found._replace(records=np.asarray(found.records))
+        path = [int(record) for record in found.path]
+        return found._replace(records=np.asarray(found.records), path=path) if path else None
 
 
 @partial(host_jit, static_argnums=0)

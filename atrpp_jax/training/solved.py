@@ -105,7 +105,17 @@ def why_unsolved(found: Sequence[Score]) -> str:
 
 
 def rungs_passed(evaluation: Row) -> int:
-    """The number of a ladder's highest solved rung, up to the first one that the model fails.
+    """The number of a ladder's highest solved rung, up to the first one that the model fails."""
+    return _climb(evaluation)[0]
+
+
+def first_failed_rung(evaluation: Row) -> int | None:
+    """Its index, if the model fails any."""
+    return _climb(evaluation)[1]
+
+
+def _climb(evaluation: Row) -> tuple[int, int | None]:
+    """Both of those.
 
     A low rung may be so small that training meets nearly all its examples. A high accuracy there
     solves nothing, but nor is it a failure, so the rungs above it still count.
@@ -121,5 +131,5 @@ def rungs_passed(evaluation: Row) -> int:
         if solves(row):
             passed = number
         elif not (is_used_up and solves({name: row[name] for name in row.keys() - {"unseen"}})):
-            break
-    return passed
+            return passed, number - 1
+    return passed, None

@@ -19,7 +19,7 @@ def test_stability_counts_the_columns_of_the_table(workdir):
     results = load(workdir)
     test = results.table.query("split == 'test'")
     table = stats.stability(results)
-    assert len(table) == 6 and set(table.seeds) == {3}
+    assert len(table) == 8 and set(table.seeds) == {3}
     for (variant, measurement), row in table.iterrows():
         counts = test[test.variant == variant][measurement].value_counts()
         assert row.agree == counts[row.answer] == counts.max()

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict, unflatten_dict
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,6 +20,7 @@ from atrpp_jax.interventions.diagnosis.edited_model import EditedModel, Rows
 from atrpp_jax.interventions.diagnosis.measuring import measure_diagnosis
 from atrpp_jax.interventions.diagnosis.reading import Diagnosis, Failure
 from atrpp_jax.interventions.diagnosis.repairs import try_repairs
+from atrpp_jax.interventions.diagnosis.softmaxes import softmaxes
 from atrpp_jax.models.backbone import Backbone
 from atrpp_jax.models.mixer import NamedMixer
 from atrpp_jax.running.resolve.resolution import resolve
@@ -26,7 +28,7 @@ from atrpp_jax.tasks.algorithm import run_machine
 from atrpp_jax.tasks.config import EvalConfig
 from atrpp_jax.training.evaluation import evaluate
 from atrpp_jax.training.prediction import predictor
-from atrpp_jax.training.solved import scores_of, why_unsolved
+from atrpp_jax.training.solved import first_failed_rung, scores_of, why_unsolved
 from experiments.configs import diagnoses
 from tests import builders, solver
 
@@ -250,6 +252,47 @@ def test_the_rule_that_names_a_failure(repairs, value):
     assert failure_of(*repairs).value == value
 
 
+def test_pointing_is_not_named_for_a_model_that_shows_no_lookup():
+    pointing, moving = repair("misdirected", 1), repair("forgets", 0.9)
+    assert failure_of(pointing, accuracy=0.26).value == "unexplained"
+    assert failure_of(pointing, moving, accuracy=0.26).value == "misdirected"
+
+
+def test_a_memory_that_never_erases_is_not_told_to_grow():
+    (failure,) = diagnosed(*circuit("dilution"))[0].failures
+    (blanking,) = [x for x in failure.repairs if x["repair"] == "interference"]
+    assert "Try a write that erases" in sentence(failure_of(blanking))
+
+
+def test_the_rung_that_is_diagnosed_is_the_first_that_fails():
+    def rung(accuracy, **more):
+        return {
+            "split": "test",
+            "accuracy": accuracy,
+            "floor": 0.25,
+            "count": 512,
+            "answers": [],
+            **more,
+        }
+
+    used_up = rung(1.0, seen_share=1.0, unseen={**rung(None), "count": 0, "parts": []})
+    assert first_failed_rung({"rungs": [used_up, rung(0.4), rung(0.2)]}) == 1
+    assert first_failed_rung({"rungs": [used_up, rung(1.0)]}) is None
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda x: jax.nn.softmax(x, where=np.tri(5, dtype=bool)), 1),
+        (lambda x: jnp.exp(jax.nn.log_softmax(x)), 1),
+        (lambda x: jax.nn.logsumexp(x, -1), 0),
+        (lambda x: jnp.exp(x - x.max(-1, keepdims=True)) * x, 0),
+    ],
+)
+def test_other_ways_to_write_a_softmax_are_found_and_other_powers_are_not(function, count):
+    assert len(list(softmaxes(jax.make_jaxpr(function)(np.ones((5, 5))).jaxpr))) == count
+
+
 def test_the_sentences():
     found = repair("interference", 0.94), repair("forgets", 0.03)
     assert sentence(failure_of(*found, on="48 records", is_rung=True)) == (
@@ -284,6 +327,15 @@ def test_each_circuit_tracks_as_it_was_built_to(fields, name, tracks):
         state_of = machine["state_of"]
         mapped = {(state_of[a], number, state_of[b]) for a, number, b in machine["edges"]}
         assert mapped == set(machine["task_edges"])
+
+
+@slow
+def test_a_copy_of_the_state_in_a_convolution_does_not_make_a_shortcut_a_machine():
+    task, model, params = builders.assembled({**GRID, "automaton": "S3"}, name="log_depth")
+    model = Backbone(dataclasses.replace(model.config, canon="D"), model.vocabulary)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 2), np.int32))["params"]
+    zeros = {path: np.zeros(x.shape, x.dtype) for path, x in flatten_dict(shapes).items()}
+    assert diagnosed(task, model, unflatten_dict(zeros | flatten_dict(params)))[1] == "shortcut"
 
 
 class Turning(atrpp_jax.Mixer):

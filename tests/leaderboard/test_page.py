@@ -136,7 +136,7 @@ def test_a_users_text_stays_text_in_every_file(tmp_path):
     assert "=&lt;b&gt;$x_1$ &amp; 100% (yours)" in html and name not in html
     assert r"\$x\_1\$ \& 100\%" in (tmp_path / "profile.tex").read_text()
     first, *others = csv.DictReader((tmp_path / "profile.csv").read_text().splitlines())
-    assert list(first) == ["model", "axis", "part", "score", "low", "high", "settled"]
+    assert " ".join(first) == "model axis part score low high settled failure failure_share"
     assert (first["model"], first["part"], first["score"]) == (f"'{name}", "", "12.0")
     assert [row["part"] for row in others] == ["", "C2", "S3", "A5", "S5"]
     drawn = {path.stem for path in tmp_path.glob("*.pdf") if path.read_bytes().startswith(b"%PDF")}

@@ -59,7 +59,7 @@ def measure_certificate(
         "version": CERTIFICATE_VERSION,
         "document_length": cut,
         "mixers": [block.mixer.name for block in model.detached_blocks],
-        "unseen_blocks": [],
+        "unseen_blocks": unseen_blocks(model),
         "scores": [],
     }
     if not cut:
@@ -70,7 +70,6 @@ def measure_certificate(
     if task.has_anchors:
         measure = partial(_binding, task, reader, config, on_progress)
         certificate["scores"] += _on_enough_pairs("binding", measure, config)
-        certificate["unseen_blocks"] = unseen_blocks(model)
     if hides_its_state(model.mixers):
         certificate["state_is_hidden"] = True
         on_progress(1)

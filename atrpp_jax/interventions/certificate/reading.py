@@ -77,7 +77,10 @@ class Certificate:
             measurement, _, subset = score["measurement"].partition(": ")
             scores.setdefault(subset, []).append({**score, "measurement": measurement})
         named = sorted(filter(None, scores))
-        return {name: Certificate({**self._stored, "scores": scores[name]}) for name in named}
+        return {
+            name: Certificate({**self._stored, "scores": scores[name], "is_subset": True})
+            for name in named
+        }
 
     def _answer(self, question: str) -> Answer:
         """Where subsets disagree, their mean describes no algorithm, so each has its own answer."""
@@ -203,14 +206,19 @@ class Certificate:
 
         A block looks up only once for the query. So if the program gains two steps in one block,
         the document has taken the other, perhaps inside a recurrent state where no token shows it.
+        A user's mixer might look up twice, unless it does so for only one order of the records.
         """
         best = self.best("hop_in", "document")
         doubt = _doubt("hop_in", filter(None, [best]), HOP_FROM)
         hops = self.hop_counts[-1] if self.hop_counts else 0
         steps = [_step(stage, hops) for stage in self.stages(hops)] if hops else []
         skips = any(later - earlier > 1 for earlier, later in itertools.pairwise(steps))
-        if skips or (best and best["score"] >= HOP_FROM):
+        if best and best["score"] >= HOP_FROM:
             return Answer("document", "" if skips else doubt)
+        if skips and self._unseen_blocks and not self._stored.get("is_subset"):
+            return Answer(note="either the document takes a hop, or a block looks up twice")
+        if skips:
+            return Answer("document")
         return Answer("query", doubt) if hops and set(range(hops + 2)) <= set(steps) else Answer()
 
     @property

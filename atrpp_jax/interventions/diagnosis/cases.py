@@ -78,8 +78,9 @@ def draw_cases(task: BuiltTask, split: str, predict: Predict, config: EvalConfig
     return Cases(each, right, given[row, number], np.array(decoy_answers), np.array(weights))
 
 
-def _before_the_query(needed: Needed, position: int) -> Needed:
+def _before_the_query(needed: Needed, position: int) -> Needed | None:
+    """None if the path does not end before it."""
     records = np.where(np.isin(needed.records, needed.records[position:]), -1, needed.records)
     kept = set(records.tolist())
     decoys = {int(record): value for record, value in needed.decoys.items() if record in kept}
-    return needed._replace(records=records, decoys=decoys)
+    return needed._replace(records=records, decoys=decoys) if kept >= set(needed.path) else None

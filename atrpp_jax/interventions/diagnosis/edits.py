@@ -31,7 +31,9 @@ def moved(case: Case, decoy_is_last: bool, is_control: bool = False) -> Tokens:
     return tokens
 
 
-def blanks(case: Case, lag: int, is_control: bool = False) -> Bool[np.ndarray, " time"]:
+def blanks(
+    case: Case, lag: int, only_stale: bool = False, is_control: bool = False
+) -> Bool[np.ndarray, " time"]:
     """The tokens of every other record, which keep their places and give the mixers nothing.
 
     A mixer with a convolution often stores a record one token late. With a `lag` of 1, that token
@@ -42,6 +44,8 @@ def blanks(case: Case, lag: int, is_control: bool = False) -> Bool[np.ndarray, "
     records = case.needed.records
     is_decoy = np.isin(records, [] if case.decoy is None else [case.decoy])
     is_other = (records >= 0) & ~is_decoy & ~np.isin(records, case.needed.path)
+    if only_stale:
+        is_other &= np.isin(records, case.needed.stale)
     is_blank = is_decoy if is_control else is_other
     is_kept = (records >= 0) & ~is_blank
     before_query = np.arange(len(records)) < case.position

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from atrpp_jax.interventions.diagnosis.cases import FEWEST_ERRORS, draw_cases
@@ -18,7 +18,7 @@ from atrpp_jax.tasks.config import EvalConfig
 from atrpp_jax.tasks.ladder import level_text
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.prediction import predictor
-from atrpp_jax.training.solved import rungs_passed, scores_of, why_unsolved
+from atrpp_jax.training.solved import first_failed_rung, scores_of, why_unsolved
 
 Row = Mapping[str, Any]
 
@@ -28,13 +28,6 @@ class Training(NamedTuple):
 
     config: TrainConfig
     metrics: Sequence[Row]
-
-
-class _Failed(NamedTuple):
-    name: str  # Such as `test` or `16 records`.
-    task: BuiltTask
-    split: str
-    level: int | None = None  # Of a rung.
 
 
 def measure_diagnosis(
@@ -48,26 +41,40 @@ def measure_diagnosis(
     on_pass: Callable[[], object] = lambda: None,
 ) -> dict[str, Any]:
     """What a diagnosis's file holds. `reading.Diagnosis` turns that into answers."""
-    predict, failures = predictor(model, params, task.feeds_back), []
-    for name, form, split, level in _failed(task, evaluation):
+    predict = predictor(model, params, task.feeds_back)
+
+    def diagnose(name: str, form: BuiltTask, split: str, level: int | None = None) -> list[Row]:
+        """One failure, or none if there are too few errors. A rung has a `level`."""
         cases = draw_cases(form, split, predict, config)
         if cases.is_wrong.sum() < FEWEST_ERRORS:
-            continue
+            return []
         curve = _curve(training, level) if training and split == "test" else None
-        repairs = still_learning(curve) if curve else []
+        is_to_the_end = training and curve and training.metrics[-1]["step"] in curve.steps
+        repairs = still_learning(curve) if curve and is_to_the_end else []
         if not task.feeds_back and (any(case.needed for case in cases.each) or _may_attend(model)):
             repairs += try_repairs(EditedModel(model, params, memory_gb), cases, on_pass)
-        failures.append(
-            {
-                "on": name,
-                "is_rung": level is not None,
-                "was_trained": bool(curve.steps) if curve else None,
-                "errors": int(cases.is_wrong.sum()),
-                "accuracy": float(cases.weight @ ~cases.is_wrong / cases.weight.sum()),
-                "floor": form.floor(split),
-                "repairs": repairs,
-            }
-        )
+        failure = {
+            "on": name,
+            "is_rung": level is not None,
+            "was_trained": bool(curve.steps) if curve else None,
+            "errors": int(cases.is_wrong.sum()),
+            "accuracy": float(cases.weight @ ~cases.is_wrong / cases.weight.sum()),
+            "floor": form.floor(split),
+        }
+        return [{**failure, "repairs": repairs}]
+
+    # The first failed rung, and then each failed split. If `test` fails, the first is enough.
+    failures: list[Row] = []
+    if task.ladder and (rung := first_failed_rung(evaluation)) is not None:
+        level, form = task.ladder.rungs[rung]
+        failures += diagnose(level_text(level, task.ladder.unit), form, "test", level)
+    if not _solves(evaluation, "test"):
+        failures = failures or diagnose("test", task, "test")
+    else:
+        for split in task.shifted_splits:
+            if split in task.splits and not _solves(evaluation, split):
+                failures += diagnose(split, task, split)
+
     tracks: dict[str, Any] = {}
     if task.machine and _solves(evaluation, "test"):
         tracks = (
@@ -76,19 +83,6 @@ def measure_diagnosis(
             else measure_tracks(task, task.machine, model, params, config.seed, memory_gb, on_pass)
         )
     return {"version": DIAGNOSIS_VERSION, "failures": failures, "tracks": tracks}
-
-
-def _failed(task: BuiltTask, evaluation: Row) -> Iterator[_Failed]:
-    """The first failed rung, and then each failed split. If `test` fails, the first is enough."""
-    rungs = task.ladder.rungs[rungs_passed(evaluation) :] if task.ladder else ()
-    if task.ladder and rungs:
-        level, form = rungs[0]
-        yield _Failed(level_text(level, task.ladder.unit), form, "test", level)
-    if _solves(evaluation, "test"):
-        shifted = [split for split in task.shifted_splits if split in task.splits]
-        yield from (_Failed(x, task, x) for x in shifted if not _solves(evaluation, x))
-    elif not rungs:
-        yield _Failed("test", task, "test")
 
 
 def _solves(evaluation: Row, split: str) -> bool:

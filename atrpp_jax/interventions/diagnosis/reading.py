@@ -15,6 +15,7 @@ from atrpp_jax.interventions.certificate.reading import Answer
 Repair = Mapping[str, Any]
 
 UNEXPLAINED = "unexplained"
+ONLY_STALE = "stale records alone"  # A setting of `interference`.
 # Of repairs that tie, the first here is named. A later one often undoes an earlier one's fault too:
 # blanking the other records also leaves attention nothing to be drawn to.
 KINDS = ("still_learning", "dilution", "hop", "misdirected", "forgets", "interference")
@@ -36,7 +37,7 @@ class Failure:
     @cached_property
     def named(self) -> Repair | None:
         """The repair that mends the most, if that is half of the errors and is no accident."""
-        working = list(filter(_works, self.repairs))
+        working = [x for x in self.repairs if _works(x) and self._is_telling(x)]
         least = max(map(self._reach, working), default=0) - protocol.REPAIRS_TIE_WITHIN
         return next((repair for repair in working if self._reach(repair) >= least), None)
 
@@ -58,9 +59,24 @@ class Failure:
 
     @property
     def by_share(self) -> list[Repair]:
-        """The largest first, without a forecast from a curve that may well be flat."""
-        kept = (x for x in self.repairs if x["repair"] != "still_learning" or x["low"] > 0)
-        return sorted(kept, key=lambda repair: -repair["share"])
+        """Those that say something of the model, the largest first."""
+        return sorted(filter(self._is_telling, self.repairs), key=lambda repair: -repair["share"])
+
+    @property
+    def is_near_the_floor(self) -> bool:
+        """Whether it does little better than a guess."""
+        return self.accuracy - self.floor < protocol.NEAR_THE_FLOOR * (1 - self.floor)
+
+    def _is_telling(self, repair: Repair) -> bool:
+        """A forecast is not, if the curve may be flat. Nor is pointing, if there is no lookup.
+
+        Pointing has no decoy, so it also mends a model that copies any value and ignores the query.
+        """
+        if repair["repair"] == "still_learning":
+            return repair["low"] > 0
+        if repair["repair"] != "misdirected" or not self.is_near_the_floor:
+            return True
+        return any(_works(x) for x in self.repairs if x["repair"] in ("forgets", "interference"))
 
 
 class Diagnosis:

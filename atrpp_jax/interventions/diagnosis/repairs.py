@@ -10,7 +10,9 @@ import numpy as np
 from atrpp_jax.interventions.diagnosis import edits, shares
 from atrpp_jax.interventions.diagnosis.cases import Cases
 from atrpp_jax.interventions.diagnosis.edited_model import EditedModel, Rows
+from atrpp_jax.interventions.diagnosis.reading import ONLY_STALE
 from atrpp_jax.interventions.diagnosis.shares import Answers
+from atrpp_jax.interventions.protocol import REPAIR_FROM, REPAIRS_TIE_WITHIN
 
 Repair = dict[str, Any]  # One row of a diagnosis.
 
@@ -49,11 +51,7 @@ class _Repairs:
         )
         yield self.row("forgets", "", moved, control)
 
-        lag, blanked = self.best(
-            {lag: self.run(is_blank=[edits.blanks(x, lag) for x in each]) for lag in _LAGS}
-        )
-        control = self.run(is_blank=[edits.blanks(x, lag, is_control=True) for x in each])
-        yield self.row("interference", f"lag {lag}", blanked, control)
+        yield self.blanking()
 
         for hops_left in range(max(map(edits.hops_of, each))):
             handed, control = (
@@ -61,6 +59,25 @@ class _Repairs:
                 for sham in (False, True)
             )
             yield self.row(f"hop {hops_left + 1}", "", handed, control)
+
+    def blanking(self) -> Repair:
+        """If the stale records alone do nearly as much, it fails to overwrite, and has room."""
+
+        def tried(only_stale: bool) -> Repair:
+            def run(lag: int, sham: bool = False) -> Answers:
+                each = self.cases.each
+                return self.run(is_blank=[edits.blanks(x, lag, only_stale, sham) for x in each])
+
+            lag, blanked = self.best({lag: run(lag) for lag in _LAGS})
+            setting = ONLY_STALE if only_stale else f"lag {lag}"
+            return self.row("interference", setting, blanked, run(lag, sham=True))
+
+        of_all = tried(only_stale=False)
+        if not any(case.needed and len(case.needed.stale) for case in self.cases.each):
+            return of_all
+        of_stale = tried(only_stale=True)
+        is_enough = of_stale["share"] >= max(REPAIR_FROM, of_all["share"] - REPAIRS_TIE_WITHIN)
+        return of_stale if is_enough else of_all
 
     def of_attention(self) -> Iterator[Repair]:
         sharpness, sharpened = self.best({x: self.run(sharpness=x) for x in _SHARPNESSES})

@@ -26,10 +26,12 @@ def softmaxes(program: core.Jaxpr) -> Iterator[Any]:
         scores, top = (variable.aval.shape for variable in equation.invars)
         if len(scores) < 2 or top != (*scores[:-1], 1):
             continue
-        for power in _readers(equation, holder):
-            uses = {reader.primitive.name for reader in _readers(power, holder)}
-            if power.primitive.name == "exp" and {"reduce_sum", "div"} <= uses:
-                yield equation
+        readers = _readers(equation, holder)
+        powers = [reader for reader in readers if reader.primitive.name == "exp"]
+        # The powers are divided by their sum, or the logarithm of that is taken from z.
+        uses = [*readers, *(later for power in powers for later in _readers(power, holder))]
+        if powers and any(use.primitive.name in ("div", "sub") for use in uses):
+            yield equation
 
 
 def shape_of(softmax: Any) -> tuple[int, ...]:

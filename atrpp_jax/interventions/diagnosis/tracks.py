@@ -33,6 +33,7 @@ Tokens = Int[np.ndarray, "rows time"]
 _MOST_CLUSTERED, _FEWEST_CLUSTERED, _ROWS_TESTED = 1024, 128, 256
 _BYTES_PER_CHANNEL = 24  # Of each clustered row, with the copies that clustering makes.
 _MATTERS_FROM = 0.05  # Of the answers, changed by swapping one array of the carry.
+_DECIDE_FROM = 0.5  # Likewise, by swapping all those of a fixed size.
 _MOST_DRAWN_STATES, _MOST_DRAWN_INPUTS = 32, 8
 
 
@@ -129,14 +130,14 @@ class _Runs:
         return self.reader.chunks(count, self.tokens.shape[1])
 
     def answers(
-        self, rows: np.ndarray, donors: np.ndarray, others: Any = None, array: int = -1
+        self, rows: np.ndarray, donors: np.ndarray, others: Any = None, arrays: Sequence[int] = ()
     ) -> Int[np.ndarray, " rows"]:
-        """From the donors' carries. With `others`, that one array comes from theirs."""
+        """From the donors' carries. With `others`, those arrays come from theirs."""
         given = np.empty(len(rows), int)
         for some in self.chunks(len(rows)):
             carry = self.reader.read(self.tokens[donors[some]])
             if others is not None:
-                carry = with_arrays_of(self.reader.read(self.tokens[others[some]]), carry, [array])
+                carry = with_arrays_of(self.reader.read(self.tokens[others[some]]), carry, arrays)
             ends = self.tokens[rows[some], self.late :], self.position[rows[some]] - self.late
             given[some] = np.asarray(self.reader.patcher.run((), *ends, None, carry).output).argmax(
                 -1
@@ -147,9 +148,9 @@ class _Runs:
     def arrays_that_matter(
         self, rows: np.ndarray, alike: np.ndarray, rivals: np.ndarray
     ) -> list[int]:
-        """Of those with a fixed size. A block may hold a copy of the state that is never read.
+        """Of those with a fixed size, which may hold a mere copy of the state that is never read.
 
-        If none matters alone, they all count.
+        There are none unless together they decide most answers. If none matters alone, all count.
         """
         first = self.tokens[self.chunks(1)[0]]
         early, late = (jax.tree.leaves(self.reader.read(first, cut)) for cut in (None, self.late))
@@ -158,13 +159,16 @@ class _Runs:
             for index, (before, after) in enumerate(zip(early, late, strict=False))
             if before.shape == after.shape and jnp.issubdtype(before.dtype, jnp.inexact)
         ]
-        if len(fixed) < 2 or len(early) != len(late):
-            return fixed if len(early) == len(late) else []
+        if not fixed or len(early) != len(late):
+            return []
         usual = self.answers(rows, alike)
-        changed = [np.mean(self.answers(rows, alike, rivals, array) != usual) for array in fixed]
-        return [
-            x for x, share in zip(fixed, changed, strict=True) if share >= _MATTERS_FROM
-        ] or fixed
+
+        def changed_by(arrays: list[int]) -> float:
+            return float(np.mean(self.answers(rows, alike, rivals, arrays) != usual))
+
+        if changed_by(fixed) < _DECIDE_FROM:
+            return []
+        return [array for array in fixed if changed_by([array]) >= _MATTERS_FROM] or fixed
 
     def carries(self, tokens: Tokens, cut: int, arrays: Sequence[int]) -> Carries:
         if not arrays:

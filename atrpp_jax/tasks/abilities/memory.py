@@ -59,9 +59,9 @@ class MemoryTask(Task):
         key, value = np.divmod(tokens - self.values, self.values + 1)
         place, is_write = np.arange(len(tokens)), (key >= 0) & (value < self.values)
         to_its_key = is_write & (key == key[position])
-        latest = place[to_its_key & (place < position)][-1:].tolist()
+        *stale, latest = place[to_its_key & (place < position)].tolist()
         decoys = {other: value[other] for other in place[is_write & ~to_its_key].tolist()}
-        return Needed(np.where(is_write | (key < 0), place, -1), latest, decoys)
+        return Needed(np.where(is_write | (key < 0), place, -1), [latest], decoys, stale=stale)
 
     def distinct_keys(self, key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
         """A uniform draw without replacement. It is far quicker than shuffling all the keys.

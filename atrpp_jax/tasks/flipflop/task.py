@@ -166,7 +166,7 @@ class FlipFlop(Task):
         ignored = np.flatnonzero(features.instructions == IGNORE).tolist()
         path = [int(features.last_write[position // 2])]
         decoys = {pair: features.values[pair] for pair in ignored}
-        return Needed(np.arange(len(tokens)) // 2, path, decoys)
+        return Needed(np.arange(len(tokens)) // 2, path, decoys, stale=range(path[0]))
 
     def _encode(self, instructions: Any, values: Any) -> Example:
         """Gives each read its right value. It takes NumPy or JAX arrays, with any batch axes."""
