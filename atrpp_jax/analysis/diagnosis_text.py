@@ -30,7 +30,9 @@ _WORDS = {
         "blanking the earlier writes",
         "a write that erases, as a delta rule does",
     ),
-    "hop": _Words("it cannot take hop {hop}", "handing it a key with {left} to go", "a layer more"),
+    "hop": _Words(
+        "it does not take hop {hop}", "handing it a key with {left} to go", "a layer more"
+    ),
     "dilution": _Words("its attention is diluted", "sharpening attention", "sharper attention"),
     "misdirected": _Words(
         "it attends to the wrong token",
@@ -61,7 +63,8 @@ def sentence(failure: Failure) -> str:
     words, evidence = _words(named), _mends(named, " of its errors")
     if rivals := [repair for repair in by_share if kind_of(repair) != kind_of(named)]:
         evidence += f"; {_mends(rivals[0])}"
-    advice = f" Try {words.cure}." + _untrained(failure) * (kind_of(named) != "still_learning")
+    warning = _untrained(failure) if kind_of(named) != "still_learning" else ""
+    advice = f"{warning} Then try {words.cure}." if warning else f" Try {words.cure}."
     return f"{where} because {words.cause}. {evidence[0].upper()}{evidence[1:]}.{advice}"
 
 
@@ -109,7 +112,7 @@ def _mends(repair: Repair, of_what: str = "") -> str:
 def _untrained(failure: Failure) -> str:
     """A warning against ranking a model that has hardly begun to learn."""
     if failure.was_trained is False:
-        return " Training never reached this rung, so more steps may be all that it needs."
+        return " Training never reached this rung, so first train it for longer."
     if failure.was_trained and failure.is_near_the_floor:
         return (
             " It is near the floor, where a model can wait long before it learns, so train it for "
