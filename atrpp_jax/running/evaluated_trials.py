@@ -20,6 +20,7 @@ from atrpp_jax.models import costs
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.progress import progress_bar
 from atrpp_jax.running import training_data
+from atrpp_jax.running.analyses import Analyses
 from atrpp_jax.running.description import describe_states, describe_task
 from atrpp_jax.running.loading import OpenedTrial
 from atrpp_jax.running.never_trained import never_trained
@@ -135,10 +136,12 @@ class EvaluatedTrial:
         record = self._record()
         if self._status == "complete":
             try:
-                name = f"evaluation-{storage.fingerprint(dotted.as_dict(self.trial.eval))}.json"
-                workdir.write_analysis(self.folder, name, self._evaluation())
-                record["files"] = {"evaluation": name}
-                record["checksums"] = {name: workdir.analysis_checksum(self.folder, name)}
+                digest = storage.fingerprint(dotted.as_dict(self.trial.eval))
+                for kind, analysis in self._analyses().items():
+                    name = record["files"][kind] = f"{kind}-{digest}.json"
+                    workdir.write_analysis(self.folder, name, analysis)
+                names = record["files"].values()
+                record["checksums"] = {x: workdir.analysis_checksum(self.folder, x) for x in names}
             except BreachError as error:
                 record |= {"status": "failed", "error": str(error), "voids_results": True}
         workdir.write_trial(self.folder, record)  # It goes last, so a trial is never there in part.
@@ -204,7 +207,8 @@ class EvaluatedTrial:
             record["training"] = {**kept, "metrics_checksum": no_curve}
         return record
 
-    def _evaluation(self) -> dict[str, Any]:
+    def _analyses(self) -> dict[str, dict[str, Any]]:
+        """Its evaluation, and a diagnosis if the task numbers its tokens as the model does."""
         run, task, config = self.source, self._setting.task, self.trial.eval
         translation = self._setting.translation
         params = run.trial.assembly.hand_set or run.params_at(run.record["training"]["steps"])
@@ -215,7 +219,14 @@ class EvaluatedTrial:
         with progress_bar(f"{run.title}, evaluate", total, "example") as advance:
             scores = evaluate(task, predict, config, None, advance, seen)
         facts = {"training_is_unknown": not seen, "file_contents": ""}
-        return {"settings": dataclasses.asdict(config), **facts, **scores}
+        found = {"evaluation": {"settings": dataclasses.asdict(config), **facts, **scores}}
+        if config.diagnose and translation.changes_nothing:
+            analyses, memory_gb = (
+                Analyses(task, run.model, params, run.title),
+                run.trial.signature.memory_gb,
+            )
+            found["diagnosis"] = analyses.diagnosis(found["evaluation"], config, memory_gb, None)
+        return found
 
     def _seen(self) -> Seen | None:
         """A shorter row may well be the start of one that the model trained on."""

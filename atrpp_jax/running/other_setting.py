@@ -43,7 +43,8 @@ class Translation:
         self.unknown = [name for name, is_answer in ours if (name, is_answer) not in number]
         self.rests_on_doubtful_names = ours != theirs and _may_mislead(ours, theirs)
         self._numbers = np.array([number.get(token, -1) for token in ours], np.int32)
-        if ours == theirs:  # Then even two tokens of one name keep their numbers.
+        self.changes_nothing = ours == theirs
+        if self.changes_nothing:  # Then even two tokens of one name keep their numbers.
             self._numbers = np.arange(len(ours), dtype=np.int32)
         answers = self._numbers[: task.num_answers]
         self._answers = np.r_[answers, np.setdiff1d(np.arange(trained.num_answers), answers)]

@@ -27,7 +27,7 @@ from atrpp_jax.models.host_draws import draws_while_traced
 from atrpp_jax.running import generator_code
 from atrpp_jax.storage import checksum, fingerprint
 from atrpp_jax.tasks import algorithm_checks, checks, sampled, sampled_pairs
-from atrpp_jax.tasks.algorithm import Needed
+from atrpp_jax.tasks.algorithm import Needed, Variable
 from atrpp_jax.tasks.base import Task, Tokens, defines, split_named
 from atrpp_jax.tasks.built import BuiltTask
 from atrpp_jax.tasks.config import SOURCE_FIELDS, TaskConfig
@@ -153,11 +153,12 @@ def _what_analysis_uses(built: BuiltTask) -> list[Any]:
     hidden = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), one)
     if defines(task, "lookups"):
         used.append(_hash(task, "lookups", lambda _, x: sampled.lookups_of(task, x), hidden))
-    if built.variables:
-        traced = _hash(
-            task, "causal_variables", lambda _, x: sampled.interchanges_of(task, x), hidden
-        )
-        used += [list(built.variables), traced]
+    if names := [name for name, x in built.variables.items() if isinstance(x, Variable)]:
+        if not jax.tree.leaves(hidden):
+            remedy = "return a dictionary of them third from sample"
+            raise sampled.fault(task, f"its variable {names[0]} has no features to read; {remedy}")
+        answers = partial(sampled.interchanges_of, task)
+        used += [names, _hash(task, "causal_variables", lambda _, x: answers(x), hidden)]
     if machine := built.machine:
         used += [_sum(machine[:-1]), machine.longer]
     return used

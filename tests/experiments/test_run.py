@@ -23,7 +23,8 @@ def smoke(tmp_path_factory):
 
 def test_a_run_prints_its_table_and_stores_a_row_for_each_split(smoke):
     workdir, finished = smoke
-    header, row, guess = finished.stdout.splitlines()
+    header, row, guess, why = finished.stdout.splitlines()
+    assert ". It fails on test" in why and "near the floor" in why
     assert guess.startswith("Guessing any type but the referent's own scores 0.2")
     assert re.split(r"\s\s+", header) == [
         "model",

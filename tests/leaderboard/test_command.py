@@ -163,6 +163,7 @@ def test_a_first_look_grows_into_an_entry(monkeypatch, tmp_path, capsys):
         few = SIZES["small"][axis]._replace(steps=4, examples=64, layers=1, width=16)
         monkeypatch.setitem(SIZES["small"], axis, few)
     monkeypatch.setattr(protocol, "ENTRY", protocol.Seeds(100, (0, 1, 2)))
+    monkeypatch.setattr("atrpp_jax.leaderboard.entry.SHIPPED_FOLDER", tmp_path / "of other rules")
 
     def rows():
         return list(csv.DictReader((tmp_path / "profile.csv").read_text().splitlines()))

@@ -26,7 +26,7 @@ def test_a_released_trial_gains_a_certificate_and_keeps_all_that_it_had(tmp_path
     assert set(old.table.store) == {""} and "no certificate yet" in repr(old)
 
     results = atrpp_jax.run(CONFIG, tmp_path)
-    added, evaluation = sorted(contents(folder).keys() - before.keys())
+    added, _diagnosis, evaluation = sorted(contents(folder).keys() - before.keys())
     assert added.name.startswith("certificate-") and evaluation.name.startswith("evaluation-")
     assert before.items() < contents(folder).items()
     assert results.table.errors.tolist() == old.table.errors.tolist()
@@ -59,7 +59,7 @@ def test_a_released_trial_gains_a_certificate_and_keeps_all_that_it_had(tmp_path
 def test_a_copy_without_checkpoints_stays_complete(tmp_path):
     without = shutil.ignore_patterns("checkpoints")
     folder = shutil.copytree(RELEASED, tmp_path / "trials" / RELEASED.name, ignore=without)
-    with pytest.warns(UserWarning, match="gain no new evaluation or certificate"):
+    with pytest.warns(UserWarning, match="gain no new evaluation or diagnosis or certificate"):
         results = atrpp_jax.run(CONFIG, tmp_path)
     assert set(results.table.status) == {"complete"}
     assert (folder / "trial.json").read_text() == (RELEASED / "trial.json").read_text()

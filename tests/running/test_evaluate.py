@@ -27,7 +27,7 @@ from tests.analysis.conftest import add_trial, edit
 from tests.commands import ROOT, contents, results, run
 
 STORED = ROOT / "tests/stored"
-FEW = {"eval.examples": 32}
+FEW = {"eval.examples": 32, "eval.diagnose": False}
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +80,14 @@ def test_scores_are_those_of_a_forward_pass_though_the_tokens_get_other_numbers(
     )
     # Its block of attention keeps a key and a value of width 32 for 16 tokens, and kept 17.
     assert row["state_size"] == atrpp_jax.load(recall.parents[1]).table["state_size"][0] - 2 * 32
+
+
+@pytest.mark.slow
+def test_a_failure_at_a_higher_load_is_diagnosed(tmp_path):
+    config = {"task": {"name": "capacity", "keys": 32, "pairs": 4}, "eval": {"examples": 128}}
+    atrpp_jax.run({**config, "model": {"name": "wrong_argmax"}}, tmp_path / "built")
+    scores = atrpp_jax.evaluate(tmp_path / "built", tmp_path / "more", {"task.pairs": 16})
+    assert scores.table.set_index("split").loc["test", "failure"] == "misdirected"
 
 
 def test_the_command_scores_a_users_mixer_and_leaves_the_workdir_alone(tmp_path):
