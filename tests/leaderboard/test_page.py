@@ -182,3 +182,14 @@ def test_the_shipped_entries_are_valid_and_join_a_users_on_the_page(tmp_path):
     assert leaderboard.page(flags) == 0
     rows = csv.DictReader((tmp_path / "profile.csv").read_text().splitlines())
     assert {row["model"] for row in rows} == {"mine", *(known.name for known in shipped)}
+
+
+def test_the_shipped_entries_give_the_known_answers():
+    entries = {known.name: known for known in shipped_entries()}
+    assert entries["transformer"].score("capacity").mean > 31
+    for name in ("transformer", "mamba2", "gated_deltanet"):
+        assert entries[name].score("tracking", "C2").mean < 0.1, name
+    for name in ("mamba2", "gated_deltanet"):
+        capacity = entries[name].axes["capacity"]
+        smaller, larger = sorted(capacity["other_states"], key=lambda other: other["state"])
+        assert smaller["score"] < entries[name].score("capacity").mean < larger["score"], name
