@@ -2,7 +2,7 @@
 
     python -m experiments.run --config=quickstart
 
-Three seeds of each, on shuffled trees of 8 nodes, in 5 to 16 minutes on 2 CPU cores. Expect
+Three seeds of each, on shuffled trees of 8 nodes, in 4 to 16 minutes on 2 CPU cores. Expect
 nearly every seed above 95%, against a floor of 22.5%.
 """
 
