@@ -189,6 +189,7 @@ def test_the_shipped_entries_give_the_known_answers():
     assert entries["transformer"].score("capacity").mean > 31
     for name in ("transformer", "mamba2", "gated_deltanet"):
         assert entries[name].score("tracking", "C2").mean < 0.1, name
+    assert entries["gated_deltanet (negative eigenvalues)"].score("tracking", "C2").mean > 0.9
     for name in ("mamba2", "gated_deltanet"):
         capacity = entries[name].axes["capacity"]
         smaller, larger = sorted(capacity["other_states"], key=lambda other: other["state"])
