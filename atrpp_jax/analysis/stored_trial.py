@@ -24,7 +24,7 @@ from atrpp_jax.storage import DamageError, workdir
 from atrpp_jax.storage.workdir import Row
 from atrpp_jax.tasks.base import MAIN_SPLITS
 from atrpp_jax.tasks.config import Traits
-from atrpp_jax.training.solved import rungs_passed, scores_of, why_unsolved
+from atrpp_jax.training.solved import is_solved, rungs_passed, scores_of, why_unsolved
 
 STATE_SIZE = "state_size"
 
@@ -270,7 +270,7 @@ class StoredTrial:
 
     def solves(self, split: str) -> bool:
         """By the same rule as `solved`, which is about `test`."""
-        return not why_unsolved(scores_of(self.evaluation, split))
+        return is_solved(self.evaluation, split)
 
     @property
     def shortcut(self) -> dict[str, Any]:

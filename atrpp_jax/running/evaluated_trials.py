@@ -221,10 +221,8 @@ class EvaluatedTrial:
         facts = {"training_is_unknown": not seen, "file_contents": ""}
         found = {"evaluation": {"settings": dataclasses.asdict(config), **facts, **scores}}
         if config.diagnose and translation.changes_nothing:
-            analyses, memory_gb = (
-                Analyses(task, run.model, params, run.title),
-                run.trial.signature.memory_gb,
-            )
+            analyses = Analyses(task, run.model, params, run.title)
+            memory_gb = run.trial.signature.memory_gb
             found["diagnosis"] = analyses.diagnosis(found["evaluation"], config, memory_gb, None)
         return found
 

@@ -166,13 +166,13 @@ def _what_analysis_uses(built: BuiltTask) -> list[Any]:
 
 def _what_numpy_gives(task: BuiltTask) -> list[Any]:
     """On one batch of each split."""
+    algorithm_checks.check_needed_records(task, seed=0)  # Hashing a wrong path would crash.
     given: list[Any] = []
     for split in _patched_splits(task):
         if defines(task.definition, "subsets"):
             subsets = task.definition.subsets(task.examples(split, 0, DRAW_SIZE), split)
             given.append([[name, value, _sum(rest)] for name, value, *rest in subsets])
         if defines(task.definition, "needed_records"):
-            algorithm_checks.check_needed_records(task, seed=0)
             found = algorithm_checks.first_needed(task, split, seed=0)
             given.append([_described(needed) for _, _, needed in found])
         has_numpy_pairs = task.is_generated or defines(task.definition, "pair_batch")

@@ -11,7 +11,7 @@ from atrpp_jax.interventions.diagnosis.reading import Diagnosis
 from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage import workdir
 from atrpp_jax.storage.workdir import Row
-from atrpp_jax.training.solved import scores_of, why_unsolved
+from atrpp_jax.training.solved import is_solved
 
 
 class WandbRuns:
@@ -85,7 +85,7 @@ def _summary(run: TrialRun) -> dict[str, Any]:
             workdir.read_analysis(run.folder, "certificate", name, run.record)
         )
         summary |= {f"sig/{name}": value for name, value in certificate.components.items()}
-        if not why_unsolved(scores_of(evaluation, "test")):
+        if is_solved(evaluation):
             summary |= certificate.answers
     if name := record["files"].get("diagnosis"):
         diagnosis = Diagnosis(workdir.read_analysis(run.folder, "diagnosis", name, run.record))

@@ -104,6 +104,11 @@ def why_unsolved(found: Sequence[Score]) -> str:
     return ""
 
 
+def is_solved(evaluation: Row, split: str = "test") -> bool:
+    """Whether `why_unsolved` finds nothing against the split's scores."""
+    return not why_unsolved(scores_of(evaluation, split))
+
+
 def rungs_passed(evaluation: Row) -> int:
     """The number of a ladder's highest solved rung, up to the first one that the model fails."""
     return _climb(evaluation)[0]
@@ -123,7 +128,7 @@ def _climb(evaluation: Row) -> tuple[int, int | None]:
 
     def solves(row: Row) -> bool:
         alone = {**evaluation, "splits": [row], "breakdown": row["answers"]}
-        return not why_unsolved(scores_of(alone, "test"))
+        return is_solved(alone)
 
     passed = 0
     for number, row in enumerate(evaluation.get("rungs", ()), 1):

@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from atrpp_jax.analysis import certificate_text, tables
-from atrpp_jax.analysis.plots.style import Figure, styled, wrapped
+from atrpp_jax.analysis.plots.style import Figure, styled, trial_name, wrapped
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.errors import InputError, bad_value
@@ -105,9 +105,7 @@ def _name_lines(mixer: str) -> list[str]:
 
 
 def _title(stored: StoredTrial, hops: int | None, letters: int) -> str:
-    name = (
-        stored.variant if stored.trial.is_circuit else f"{stored.variant}, seed {stored.trial.seed}"
-    )
+    name = trial_name(stored)
     heading = wrapped(f"{name}: test accuracy {tables.figure(stored.score('test'))}", letters)
     if not stored.solved:
         return f"{heading}\nUnsolved, so these scores say little."

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from atrpp_jax.analysis import diagnosis_text
-from atrpp_jax.analysis.plots.style import FLOOR_LINE, Figure, styled, wrapped
+from atrpp_jax.analysis.plots.style import FLOOR_LINE, Figure, styled, trial_name, wrapped
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.errors import InputError, bad_value
@@ -55,8 +55,7 @@ def diagnosis(results: Results) -> Figure:
 
 
 def _title(stored: StoredTrial, failure: Failure) -> str:
-    seed = "" if stored.trial.is_circuit else f", seed {stored.trial.seed}"
-    heading = wrapped(f"{stored.variant}{seed}: {failure.value}", _LETTERS)
+    heading = wrapped(f"{trial_name(stored)}: {failure.value}", _LETTERS)
     return f"{heading}\n{textwrap.fill(diagnosis_text.sentence(failure), _LETTERS)}"
 
 

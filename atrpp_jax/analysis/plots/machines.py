@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Circle, FancyArrowPatch
 
 from atrpp_jax.analysis import diagnosis_text
-from atrpp_jax.analysis.plots.style import Figure, colour, styled, wrapped
+from atrpp_jax.analysis.plots.style import Figure, colour, styled, trial_name, wrapped
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import Look, StoredTrial
 from atrpp_jax.errors import InputError, bad_value
@@ -68,9 +68,8 @@ def _draw_trial(part: Any, stored: StoredTrial) -> None:
     for number, name in enumerate(found["inputs"]):
         of_model.plot([], [], color=colour(Look(hue=number)), label=name)
     of_model.legend(title="input", loc="center left", bbox_to_anchor=(1, 0.5))
-    seed = "" if stored.trial.is_circuit else f", seed {stored.trial.seed}"
     sentence = textwrap.fill(diagnosis_text.tracks_sentence(stored), 110)
-    part.suptitle(f"{wrapped(stored.variant + seed, 110)}\n{sentence}", fontsize=9)
+    part.suptitle(f"{wrapped(trial_name(stored), 110)}\n{sentence}", fontsize=9)
 
 
 def _draw_graph(

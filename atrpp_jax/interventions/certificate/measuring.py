@@ -158,8 +158,9 @@ def _hop(
         needed = [task.needed_records(select(batch.clean, row), place) for row, place in rows]
         if not all(needed):
             break
-        taps = binding_taps(reader.model, reader.patcher, pairs.clean.shape[1])
-        taps = taps if task.has_anchors else reader.block_inputs
+        taps = reader.block_inputs
+        if task.has_anchors:  # Then the program for all of binding's taps is compiled already.
+            taps = binding_taps(reader.model, reader.patcher, pairs.clean.shape[1])
         subsets = cases.subsets(task, batch)
         found = measure_document_hop(reader.patcher, taps, pairs, [*filter(None, needed)], subsets)
         scores += _labelled(found, edit=corruption)

@@ -18,7 +18,7 @@ from atrpp_jax.tasks.config import EvalConfig
 from atrpp_jax.tasks.ladder import level_text
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.prediction import predictor
-from atrpp_jax.training.solved import first_failed_rung, scores_of, why_unsolved
+from atrpp_jax.training.solved import first_failed_rung, is_solved
 
 Row = Mapping[str, Any]
 
@@ -68,25 +68,21 @@ def measure_diagnosis(
     if task.ladder and (rung := first_failed_rung(evaluation)) is not None:
         level, form = task.ladder.rungs[rung]
         failures += diagnose(level_text(level, task.ladder.unit), form, "test", level)
-    if not _solves(evaluation, "test"):
+    if not is_solved(evaluation):
         failures = failures or diagnose("test", task, "test")
     else:
         for split in task.shifted_splits:
-            if split in task.splits and not _solves(evaluation, split):
+            if split in task.splits and not is_solved(evaluation, split):
                 failures += diagnose(split, task, split)
 
     tracks: dict[str, Any] = {}
-    if task.machine and _solves(evaluation, "test"):
+    if task.machine and is_solved(evaluation):
         tracks = (
             {"note": "tracks needs a carry of the mixer's state, and not its inputs"}
             if hides_its_state(model.mixers)
             else measure_tracks(task, task.machine, model, params, config.seed, memory_gb, on_pass)
         )
     return {"version": DIAGNOSIS_VERSION, "failures": failures, "tracks": tracks}
-
-
-def _solves(evaluation: Row, split: str) -> bool:
-    return not why_unsolved(scores_of(evaluation, split))
 
 
 def _may_attend(model: Backbone) -> bool:
