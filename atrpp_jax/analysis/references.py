@@ -18,7 +18,7 @@ import atrpp_jax
 from atrpp_jax import storage
 from atrpp_jax.circuits.registry import references_for
 from atrpp_jax.errors import InputError
-from atrpp_jax.progress import say
+from atrpp_jax.progress import say, waiting
 from atrpp_jax.running.analysis_files import PREFIXES
 from atrpp_jax.running.description import versions
 from atrpp_jax.running.resolve.resolution import resolve
@@ -51,7 +51,7 @@ def measure_references(results: Results, workdir: epath.Path) -> bool:
                 continue
             circuit = _circuit_like(solved[0].trial, name)
             trials_folder = workdir / layout.REFERENCES_FOLDER / layout.TRIALS_FOLDER
-            say(f"Measuring the reference circuit {name}")
+            say(f"Measuring the hand-set circuit {name}, to compare the trained models with")
             try:
                 _measure(circuit, trials_folder / f"{name}-{solved[0].protocol}")
                 measured = True
@@ -74,7 +74,8 @@ def _measure(circuit: Trial, folder: epath.Path) -> None:
     kept = None if storage.list_folder(folder) else _kept_copy(circuit)
     if kept:
         _copy_analyses(kept, folder)
-    TrialRun(circuit, folder).analyse(check_stop=lambda: None)
+    with waiting(f"{circuit.name}, analyse"):
+        TrialRun(circuit, folder).analyse(check_stop=lambda: None)
     if kept:
         _copy_analyses(folder, kept)
 

@@ -42,13 +42,18 @@ def check_trials(trials: Sequence[Trial]) -> None:
 def say_notes(trials: Sequence[Trial]) -> dict[Trial, list[str]]:
     """Tells the user what they should know before the work starts, and returns the cautions."""
     notes = []
-    for task in map(make_task, dict.fromkeys(trial.task for trial in trials)):
+    patched = {trial.task for trial in trials if trial.signature.pairs}
+    for config in dict.fromkeys(trial.task for trial in trials):
+        task = make_task(config)
         notes += [f"warning: {warning}" for warning in task.warnings]
         notes += [
             f"note: there is no {split} split: {why}" for split, why in task.missing_splits.items()
         ]
-        if not task.corruptions:
-            notes.append(f"note: {task.config.name} has no corruptions, so there is no signature")
+        if config in patched and not task.corruptions:
+            notes.append(
+                f"note: {config.name} has no corruptions, the edits that patching needs, so there "
+                "is no certificate or Sig"
+            )
     for model in dict.fromkeys(trial.assembly.model for trial in trials if trial.model.source):
         notes += _notes_on_own_mixers(model)
     if any(trial.is_circuit for trial in trials):

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import jax
@@ -15,7 +15,7 @@ from etils import epath
 
 from atrpp_jax import ahead, devices, storage
 from atrpp_jax.errors import InputError, InterruptionError
-from atrpp_jax.progress import progress_bar, say, say_lines
+from atrpp_jax.progress import progress_bar, say, say_lines, waiting
 from atrpp_jax.running import compiled_programs, hosts, preflight
 from atrpp_jax.running.placement import place
 from atrpp_jax.running.plan import Group, Machine, make_plan
@@ -45,9 +45,10 @@ def checked_plan(
     All that a run refuses is refused here, so that `--dry_run` refuses the same.
     """
     storage.check_credentials(workdir)
-    folders = place(trials, workdir)
-    groups = make_plan(list(folders), machine)
-    preflight.check_trials(list(folders))
+    with waiting("Checking the models and the task"):
+        folders = place(trials, workdir)
+        groups = make_plan(list(folders), machine)
+        preflight.check_trials(list(folders))
     return folders, groups
 
 
@@ -87,7 +88,8 @@ def run_trials(
             if group.layout.spans_hosts:
                 hosts.meet(f"training-{number}")  # A collective gives up on a host that is late.
             if group.worker == worker:
-                work.compile_ahead(*itertools.islice(own_groups.values(), 2))
+                with waiting("Preparing to train"):
+                    work.compile_ahead(*itertools.islice(own_groups.values(), 2))
                 work.train(*own_groups.pop(number))
             elif group.layout.spans_hosts:
                 work.engine(group, TrialRun(group.trials[0], folders[group.trials[0]])).follow()
@@ -153,7 +155,8 @@ class _Worker:
             return None
         try:
             self._check_stop()
-            run.analyse(self._check_stop)
+            with waiting(f"{run.title}, analyse"):
+                run.analyse(self._check_stop)
         except (InterruptionError, OSError):
             raise
         except Exception as error:
@@ -173,7 +176,8 @@ class _Worker:
         in_tokens = bool(group.program.task.ladder) and all(j.config.token_budget for j in jobs)
         ends = {job: (in_tokens and job.config.token_budget) or job.config.steps for job in jobs}
         unit = "token" if in_tokens else "step"
-        with progress_bar("Training", sum(ends.values()), unit) as advance:
+        time_left = _time_left(jobs, has_ladder=bool(group.program.task.ladder))
+        with progress_bar("Training", sum(ends.values()), unit, time_left=time_left) as advance:
 
             def reach(job: Job, amount: int, row: Row, skipped: bool) -> None:
                 if amount > reached[job]:
@@ -217,6 +221,14 @@ class _Worker:
     def _check_stop(self, unless: bool = False) -> None:
         if self.must_stop() and not unless:
             raise InterruptionError
+
+
+def _time_left(jobs: Iterable[Job], has_ladder: bool) -> str:
+    """A ladder has no estimate, since each rung is slower than the last."""
+    if has_ladder:
+        return ""
+    may_stop = any(job.config.stop_accuracy or job.config.token_budget for job in jobs)
+    return "at most {} left" if may_stop else "about {} left"
 
 
 def _progress_note(run: TrialRun, row: Row) -> str:
