@@ -22,6 +22,7 @@ def main(flags: argparse.Namespace) -> int:
     from atrpp_jax.analysis.loading import load_trials
     from atrpp_jax.analysis.report import write_report
     from atrpp_jax.analysis.results import load
+    from atrpp_jax.analysis.summary import summary_text
 
     named = [storage.absolute(path) for path in flags.workdirs]
     sources = [folder for path in named for folder in workdirs_at(path)]
@@ -48,7 +49,7 @@ def main(flags: argparse.Namespace) -> int:
     else:
         write_report(results, output, flags.figures)
         say(f"Wrote {output / workdir.REPORT_FILE}")
-    print(results)
+    print(summary_text(list(results), with_next=not flags.copy))
     return 0
 
 

@@ -50,7 +50,9 @@ def main(flags: argparse.Namespace) -> int:
     leads = jax.process_index() == 0
     hosts.wait_for_all()
     if leads:
-        print(report_on(workdir))
+        from atrpp_jax.analysis.summary import summary_text
+
+        print(summary_text(list(report_on(workdir)), with_next=True))
     return 1 if failures else 0
 
 

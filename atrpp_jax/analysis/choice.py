@@ -14,6 +14,7 @@ from atrpp_jax import dotted
 from atrpp_jax.analysis import over_seeds
 from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.choice_text import Chosen, text_table
+from atrpp_jax.analysis.labels import task_label
 from atrpp_jax.analysis.naming import VERSION_FIELDS, by_variant, grouped, unlike_muons
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, is_scored, ranked_variants
 from atrpp_jax.analysis.results import Results
@@ -187,6 +188,7 @@ def _chosen(ranking: Sequence[Seeds], separating: dict[str, Any], split: str) ->
     summary = over_seeds.split_summary(winner, split)
     return Chosen(
         task=first.task_name,
+        task_label=task_label(first),
         architecture=first.trial.name,
         separating=_without_state(separating),
         settings=_without_state({field: settings[field] for field in tuned if field in settings}),

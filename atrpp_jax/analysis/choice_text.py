@@ -22,6 +22,7 @@ class Chosen:
     """The variant that won among one architecture's variants on one task."""
 
     task: str
+    task_label: str  # For a caption or a printed table.
     architecture: str
     separating: dict[str, Any]  # The fields that set this row apart from others of its name.
     settings: dict[str, Any]  # Its values of the fields that differ among the variants tried.
@@ -105,7 +106,7 @@ def text_table(rows: Sequence[Chosen], split: str, digits: int) -> TextTable:
 def _name_columns(rows: Sequence[Chosen]) -> list[Column]:
     columns = []
     if len({row.task for row in rows}) > 1:
-        columns.append(Column("task", [row.task for row in rows]))
+        columns.append(Column("task", [row.task_label for row in rows]))
     columns.append(Column("architecture", [row.architecture for row in rows]))
     for field in dict.fromkeys(field for row in rows for field in row.separating):
         cells = [_value_text(row.separating.get(field, "-")) for row in rows]
@@ -161,7 +162,7 @@ def _accuracy_cells(row: Chosen, split: str, digits: int) -> list[tuple[str, str
 
 def _caption(rows: Sequence[Chosen], split: str) -> list[str]:
     tasks = {row.task for row in rows}
-    of_task = f" of {rows[0].task}" if len(tasks) == 1 else ""
+    of_task = f" of {rows[0].task_label}" if len(tasks) == 1 else ""
     rules = {
         f"how high it climbs its ladder on {CHOOSING_SPLIT}"
         if row.frontiers

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from atrpp_jax.analysis.labels import capitalised
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.interventions.diagnosis.reading import ONLY_STALE, Failure, Repair, hop_of, kind_of
 from atrpp_jax.tasks.ladder import level_text
@@ -30,9 +29,7 @@ _WORDS = {
         "blanking the earlier writes",
         "a write that erases, as a delta rule does",
     ),
-    "hop": _Words(
-        "it does not take hop {hop}", "handing it a key with {left} to go", "a layer more"
-    ),
+    "hop": _Words("it does not take hop {hop}", "asking from {start}", "a layer more"),
     "dilution": _Words("its attention is diluted", "sharpening attention", "sharper attention"),
     "misdirected": _Words(
         "it attends to the wrong token",
@@ -41,31 +38,34 @@ _WORDS = {
     ),
 }
 _TRACKS = {
-    "state": "Its carry is a finite machine that maps onto the task's",
-    "drifts": "Its carry is a finite machine that maps onto the task's, but it drifts on {longer}",
-    "shortcut": "It takes a shortcut, and no finite machine was found in its carry",
+    "state": "its recurrent state acts as a finite machine that maps onto the task's",
+    "drifts": "its recurrent state acts as the task's finite machine, but drifts on {longer}",
+    "shortcut": "it takes a shortcut: no finite machine was found in its recurrent state",
 }
 
 
-def sentence(failure: Failure) -> str:
-    """The cause, the repair that shows it beside the next best, and what to try."""
-    where, named = f"It fails {'at' if failure.is_rung else 'on'} {failure.on}", failure.named
-    by_share = failure.by_share
+def sentence(failure: Failure, name: str | None = None) -> str:
+    """The cause, the repair that shows it beside the next best, and what to try.
+
+    It starts in lower case. `name` is what to call the split.
+    """
+    place = f"at {failure.on}" if failure.is_rung else f"on {name or failure.on}"
+    where = f"it fails {place}, with an accuracy of {failure.accuracy:.2f}"
+    by_share, named = failure.by_share, failure.named
     if named is None:
-        nearest = "; ".join(map(_mends, by_share[:2]))
-        why = (
-            f"no repair clearly mends half of its errors: {nearest}"
-            if nearest
-            else "no repair applies"
-        )
-        why = "its learning curve is not clearly rising" if failure.repairs and not nearest else why
-        return f"{where}, and {why}.{_untrained(failure)}"
+        why = "No repair applies to this task, so the cause is unknown"
+        if by_share:
+            nearest = "; ".join(map(_mends, by_share[:2]))
+            why = f"The cause is unknown, since no repair clearly mends half its errors: {nearest}"
+        elif failure.repairs:
+            why = "The cause is unknown, and its learning curve is not clearly rising"
+        return f"{where}. {why}.{_untrained(failure)}"
     words, evidence = _words(named), _mends(named, " of its errors")
     if rivals := [repair for repair in by_share if kind_of(repair) != kind_of(named)]:
         evidence += f"; {_mends(rivals[0])}"
     warning = _untrained(failure) if kind_of(named) != "still_learning" else ""
     advice = f"{warning} Then try {words.cure}." if warning else f" Try {words.cure}."
-    return f"{where} because {words.cause}. {evidence[0].upper()}{evidence[1:]}.{advice}"
+    return f"{where}, because {words.cause}. {capitalised(evidence)}.{advice}"
 
 
 def tracks_sentence(stored: StoredTrial) -> str:
@@ -74,32 +74,16 @@ def tracks_sentence(stored: StoredTrial) -> str:
         return ""
     found = stored.diagnosis.tracking
     return (
-        f"{_TRACKS[stored.tracks].format(**found)}. With the carry replaced by the nearest of "
-        f"{found['carries']}, {found['score']:.0%} of its answers stay right."
+        f"{_TRACKS[stored.tracks].format(**found)}. With that state rounded to the nearest of "
+        f"{found['carries']} clusters, {found['score']:.0%} of its answers stay right."
     )
-
-
-def by_seeds(seeds: Sequence[StoredTrial]) -> list[str]:
-    """Each diagnosis of a variant once, with the figures of the first seed that has it."""
-    found: dict[Any, list[tuple[int, str]]] = collections.defaultdict(list)
-    for stored in seeds:
-        for failure in stored.diagnosis.failures:
-            if failure.repairs or not stored.tracks:  # Otherwise `tracks` says all that is known.
-                found[failure.on, failure.value].append((stored.trial.seed, sentence(failure)))
-        if stored.tracks:
-            found[stored.tracks].append((stored.trial.seed, tracks_sentence(stored)))
-    lines = []
-    for (first, text), *others in found.values():
-        too = f" (and likewise {', '.join(str(seed) for seed, _ in others)})" if others else ""
-        lines.append(f"Seed {first}{too}: " * (len(seeds) > 1) + text)
-    return lines
 
 
 def _words(repair: Repair) -> _Words:
     hop = hop_of(repair)
-    left = level_text(hop - 1, "hops") if hop > 1 else "no hop"
+    start = f"{level_text(hop - 1, 'hops')} below the answer" if hop > 1 else "the answer's record"
     words = _WORDS.get(repair["setting"], _WORDS[kind_of(repair)])
-    return _Words(*(text.format(hop=hop, left=left) for text in words))
+    return _Words(*(text.format(hop=hop, start=start) for text in words))
 
 
 def _mends(repair: Repair, of_what: str = "") -> str:
@@ -115,7 +99,7 @@ def _untrained(failure: Failure) -> str:
         return " Training never reached this rung, so first train it for longer."
     if failure.was_trained and failure.is_near_the_floor:
         return (
-            " It is near the floor, where a model can wait long before it learns, so train it for "
-            "longer and at other rates before you rank it."
+            " It does little better than guessing, and a model can stay there long before it "
+            "learns, so train it for longer and at other learning rates before you rank it."
         )
     return ""

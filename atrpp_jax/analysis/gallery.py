@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -13,6 +14,7 @@ from etils import epath
 from atrpp_jax import dotted, storage
 from atrpp_jax.analysis import pages, plots, stored_task
 from atrpp_jax.analysis.base_task import has_easy_base
+from atrpp_jax.analysis.labels import task_label
 from atrpp_jax.analysis.naming import by_variant, grouped, in_turn
 from atrpp_jax.analysis.plots.frontiers import RATE
 from atrpp_jax.analysis.plots.machines import has_machine
@@ -28,25 +30,19 @@ Shown = list[dict[str, Any]]  # For each figure, what the template needs to show
 
 _MOST_HEATMAP_PANELS = 12
 _MOST_HEATMAPS = 16
-_MOST_CERTIFICATES = 12
+_MOST_CERTIFICATES = 8
 _MOST_DIAGNOSES = 6
 _MOST_MACHINES = 3
 _MOST_SWEPT_FIELDS = 8
 _MOST_CLUSTERED = 40
+_FEWEST_TO_SCATTER = 3  # Fewer points say no more than the table does.
 
 _POINTS = "One point for each seed."
-_LINES = "One point for each seed. Lines join their means."
-_ACCURACY_FIGURES = (
+_LINES = "One point for each seed. Any lines join their means."
+_BREAKDOWNS = (
     ("Accuracy by hop count", f"On test. {_LINES}", plots.accuracy_by_hops),
-    ("Accuracy on each split", _POINTS, plots.accuracy_by_split),
-    (
-        "Errors on the tails",
-        f"{_POINTS} Bars are 95% intervals over answers.",
-        plots.flipflop_errors,
-    ),
     ("Accuracy under shift", _LINES, plots.accuracy_under_shift),
-    ("Length", _LINES, plots.length_extrapolation),
-    ("Learning curves", "Validation examples have no training aids.", plots.learning_curves),
+    ("Accuracy by length", _LINES, plots.length_extrapolation),
 )
 
 
@@ -66,11 +62,26 @@ class Gallery:
     format: str | None = None
     _names: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
-    def accuracy(self, results: Results, suffix: str = "") -> Shown:
-        """The accuracy figures that suit trials of one kind of task. `suffix` ends each title."""
+    def splits(self, results: Results, suffix: str = "") -> Shown:
+        """For trials of one kind of task. `suffix` ends each title."""
+        if not any(stored.evaluation for stored in results):
+            return []
+        text = f"{_POINTS} The floor is what guessing scores."
+        return self._figure(
+            f"Accuracy on each split{suffix}", text, plots.accuracy_by_split, results
+        )
+
+    def breakdowns(self, results: Results, suffix: str = "") -> Shown:
+        """The other figures of accuracy that suit them, and their learning curves."""
         shown = []
-        for title, text, plot in _ACCURACY_FIGURES:
+        for title, text, plot in _BREAKDOWNS:
             shown += self._figure(title + suffix, text, plot, results)
+        if len(results) >= _FEWEST_TO_SCATTER:
+            text = f"{_POINTS} Bars are 95% intervals over answers."
+            shown += self._figure(f"Rare errors{suffix}", text, plots.flipflop_errors, results)
+        if any(len(stored.metrics) > 1 for stored in results):
+            text = "Validation examples have no hints. Any hint rate is that of training."
+            shown += self._figure(f"Learning curves{suffix}", text, plots.learning_curves, results)
         return shown
 
     def sweeps(self, results: Results, suffix: str = "") -> Shown:
@@ -81,6 +92,8 @@ class Gallery:
         """
         # A ladder's sweeps are drawn by their frontiers. Its base task tells no settings apart.
         results = Results([stored for stored in results if not has_easy_base(stored)])
+        if not any(stored.evaluation for stored in results):
+            return []
         swept = _swept_fields(results)
         limit = _limit_note(_MOST_SWEPT_FIELDS, len(swept), "swept fields have a figure")
         texts = {CHOOSING_SPLIT: _LINES + limit}
@@ -109,7 +122,7 @@ class Gallery:
         """This one shows `test`, since validation has already chosen all but the state."""
         title, left_out = f"Accuracy against state{suffix}", why_left_out(list(results))
         if not any(stored.state_size for stored in results):
-            return [{"title": title, "text": left_out, "image": None}]
+            return [{"title": title, "text": left_out, "picture": None}]
         text = (
             f"On test. {_LINES} At each state, a model has the settings that did best on "
             f"{CHOOSING_SPLIT}. The state is what all its blocks keep of one row, so attention's "
@@ -146,83 +159,73 @@ class Gallery:
         return shown
 
     def diagnoses(self, results: Results) -> Shown:
-        """For each variant's first seeds, the repairs that were tried and the machines found."""
+        """The repairs that were tried, once for the seeds that fail alike."""
         failed = [x for x in results if any(failure.repairs for failure in x.diagnosis.failures)]
-        drawn = _first_seeds(Results(failed), _MOST_DIAGNOSES)
+        drawn, note = _one_of_each(failed, _ways_of_failing, _MOST_DIAGNOSES)
         text = (
-            "Each bar is a repair. Right answers that it breaks count against it, and lucky "
-            "guesses do not count. Its control is the same edit aimed at a wrong record, or for "
-            "dilution softer attention. Values under -25% are drawn there. diagnoses.csv has all."
+            "Each bar is a repair: an edit at test time that undoes one possible fault. Right "
+            "answers that it breaks count against it, and lucky guesses do not count. Its control "
+            "is the same edit aimed at a wrong record, or for dilution softer attention. Values "
+            "under -25% are drawn there. diagnoses.csv has every seed."
         )
-        text += _limit_note(len(drawn), len(failed), "trials are shown")
-        shown = self._figure("Why it fails", text, plots.diagnosis, Results(drawn))
-
-        tracking = list(filter(has_machine, results))
-        drawn = _first_seeds(Results(tracking), _MOST_MACHINES)
-        text = (
-            "On the right, each node is a cluster of the model's carries, with the number of the "
-            "state that it stands for. A dashed arrow leads to a cluster of the wrong state."
-        )
-        text += _limit_note(len(drawn), len(tracking), "trials are shown")
-        return shown + self._figure(
-            "The machine that it learned", text, plots.machine, Results(drawn)
-        )
+        return self._figure("Repairs", text + note, plots.diagnosis, drawn)
 
     def certificates(self, results: Results) -> Shown:
-        """The certificate of each variant's first seeds, solved ones before the others."""
-        certified = [stored for stored in results if stored.certificate]
-        solved_first = Results(sorted(certified, key=lambda stored: not stored.solved))
-        drawn = _first_seeds(solved_first, _MOST_CERTIFICATES)
-        text = "certificates.csv has every score with its interval."
+        """The certificates and machines of the solved seeds, once for those that agree."""
+        certified = [stored for stored in results if stored.solved and stored.certificate]
+        drawn, note = _one_of_each(certified, _algorithm, _MOST_CERTIFICATES)
+        text = (
+            "An edit to the input changes the answer, and one activation is then copied back from "
+            "the unedited run. A score of 1 means that this brings the answer back, and 0 that it "
+            "changes nothing."
+        )
         if any(stored.certificate.hop_counts for stored in drawn):
             text += (
                 " Each column of the program is the query's residual stream before a block, or "
-                "after the last. key1 is the key of the record one hop up, and place1 its "
-                "position. A frame marks the one hypothesis that fits."
+                "after the last, and a frame marks what it holds there. In results.csv, key0 is "
+                "the queried key and key1 its parent's."
             )
-        text += _limit_note(len(drawn), len(certified), "trials are shown")
-        return self._figure("Certificates", text, plots.certificate, Results(drawn))
+        if any(stored.stands_for for stored in drawn):
+            text += " Seeds that agree have the same answers, though perhaps in other blocks."
+        text += f" certificates.csv has every seed, with intervals.{note}"
+        shown = self._figure("Certificates", text, plots.certificate, drawn)
+
+        drawn, note = _one_of_each(list(filter(has_machine, results)), _machine, _MOST_MACHINES)
+        text = (
+            "On the right, each node is a cluster of the model's recurrent states, with the number "
+            "of the task's state that it stands for. A dashed arrow leads to a wrong state."
+        )
+        return shown + self._figure("The machine it learned", text + note, plots.machine, drawn)
 
     def mechanism(self, results: Results, named: bool) -> dict[str, Any]:
-        """The heatmaps and figures of trials whose signatures can be compared.
+        """The heatmaps and Sig of trials whose signatures can be compared.
 
         With `named`, the section gets a name that sets it apart from those of other protocols.
         """
-        drawn = _first_seeds(results, _MOST_HEATMAP_PANELS)
-        heatmaps, measured = self._heatmaps(drawn)
-        note = _limit_note(len(drawn), len(results), "trials are shown, each variant's first seeds")
-        note += _limit_note(len(heatmaps), measured, "corruptions, hop counts and sites are shown")
+        drawn, note = _one_of_each(list(results), _algorithm, _MOST_HEATMAP_PANELS)
+        heatmaps, measured = self._heatmaps(list(drawn))
+        note += _limit_note(len(heatmaps), measured, "edits, hop counts and sites are shown")
         if note:
             note += " plots.attribution draws any of the others."
-        return {
-            "name": f"{drawn[0].task_name} ({', '.join(by_variant(results))})" if named else "",
-            "heatmaps": heatmaps,
-            "note": note,
-            "figures": self._signature_figures(results),
-        }
-
-    def _signature_figures(self, results: Results) -> Shown:
         best = max(ranked_variants(results)[0], key=lambda stored: stored.score(CHOOSING_SPLIT))
         text = f"Each token is patched alone, in the best variant's best seed on {CHOOSING_SPLIT}."
-        shown = self._figure("One example", text, plots.example, Results([best]))
+        return {
+            "name": f"{task_label(best)} ({', '.join(by_variant(results))})" if named else "",
+            "heatmaps": heatmaps,
+            "note": note,
+            "example": self._figure("One example", text, plots.example, Results([best])),
+            "signatures": self._signatures(results) if len(results) > 1 else [],
+        }
 
-        text = (
-            "Sig sums up the heatmaps and the certificate in a vector. Undefined components are "
-            "left out; signatures.csv has them all."
-        )
-        shown += self._figure("Sig across seeds", text, plots.signatures, results)
-
-        names = [stored.name for stored in _first_seeds(results, _MOST_CLUSTERED)]
+    def _signatures(self, results: Results) -> Shown:
+        text = "Undefined components are left out. signatures.csv has them all."
+        shown = self._figure("Sig across seeds", text, plots.signatures, results)
+        names = [stored.name for stored in in_turn(by_variant(results).values())[:_MOST_CLUSTERED]]
         text = "The similarity is exp(-|u - v|² / 2). Trials are clustered by average linkage."
         text += _limit_note(len(names), len(results), "trials are shown")
-        shown += self._figure("Similarity", text, plots.similarity, results.select(trial=names))
-
-        if shifted := stored_task.shifted_splits(best):
-            length = stored_task.length_axis(best)
-            split = length.split if length else shifted[-1]
-            title = f"Mechanism and {split}"
-            shown += self._figure(title, _POINTS, plots.generalisation, results, split)
-        return shown
+        return shown + self._figure(
+            "Similarity", text, plots.similarity, results.select(trial=names)
+        )
 
     def _heatmaps(self, trials: Sequence[StoredTrial]) -> tuple[Shown, int]:
         """The heatmaps to show, and how many conditions were measured in all."""
@@ -240,7 +243,7 @@ class Gallery:
                 {
                     **condition._asdict(),
                     "text": trials[0].record["task"]["corruptions"].get(condition.corruption, ""),
-                    "image": self._image(f"Attribution {tuple(condition)}", figure),
+                    **self._drawn(f"Attribution {tuple(condition)}", figure),
                     "pairs": min(row["pairs"] for row in rows),
                     "possible": min(row["possible_share"] for row in rows),
                     "dropped": max(row["dropped_share"] for row in rows),
@@ -253,18 +256,18 @@ class Gallery:
         try:
             figure = plot(*arguments)
         except storage.DamageError as error:
-            return [{"title": title, "text": f"This cannot be drawn: {error}.", "image": None}]
+            return [{"title": title, "text": f"This cannot be drawn: {error}.", "picture": None}]
         except InputError:
             return []
-        return [{"title": title, "text": text, "image": self._image(title, figure)}]
+        return [{"text": text, **self._drawn(title, figure)}]
 
-    def _image(self, title: str, figure: Figure) -> str:
-        """The figure as an image for the page. It also saves it, if there is a `format`."""
-        png = pages.as_file(figure)
+    def _drawn(self, title: str, figure: Figure) -> dict[str, Any]:
+        """The figure's title, picture and file name. It also saves it, if there is a `format`."""
+        picture, name = pages.picture(figure), self._file_name(title)
         if self.format:
-            contents = png if self.format == "png" else pages.as_file(figure, self.format)
-            storage.write_bytes(self.folder / f"{self._file_name(title)}.{self.format}", contents)
-        return pages.image(png)
+            contents = picture._asdict().get(self.format) or pages.as_file(figure, self.format)
+            storage.write_bytes(self.folder / f"{name}.{self.format}", contents)
+        return {"title": title, "picture": picture, "name": name}
 
     def _file_name(self, title: str) -> str:
         """The title's words, with a number if an earlier figure had the same."""
@@ -288,10 +291,32 @@ def _conditions_to_show(measured: Sequence[_Condition]) -> list[_Condition]:
     return shown[:_MOST_HEATMAPS]
 
 
-def _first_seeds(results: Results, most: int) -> list[StoredTrial]:
-    """Up to `most` trials, shared evenly among the variants."""
-    chosen = in_turn(by_variant(results).values())[:most]
-    return [stored for stored in results if stored in chosen]
+def _one_of_each(
+    trials: Sequence[StoredTrial], kind: Callable[[StoredTrial], Hashable], most: int
+) -> tuple[Results, str]:
+    """The first seed of each kind in each variant, up to `most`, and a note on any left out."""
+    firsts = []
+    for first, *others in grouped(trials, lambda one: (one.variant, kind(one))).values():
+        firsts.append(copy.copy(first))
+        firsts[-1].stands_for = tuple(other.trial.seed for other in others)
+    commonest_first = sorted(firsts, key=lambda stored: -len(stored.stands_for))
+    chosen = in_turn(by_variant(commonest_first).values())[:most]
+    covered = sum(1 + len(stored.stands_for) for stored in chosen)
+    note = _limit_note(covered, len(trials), "trials are covered")
+    return Results([stored for stored in firsts if stored in chosen]), note
+
+
+def _algorithm(stored: StoredTrial) -> Hashable:
+    """Equal for seeds whose certificates have the same answers."""
+    return tuple(stored.answers.values()) if any(stored.answers.values()) else stored.name
+
+
+def _ways_of_failing(stored: StoredTrial) -> Hashable:
+    return tuple((failure.on, failure.value) for failure in stored.diagnosis.failures)
+
+
+def _machine(stored: StoredTrial) -> Hashable:
+    return stored.tracks, stored.diagnosis.tracking["carries"]
 
 
 def _limit_note(shown: int, total: int, things: str) -> str:

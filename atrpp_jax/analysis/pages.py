@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 from matplotlib.figure import Figure
@@ -28,12 +28,22 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters["figure"] = figure
+    environment.filters["address"] = _address
     return environment
 
 
-def image(png: bytes) -> str:
-    """An address that holds the PNG itself, for the `src` of an image."""
-    return "data:image/png;base64," + base64.b64encode(png).decode()
+class Picture(NamedTuple):
+    """A figure as two files: one for the screen, and one for a paper."""
+
+    png: bytes
+    pdf: bytes
+
+
+def picture(plot: Figure) -> Picture:
+    """Draws it in both formats."""
+    png = as_file(plot)
+    plot.set_layout_engine("none")  # The layout is half of the work, and is known by now.
+    return Picture(png, as_file(plot, "pdf"))
 
 
 def as_file(plot: Figure, format: str = "png") -> bytes:
@@ -41,3 +51,8 @@ def as_file(plot: Figure, format: str = "png") -> bytes:
     buffer = io.BytesIO()
     plot.savefig(buffer, format=format, dpi=120)
     return buffer.getvalue()
+
+
+def _address(contents: bytes, kind: str) -> str:
+    """One that holds the file itself, so that the page needs no other."""
+    return f"data:{kind};base64,{base64.b64encode(contents).decode()}"

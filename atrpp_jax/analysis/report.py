@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -13,7 +13,7 @@ from atrpp_jax import storage
 from atrpp_jax.analysis import (
     choice,
     clustering,
-    diagnosis_text,
+    findings,
     inference,
     pages,
     stats,
@@ -21,15 +21,22 @@ from atrpp_jax.analysis import (
     tables,
 )
 from atrpp_jax.analysis.base_task import has_easy_base
+from atrpp_jax.analysis.findings import Seeds
 from atrpp_jax.analysis.gallery import Gallery, Shown
-from atrpp_jax.analysis.naming import by_variant, grouped, in_turn
+from atrpp_jax.analysis.labels import capitalised, task_label
+from atrpp_jax.analysis.naming import by_variant, grouped
+from atrpp_jax.analysis.next_steps import next_step
 from atrpp_jax.analysis.over_seeds import rungs_summary, split_summary
-from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, ranked_variants
+from atrpp_jax.analysis.ranking import (
+    CHOOSING_SPLIT,
+    best_of_each_model,
+    is_scored,
+    ranked_variants,
+)
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.circuits.registry import REFERENCES
-from atrpp_jax.interventions import protocol
-from atrpp_jax.interventions.attribution import FEWEST_PAIRS
+from atrpp_jax.progress import waiting
 from atrpp_jax.storage import workdir
 from atrpp_jax.training import solved as solved_rule
 
@@ -68,14 +75,26 @@ def write_report(results: Results, folder: epath.Path, figure_format: str | None
     for name, table in files.items():
         storage.write_text(folder / name, tables.to_csv(table))
 
-    rankings = _rankings(results)
-    plotted = [row["variant"] for row in in_turn(rankings.values())][:_MOST_VARIANTS_PLOTTED]
-    protocols = results.select(variant=plotted).by_protocol()
-    gallery = Gallery(folder / "figures", figure_format)
-    page = pages.render(
+    with waiting("Drawing the report"):
+        gallery = Gallery(folder / "figures", figure_format)
+        page = _page(results, folder.name, gallery, scores, breakdown)
+    storage.write_text(folder / workdir.REPORT_FILE, page)
+
+
+def _page(
+    results: Results, title: str, gallery: Gallery, scores: pd.DataFrame, breakdown: pd.DataFrame
+) -> str:
+    models = best_of_each_model(results)
+    plotted = list(by_variant(results))
+    if len(plotted) > _MOST_VARIANTS_PLOTTED:
+        plotted = [best[0].variant for best, *_ in models[:_MOST_VARIANTS_PLOTTED]]
+    shown = results.select(variant=plotted)
+    protocols = shown.by_protocol()
+    return pages.render(
         "report.html",
-        title=folder.name,
-        rankings=rankings,
+        title=title,
+        answers=_answers(models, plotted, list(results)),
+        rankings=_rankings(results),
         plotted=plotted,
         variant_count=len(by_variant(results)),
         chosen=choice.table_for_report(results),
@@ -84,20 +103,23 @@ def write_report(results: Results, folder: epath.Path, figure_format: str | None
             stored.name for stored in results if stored_task.has_measured_floor(stored)
         },
         has_easy_bases=any(map(has_easy_base, results)),
-        has_verdicts=any(stored.has_verdict for stored in results),
+        has_anchors=any(stored.has_verdict for stored in results),
         has_tuned=any(stored.trial.model.is_tuned for stored in results),
         optimizers=set(map(tables.optimizer, results)),
         outcome=tables.outcome,
         references=REFERENCES,
         similarities=_reference_similarities(results),
         answered=tables.answered(list(results)),
-        ladders=gallery.ladders(results.select(variant=plotted)),
-        diagnoses=gallery.diagnoses(results.select(variant=plotted)),
-        certificates=gallery.certificates(results.select(variant=plotted)),
+        ladders=gallery.ladders(shown),
+        diagnoses=gallery.diagnoses(shown),
+        certificates=gallery.certificates(shown),
         curricula=_curricula(results),
         notes=_notes(results),
+        missing_splits=_missing_splits(results),
         facts=_facts(results),
-        figures=_accuracy_figures(gallery, results, plotted),
+        sweeps=_for_each_kind_of_task(gallery.sweeps, results),
+        splits=_for_each_kind_of_task(gallery.splits, shown),
+        breakdowns=_for_each_kind_of_task(gallery.breakdowns, shown),
         mechanisms=[
             gallery.mechanism(comparable, named=len(protocols) > 1)
             for comparable in protocols[:_MOST_PROTOCOLS]
@@ -107,11 +129,8 @@ def write_report(results: Results, folder: epath.Path, figure_format: str | None
         scores=scores.head(_MOST_ROWS).to_dict("records"),
         breakdown=breakdown[breakdown["split"] == "test"].head(_MOST_ROWS).to_dict("records"),
         most_rows=_MOST_ROWS,
-        fewest_pairs=FEWEST_PAIRS,
-        protocol=protocol,
         solved=solved_rule,
     )
-    storage.write_text(folder / workdir.REPORT_FILE, page)
 
 
 def _summary_table(results: Results) -> pd.DataFrame:
@@ -121,16 +140,35 @@ def _summary_table(results: Results) -> pd.DataFrame:
     return table.dropna(subset="floor").swaplevel().reset_index()
 
 
-def _accuracy_figures(gallery: Gallery, results: Results, plotted: Sequence[str]) -> Shown:
-    """Sweeps of all trials, and accuracy of the plotted variants, for each kind of task apart."""
-    figures = []
+def _for_each_kind_of_task(draw: Callable[[Results, str], Shown], results: Results) -> Shown:
     kinds = grouped(results, lambda stored: stored.trial.task.name)
-    for kind, trials in kinds.items():
-        suffix = f": {kind}" if len(kinds) > 1 else ""
-        figures += gallery.sweeps(Results(trials), suffix)
-        if shown := [stored for stored in trials if stored.variant in plotted]:
-            figures += gallery.accuracy(Results(shown), suffix)
-    return figures
+    return [
+        figure
+        for kind, trials in kinds.items()
+        for figure in draw(Results(trials), f": {kind}" if len(kinds) > 1 else "")
+    ]
+
+
+def _answers(
+    models: Sequence[Sequence[Seeds]], plotted: Sequence[str], everyone: Seeds
+) -> dict[str, list[dict[str, Any]]]:
+    """By task, the sentences on each model's best variant."""
+    answers = collections.defaultdict(list)
+    for seeds, *others in models:
+        if seeds[0].variant in plotted:
+            answers[seeds[0].task_name].append(
+                {
+                    **_variant_row(seeds),
+                    "task_label": task_label(seeds[0]),
+                    "tried": 1 + len(others),
+                    "is_scored": any(map(is_scored, seeds)),
+                    "also_solves": findings.also_solves(seeds),
+                    "how": findings.how(seeds),
+                    "failures": findings.failures(seeds),
+                    "next": next_step(seeds, everyone),
+                }
+            )
+    return dict(sorted(answers.items()))
 
 
 def _rankings(results: Results) -> dict[str, list[dict[str, Any]]]:
@@ -152,10 +190,6 @@ def _variant_row(seeds: Sequence[StoredTrial]) -> dict[str, Any]:
         "shortcut": first.shortcut,
         "seen_share": max(map(tables.seen_share, seeds)),
         "is_circuit": first.trial.is_circuit,
-        "answers": {
-            name: _counted(x.all_answers[name] for x in seeds) for name in tables.answered(seeds)
-        },
-        "diagnoses": diagnosis_text.by_seeds(seeds),
         "frontiers": [
             tables.frontier_text(stored) if stored.rungs else "none (failed)"
             for stored in seeds
@@ -165,11 +199,6 @@ def _variant_row(seeds: Sequence[StoredTrial]) -> dict[str, Any]:
         "has_easy_base": has_easy_base(first),
         "size": first.record["model"],
     }
-
-
-def _counted(values: Iterable[str]) -> list[tuple[str, int]]:
-    """Each value that is not empty with its count, the commonest first."""
-    return collections.Counter(filter(None, values)).most_common()
 
 
 def _reference_similarities(results: Results) -> dict[str, dict[str, str]]:
@@ -213,30 +242,36 @@ def _facts(results: Results) -> dict[str, list[Any]]:
 
 
 def _notes(results: Results) -> list[str]:
-    """What a reader should know before the figures: warnings, failures and damage."""
+    """What a reader should know before the figures: warnings, errors and damage."""
     notes = tables.evaluation_notes(list(results))
-    for stored in results:
-        task = stored.record["task"]
-        notes += task["warnings"]
-        for split, reason in task["missing_splits"].items():
-            notes.append(f"There is no {split} split: {reason}.")
-    failures = [
-        f"{stored.variant}, seed {stored.trial.seed}, failed: {stored.record['error']}."
-        for stored in results
-        if stored.record["error"]
-    ]
+    notes += [warning for stored in results for warning in stored.record["task"]["warnings"]]
     kinds = {
-        "trials failed": failures,
-        "faults in files": [f"{note[0].upper()}{note[1:]}." for note in results.notes_on_files()],
-        "trials with a reason in results.csv": tables.surprises(list(results)),
-        "notes on certificates in results.csv": tables.certificate_notes(list(results)),
+        "faults in files": [f"{capitalised(note)}." for note in results.notes_on_files()],
         "warnings in results.csv": [caution for stored in results for caution in stored.cautions],
+        "kinds of error, in the trials' trial.json": _errors(results),
     }
     for kind, found in kinds.items():
         distinct = list(dict.fromkeys(found))
         notes += distinct[:_MOST_NOTES_OF_A_KIND]
         if len(distinct) > _MOST_NOTES_OF_A_KIND:
             notes.append(f"And {len(distinct) - _MOST_NOTES_OF_A_KIND} more {kind}.")
+    return list(dict.fromkeys(notes))
+
+
+def _errors(results: Results) -> list[str]:
+    """Those of the variants that get no sentences of their own."""
+    others = [seeds for _, *rest in best_of_each_model(results) for seeds in rest]
+    failed = [stored for seeds in others for stored in seeds if stored.record["error"]]
+    notes = []
+    for first, *alike in grouped(failed, findings.kind_of_error).values():
+        note = f"{first.variant}, seed {first.trial.seed}, failed: {first.record['error']}."
+        notes.append(note + f" {len(alike)} more failed in the same way." * bool(alike))
+    return notes
+
+
+def _missing_splits(results: Results) -> list[str]:
+    missing = (stored.record["task"]["missing_splits"].items() for stored in results)
+    notes = (f"There is no {split} split: {why}." for items in missing for split, why in items)
     return list(dict.fromkeys(notes))
 
 

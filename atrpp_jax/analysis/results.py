@@ -14,6 +14,7 @@ from atrpp_jax import storage
 from atrpp_jax.analysis import clustering, tables
 from atrpp_jax.analysis.loading import load_trials
 from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.analysis.summary import summary_text
 from atrpp_jax.circuits.registry import REFERENCES
 from atrpp_jax.errors import InputError, bad_value, choose_from
 from atrpp_jax.storage import workdir
@@ -56,7 +57,7 @@ class Results:
         return iter(self._trials)
 
     def __repr__(self) -> str:
-        return tables.summary_text(self._trials)
+        return summary_text(self._trials)
 
     @property
     def table(self) -> pd.DataFrame:

@@ -60,6 +60,7 @@ class StoredTrial:
     variant: str = ""  # Names all that differs, but for the seed.
     task_name: str = ""  # The task, and those of its settings that differ.
     look: Look = Look()
+    stands_for: tuple[int, ...] = ()  # In a figure, the other seeds that agree with it.
     # What was found wrong with its files, short of making it unreadable.
     faults: list[str] = dataclasses.field(default_factory=list)
 
@@ -232,6 +233,12 @@ class StoredTrial:
     @property
     def certificate_note(self) -> str:
         """What a reader of those answers should know, or why a solved trial has none."""
+        notes = self.certificate.subset_note if self.solved else "", self.doubts
+        return "; ".join(filter(None, notes))
+
+    @property
+    def doubts(self) -> str:
+        """That note, without which examples get which algorithm."""
         notes = self._note_on_answers, self.diagnosis.tracks(self.solves).note
         return "; ".join(filter(None, notes))
 
@@ -240,13 +247,13 @@ class StoredTrial:
         if not self.solved or not self.signature:
             return ""
         if self.is_outside:
-            return "a model from outside gets an anchor score, and no certificate"
+            return "a model from outside gets heatmaps, and no certificate"
         if not self.record["files"].get("certificate"):
             return "it has no certificate yet; run its command again, which trains nothing"
         if not self.certificate:
-            return "no pair has its edit in the document"
-        screened = "screened, on fewer pairs" if self.trial.signature.screening else ""
-        return "; ".join(filter(None, [screened, self.certificate.note]))
+            return "there is no certificate, since no corruption edits the document"
+        screened = "it was screened, on fewer pairs" if self.trial.signature.screening else ""
+        return "; ".join(filter(None, [screened, self.certificate.doubts]))
 
     @property
     def reason(self) -> str:
@@ -271,6 +278,10 @@ class StoredTrial:
     def solves(self, split: str) -> bool:
         """By the same rule as `solved`, which is about `test`."""
         return is_solved(self.evaluation, split)
+
+    def why_unsolved(self, split: str) -> str:
+        """Empty if it solves the split."""
+        return why_unsolved(scores_of(self.evaluation, split))
 
     @property
     def shortcut(self) -> dict[str, Any]:
@@ -372,7 +383,7 @@ class StoredTrial:
 
     @cached_property
     def _why_unsolved(self) -> str:
-        return why_unsolved(scores_of(self.evaluation, "test"))
+        return self.why_unsolved("test")
 
     @cached_property
     def _verdict(self) -> verdict.Verdict:

@@ -9,9 +9,6 @@ from typing import Any
 import pandas as pd
 
 from atrpp_jax import dotted
-from atrpp_jax.analysis import diagnosis_text
-from atrpp_jax.analysis.base_task import has_easy_base
-from atrpp_jax.analysis.naming import by_variant
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.interventions.attribution import binomial_interval
 from atrpp_jax.interventions.certificate import scores as certificate_scores
@@ -19,7 +16,6 @@ from atrpp_jax.interventions.diagnosis.reading import Failure
 from atrpp_jax.tasks.base import MAIN_SPLITS
 from atrpp_jax.tasks.examples import NON_NULL
 from atrpp_jax.tasks.ladder import level_text
-from atrpp_jax.training.solved import SOLVED_ACCURACY
 
 _IDENTITY = ["trial", "model", "seed"]
 _SCORES = ["accuracy", "log_loss", "floor", "calibrated_log_loss", "count", "errors"]
@@ -32,8 +28,6 @@ _RESULTS = [
     "shortcut", "seen_share", "unseen_accuracy", "tuned", "optimizer", "match_target", "trained_on",
     "hop_in", "tracks", "failure", "failure_share", "failure_low", "failure_high", "failure_on",
 ]  # fmt: skip
-_MOST_LINES = 40
-_MOST_DIAGNOSES = 12
 
 
 def results_table(trials: Sequence[StoredTrial]) -> pd.DataFrame:
@@ -180,58 +174,6 @@ def curriculum(stored: StoredTrial, with_end: bool = True) -> str:
     return ", ".join(aids) or "none"
 
 
-def summary_text(trials: Sequence[StoredTrial]) -> str:
-    """The short table that ends a run. It names the task if there are several."""
-    shown = trials[:_MOST_LINES]
-    questions = answered(shown)
-    rows = [["task", "model", "seed", "accuracy", "floor", "outcome", *questions]]
-    has_ladder = any(stored.ladder_unit for stored in shown)
-    if has_ladder:
-        rows[0].append("frontier")
-    if shown and all(map(has_easy_base, shown)):
-        rows[0][rows[0].index("accuracy")] = "base-task accuracy"
-    for stored in shown:
-        figures = map(figure, (stored.score("test"), stored.floors["test"]))
-        names = (" ".join(name.split()) for name in (stored.task_name, stored.variant))
-        answers = [stored.all_answers[name] or "-" for name in questions]
-        rows.append([*names, str(stored.trial.seed), *figures, outcome(stored), *answers])
-        if has_ladder:
-            rows[-1].append(frontier_text(stored))
-    if len({stored.task_name for stored in trials}) == 1:
-        rows = [row[1:] for row in rows]
-    else:
-        rows[1:] = sorted(rows[1:], key=lambda row: row[0])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    if len(trials) > len(shown):
-        lines.append(f"... and {len(trials) - len(shown)} more, in results.csv")
-    lines += evaluation_notes(shown)
-    if any(stored.record["task"].get("floor_kind") == "measured" for stored in shown):
-        lines.append("The floor is measured on sampled examples, and not derived.")
-    if any(map(has_easy_base, shown)):
-        lines.append("A ladder's result is its frontier. Its accuracy is on its easy base task.")
-    if seen := max(map(seen_share, shown), default=0):
-        lines.append(
-            f"Up to {seen:.1%} of the test examples were trained on; solved leaves them out."
-        )
-    guesses = [stored.shortcut for stored in shown if stored.shortcut and not stored.solved]
-    lines += dict.fromkeys(
-        f"Guessing {guess['name']} scores {figure(guess['accuracy'])}." for guess in guesses
-    )
-    return "\n".join([*lines, *surprises(shown), *certificate_notes(shown), *diagnoses(shown)])
-
-
-def diagnoses(trials: Sequence[StoredTrial]) -> list[str]:
-    """A line on each way in which a variant fails or tracks a state, up to a screenful."""
-    lines = [
-        f"{' '.join(variant.split())}. {line}"
-        for variant, seeds in by_variant(trials).items()
-        for line in diagnosis_text.by_seeds(seeds)
-    ]
-    more = len(lines) - _MOST_DIAGNOSES
-    return lines[:_MOST_DIAGNOSES] + [f"... and {more} more, in the report"] * (more > 0)
-
-
 def evaluation_notes(trials: Sequence[StoredTrial]) -> list[str]:
     """One line on the trials that `atrpp evaluate` scored, if there are any."""
     if tasks := dict.fromkeys(stored.task_name for stored in trials if stored.trained_on):
@@ -251,29 +193,6 @@ def frontier_text(stored: StoredTrial) -> str:
         return "-"
     is_top = stored.frontier == stored.rungs[-1]["level"]
     return level_text(stored.frontier, stored.ladder_unit) + (" (the top)" if is_top else "")
-
-
-def certificate_notes(trials: Sequence[StoredTrial]) -> list[str]:
-    """Each note on a certificate once, with the seeds of a variant that it is true of."""
-    seeds: dict[tuple[str, str], list[str]] = {}
-    for stored in trials:
-        if stored.certificate_note:
-            variant = " ".join(stored.variant.split())
-            seeds.setdefault((variant, stored.certificate_note), []).append(str(stored.trial.seed))
-    return [
-        f"{variant}, seed{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {note}."
-        for (variant, note), numbers in seeds.items()
-    ]
-
-
-def surprises(trials: Sequence[StoredTrial]) -> list[str]:
-    """The reason for each trial that has a high accuracy, and is unsolved or has no verdict."""
-    return [
-        f"{' '.join(stored.variant.split())}, seed {stored.trial.seed}, "
-        f"{'has no verdict' if stored.solved else 'is unsolved'}: {stored.reason}."
-        for stored in trials
-        if stored.reason and stored.score("test") >= SOLVED_ACCURACY
-    ]
 
 
 def figure(value: float | None, digits: int = 3) -> str:

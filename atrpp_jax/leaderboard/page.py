@@ -44,7 +44,7 @@ def write_profile(
         findings=sentences.findings(yours, others),
         caveats=sentences.caveats(yours, command),
         diagnoses=diagnoses,
-        certificate=certificate and _image(certificate),
+        certificate=certificate and pages.picture(certificate),
     )
 
 
@@ -56,9 +56,9 @@ def _write(
     **values: Any,
 ) -> None:
     """`beside` are drawn row by row. `subjects` are in `profile.csv`, and are shown in detail."""
-    figures = _figures(everyone, beside)
-    for name, plot in figures.items():
-        storage.write_bytes(path.parent / f"{name}.pdf", pages.as_file(plot, "pdf"))
+    pictures = {name: pages.picture(plot) for name, plot in _figures(everyone, beside).items()}
+    for name, picture in pictures.items():
+        storage.write_bytes(path.parent / f"{name}.pdf", picture.pdf)
     storage.write_text(path.parent / "profile.csv", to_csv(tables.profile_frame(subjects)))
     storage.write_text(path.parent / "profile.tex", tables.scores(everyone).latex())
 
@@ -68,7 +68,7 @@ def _write(
         "profile.html",
         **{"findings": [], "caveats": [], "diagnoses": [], "certificate": None, **values},
         protocol=NAME,
-        images={name: _image(plot) for name, plot in figures.items()},
+        pictures=pictures,
         scores=tables.scores(everyone),
         pairs=tables.pairs([entry for entry in everyone if entry.seeds.search is not None]),
         sizes=tables.sizes(everyone),
@@ -101,15 +101,11 @@ def _by_capacity(entries: Sequence[Entry]) -> list[Entry]:
     return sorted(entries, key=place)
 
 
-def _heatmaps(entry: Entry) -> str | None:
+def _heatmaps(entry: Entry) -> pages.Picture | None:
     """Those of the seeds that solve ATR++. The entry's file has every seed and corruption."""
     heatmaps = [
         Heatmap(f"seed {seed['seed']}", drawn["roles"], drawn["restoration"])
         for seed in entry.axes["atrpp"]["seeds"]
         if seed["solved"] and (drawn := seed["heatmaps"].get(_DRAWN_CORRUPTION))
     ]
-    return _image(titled_heatmaps(heatmaps)) if heatmaps else None
-
-
-def _image(plot: Figure) -> str:
-    return pages.image(pages.as_file(plot))
+    return pages.picture(titled_heatmaps(heatmaps)) if heatmaps else None

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import collections
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from atrpp_jax.analysis import diagnosis_text
+from atrpp_jax.analysis import certificate_text
+from atrpp_jax.analysis import findings as of_trials
+from atrpp_jax.analysis.labels import listed
 from atrpp_jax.analysis.naming import grouped
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.leaderboard.axes import SIZES
@@ -45,18 +47,18 @@ def caveats(yours: Entry, command: str) -> list[tuple[str, str]]:
         longer = BUDGET_RATIO * min(yours.axes[axis]["longer"] for axis in moving)
         go_on = f"{command} --axes={','.join(moving)} --longer={longer}"
         moves = [f"{axis} from {own[axis].earlier:.2f} to {own[axis].mean:.2f}" for axis in moving]
-        text = f"Not settled: {BUDGET_RATIO} times the steps took {_listed(moves)}."
+        text = f"Not settled: {BUDGET_RATIO} times the steps took {listed(moves)}."
         notes.append((f"{text} To go on:", go_on) if longer in LONGER else (text, ""))
     if longer_trained := [axis for axis, part in yours.axes.items() if part["longer"] > 1]:
-        notes.append((f"On {_listed(longer_trained)} it trained longer than the entries did.", ""))
+        notes.append((f"On {listed(longer_trained)} it trained longer than the entries did.", ""))
     if narrow := [axis for axis in yours.axes if _is_narrow(yours, axis)]:
         text = (
-            f"On {_listed(narrow)}, matching its state makes it at most half as wide as the "
+            f"On {listed(narrow)}, matching its state makes it at most half as wide as the "
             "Transformer, which may hold it back. An option that shrinks its state would widen it."
         )
         notes.append((text, ""))
     if diverged := [axis for axis, score in own.items() if score.diverged]:
-        text = f"On {_listed(diverged)}, training diverged. Those seeds score as guesses."
+        text = f"On {listed(diverged)}, training diverged. Those seeds score as guesses."
         notes.append((text, ""))
     if yours.seeds.search is None:
         text = "This is a first look, with one seed and one learning rate. Before you cite it:"
@@ -67,10 +69,10 @@ def caveats(yours: Entry, command: str) -> list[tuple[str, str]]:
 def diagnoses(scored: Mapping[str, Sequence[StoredTrial]]) -> list[str]:
     """From the trials behind each axis's score. Each group of `tracking` has its own."""
     return [
-        f"{axis}{f' {group}' if group else ''}. {line}"
+        f"{axis}{f' {group}' if group else ''}: {line}"
         for axis, trials in scored.items()
         for group, seeds in grouped(trials, lambda stored: Run.of(stored.trial).group).items()
-        for line in diagnosis_text.by_seeds(seeds)
+        for line in [*of_trials.diagnoses(seeds), *of_trials.tracking(seeds)]
     ]
 
 
@@ -97,7 +99,7 @@ def _capacity(yours: Entry, others: Sequence[Entry]) -> str:
     compared = [
         f"{words} {min(by_relation[words])[1]}" for words in relations if by_relation[words]
     ]
-    return f"{text}. That is {_listed(compared)}." if compared else f"{text}."
+    return f"{text}. That is {listed(compared)}." if compared else f"{text}."
 
 
 def _relation(ours: Score, theirs: Score, margin: float) -> str:
@@ -137,9 +139,9 @@ def _tracking(yours: Entry) -> str:
             unable.append(name)
     where = f"On words of {STRETCH} times the training length"
     if not able and not partly:
-        return f"{where}, tracks none of {_listed(unable)}."
-    but = f", but not {_listed(unable, 'or')}" if unable else ""
-    return f"{where}, tracks {_listed(able + partly)}{but}."
+        return f"{where}, tracks none of {listed(unable)}."
+    but = f", but not {listed(unable, 'or')}" if unable else ""
+    return f"{where}, tracks {listed(able + partly)}{but}."
 
 
 def _length(yours: Entry) -> str:
@@ -172,27 +174,21 @@ def _hops(yours: Entry) -> str:
 
 def _atrpp(yours: Entry) -> str:
     seeds, steps = yours.axes["atrpp"]["seeds"], yours.runs["atrpp"].protocol.budgets[-1]
-    certificates = collections.Counter(
-        ", ".join(
-            f"{question} {answer}" for question, answer in seed["certificate"].items() if answer
-        )
+    algorithms = collections.Counter(
+        tuple(certificate_text.answer_clauses(seed["certificate"]))
         for seed in seeds
         if seed["solved"]
     )
-    if not certificates:
+    task = "ATR++, which takes two lookups in a row"
+    if not algorithms:
         accuracy = yours.scores["atrpp", WHOLE].mean
-        return f"Does not learn ATR++ in {steps:,} steps ({accuracy:.2f}), so has no certificate."
-    commonest, count = certificates.most_common(1)[0]
+        return f"Does not learn {task}, in {steps:,} steps (accuracy {accuracy:.2f})."
+    clauses, count = algorithms.most_common(1)[0]
+    how = f"{certificate_text.joined(clauses)}." if clauses else "gets no certificate."
     if len(seeds) == 1:
-        return f"Solves ATR++. Its certificate: {commonest or 'none'}."
-    solved = f"{certificates.total()} of {len(seeds)} seeds"
-    return f"Solves ATR++ in {solved}. The certificate of {count}: {commonest or 'none'}."
+        return f"Solves {task}. It {how}"
+    return f"Solves {task}, in {algorithms.total()} of {len(seeds)} seeds. In {count}, it {how}"
 
 
 def _is_narrow(entry: Entry, axis: str) -> bool:
     return 2 * entry.axes[axis]["width"] <= SIZES[entry.size][axis].width
-
-
-def _listed(items: Iterable[str], last_word: str = "and") -> str:
-    *first, last = items
-    return f"{', '.join(first)} {last_word} {last}" if first else last

@@ -36,7 +36,7 @@ def report(monkeypatch):
 
     Heatmaps and certificates have many axes, which are slow to make, so a test asks for those.
     """
-    monkeypatch.setattr(pages, "as_file", lambda figure: b"")  # Drawing takes most of the time.
+    monkeypatch.setattr(pages, "as_file", lambda *_: b"")  # Drawing takes most of the time.
 
     def write(workdir, mechanisms=False):
         with monkeypatch.context() as patch:

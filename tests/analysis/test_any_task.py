@@ -58,19 +58,20 @@ def points(figure):
 def test_a_task_with_three_splits_and_nothing_else_gets_a_report(tmp_path, report):
     add_own_task(tmp_path)
     assert headings(report(tmp_path, mechanisms=True)) == [
+        "mamba2 (tuned) learning_rate=0.01",
         "Settings chosen on validation",
-        "Variants",
-        "Trials",
         "Accuracy against train.learning_rate, on validation",
         "Accuracy on each split",
         "Learning curves",
+        "Variants",
+        "Trials",
     ]
 
 
 def test_a_signature_with_no_anchors_and_one_corruption_gets_its_figures(tmp_path, report):
     add_own_task(tmp_path, ["noisy"], signature=True)
     page = report(tmp_path, mechanisms=True)
-    assert {"Mechanism", "Sig across seeds", "Similarity"} <= set(headings(page))
+    assert {"Sig across seeds", "Similarity"} <= set(headings(page))
     assert page.count("Restoration by layer") == 1 and "anchor score" not in page
 
 
@@ -116,7 +117,7 @@ def test_only_a_measured_floor_is_said_to_be_so(tmp_path, report, task):
     add_own_task(tmp_path, **task)
     page, results = report(tmp_path), load(tmp_path)
     said = [
-        "floor of 0.250 (measured on sampled examples, and not derived)" in page,
+        "guessing scores 0.250 (measured on sampled examples, and not derived)" in page,
         "<td>0.250 (measured)" in page,
         "0.250 (measured)" in stats.best(results).to_latex(),
         plots.accuracy_by_split(results).axes[0].lines[-1].get_label() == "measured floor",

@@ -40,12 +40,15 @@ def test_trials_with_and_without_a_certificate_are_compared_on_what_they_share(w
     assert len(plots.certificate(results).axes) == 5 and plots.signatures(results).axes
 
 
+ROW_LABELS = {"key0": "queried key", "key1": "parent's key", "answer": "answer"}
+
+
 def test_the_figure_frames_the_stored_leader_at_each_block(workdir):
     results = load(workdir).select(model="transformer", seed=0)
     (stored,) = results
     scores = json.loads((stored.folder / stored.record["files"]["certificate"]).read_text())
     leaders = {
-        (score["block"], score["hypothesis"])
+        (score["block"], ROW_LABELS[score["hypothesis"]])
         for score in scores["scores"]
         if score["measurement"] == "program" and score["score"] >= 0.5
     }

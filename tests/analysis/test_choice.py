@@ -91,11 +91,7 @@ def test_a_lone_survivor_loses_to_a_complete_variant(tmp_path, report, status, s
     assert row["settings"] == "learning_rate=0.02"
     assert f"the other variants' seeds, 2 {said}" in row["note"]
     assert ("may change" in row["note"]) == (status == "running")
-    assert re.findall(r"<li><b>mamba2 \(tuned\) learning_rate=(.*?)<", report(tmp_path)) == [
-        "0.02",
-        "0.01",
-    ]
-    assert "2 of 6 trials" in plots.accuracy_against(load(tmp_path), RATE).axes[0].get_title("left")
+    assert "<h3>mamba2 (tuned) learning_rate=0.02</h3>" in report(tmp_path)
 
 
 def test_a_winners_failed_seed_shows_in_every_form(tmp_path):
@@ -174,7 +170,7 @@ def test_a_field_may_be_absent_from_some_trials(disagreeing):
     table = stats.best(results, by=[option]).table
     assert table[[option, "tried"]].to_numpy().tolist() == [[None, 3], [1, 1], [2, 2]]
     labels = [line.get_label() for line in plots.accuracy_against(results, option).axes[0].lines]
-    assert f"{SSM} learning_rate=0.02 (not swept)" in [" ".join(text.split()) for text in labels]
+    assert f"{SSM}, learning rate 0.02 (not swept)" in [" ".join(text.split()) for text in labels]
     titles = [figure["title"] for figure in Gallery(storage.absolute(disagreeing)).sweeps(results)]
     assert f"Accuracy against {option}, on validation" in titles
 
@@ -246,20 +242,20 @@ def test_the_latex_compiles_and_fits_the_page(tmp_path):
 
 def test_the_report_orders_chooses_and_draws_sweeps_on_validation(disagreeing, report, monkeypatch):
     figures = []
-    monkeypatch.setattr(pages, "as_file", lambda figure: figures.append(figure) or b"")
+    monkeypatch.setattr(pages, "as_file", lambda figure, *_: figures.append(figure) or b"")
     monkeypatch.setattr("atrpp_jax.analysis.report._MOST_VARIANTS_PLOTTED", 2)
     page = report(disagreeing)
     winners = ["mamba2 (tuned) learning_rate=0.02", "transformer learning_rate=0.01"]
-    assert re.findall(r"<li><b>(.*?)</b>", page) == winners
+    assert re.findall(r'"model"> <h3>(.*?)</h3>', page) == winners
     assert "<td>mamba2 (tuned)<td>learning_rate=0.02<td>3<td>3<td>0.900<td>0.600" in page
-    (axes,) = [axes for figure in figures for axes in figure.axes if axes.get_xlabel() == RATE]
+    (axes,) = {x for figure in figures for x in figure.axes if x.get_xlabel() == "learning rate"}
     assert axes.get_ylabel() == "validation accuracy"
     assert axes.lines[1].get_ydata() == pytest.approx([0.7, 0.9, 0.8])
 
 
 def test_the_reports_grid_is_on_validation(tmp_path, report, monkeypatch):
     figures = []
-    monkeypatch.setattr(pages, "as_file", lambda figure: figures.append(figure) or b"")
+    monkeypatch.setattr(pages, "as_file", lambda figure, *_: figures.append(figure) or b"")
     for layers, rate in ((2, 0.01), (2, 0.02), (4, 0.01), (4, 0.02)):
         add_trial(tmp_path, {"model.layers": layers, RATE: rate}, validation=layers * rate)
     report(tmp_path)

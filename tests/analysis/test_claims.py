@@ -33,7 +33,8 @@ def test_a_model_that_always_says_null_is_unsolved_whatever_was_stored(workdir):
     loaded = load(workdir)
     first = next(iter(loaded))
     assert first.record["mechanism"] == "direct_retrieval" and first.mechanism == "unsolved"
-    assert len(loaded.select(solved=True)) == 5 and "seed 0, is unsolved: its acc" in repr(loaded)
+    assert len(loaded.select(solved=True)) == 5
+    assert "In seed 0, it does not solve test: its accuracy is 0.905" in repr(loaded)
     change_rows(workdir, "splits", {"split": "test"}, accuracy=0.99)
     assert "non-NULL accuracy is 0.000" in next(iter(load(workdir))).reason
 
@@ -53,7 +54,7 @@ def test_one_pair_gives_no_verdict_and_no_interval(workdir):
     loaded = load(workdir)
     row = loaded.table.query("split == 'test'").iloc[-1]
     assert (row["mechanism"], row["solved"], row["pairs_kept"]) == ("", True, 1)
-    assert np.isnan(row["anchor_low"]) and "1 of 16 pairs" in row["reason"] in repr(loaded)
+    assert np.isnan(row["anchor_low"]) and "1 of 16 pairs" in row["reason"]
     assert stats.signature_summary(loaded).loc[("transformer", "anchor_score"), "seeds"] == 2
 
 
@@ -107,14 +108,14 @@ def test_a_report_ranks_each_task_alone_and_names_it(workdir, report):
     for path in trial_files(workdir)[:3]:
         edit(path, lambda record: record["config"]["task"].update(null_rate=0.2))
     page = report(workdir)
-    tables_of = dict(re.findall(r"<h2>Variants: (.*?)</h2>(.*?)</table>", page))
+    tables_of = dict(re.findall(r"<h3>Variants: (.*?)</h3>(.*?)</table>", page))
     assert list(tables_of) == ["atrpp null_rate=0.1", "atrpp null_rate=0.2"]
     assert ["mamba2" in table for table in tables_of.values()] == [False, True]
     assert {row["task"] for row in results(workdir, "summary.csv")} == set(tables_of)
     assert repr(load(workdir)).startswith("task ")
 
 
-def test_a_report_says_what_it_leaves_out(workdir, report):
+def test_a_report_says_what_it_leaves_out(workdir, report, monkeypatch):
     for path in trial_files(workdir):
         for extra in (10, 20):
             copy = shutil.copytree(path.parent, f"{path.parent}-{extra}")
@@ -125,9 +126,10 @@ def test_a_report_says_what_it_leaves_out(workdir, report):
                 ),
             )
     trial_files(workdir)[0].write_text("{")
+    monkeypatch.setattr("atrpp_jax.analysis.gallery._MOST_CERTIFICATES", 1)
     with pytest.warns(UserWarning, match="damaged trial"):
         page = report(workdir)
-    assert "Only 12 of 17 trials are shown" in page and "Skipping the damaged trial" in page
+    assert "Only 9 of 17 trials are covered" in page and "Skipping the damaged trial" in page
 
 
 def test_few_shared_components_give_no_similarity(workdir):

@@ -30,14 +30,14 @@ def test_each_has_its_own_best(edited):
 
 def test_each_has_its_own_line_and_panel(edited):
     figure = plots.accuracy_against(edited, LAYERS)
-    assert labels(figure) == {"mamba2 source=old", "mamba2 source=new", "floor"}
+    assert labels(figure) == {"mamba2, source old", "mamba2, source new", "floor"}
     assert all(len(set(line.get_ydata())) == 1 for line in figure.axes[0].lines)
     *panels, _ = plots.accuracy_grid(edited, LAYERS, "model.width").axes
     assert len(panels) == 2
 
 
 def test_each_has_its_own_least_depth(edited):
-    expected = {"mamba2 source=old, trained", "mamba2 source=new, trained"}
+    expected = {"mamba2, source old, trained", "mamba2, source new, trained"}
     assert labels(plots.least_depth(edited)) == {*expected, "not reached by this depth"}
 
 

@@ -70,7 +70,7 @@ def test_the_learning_curve_is_on_the_rung_in_training(climbers):
 
 def test_the_report_and_its_summary_lead_with_the_climb(climbers, report):
     page = report(climbers)
-    assert "(tuned)</b> reaches these frontiers, by seed: 8 records, 16 records, none (fail" in page
+    assert "the hardest that it solves is, by seed: 8 records, 16 records, none (fail" in page
     row = results(climbers, "summary.csv")[0]
     assert row["rungs_passed"] == "1.0" and "base task" in row["note"]
     _, means, *_ = plots.ladder(load(climbers)).axes[0].lines

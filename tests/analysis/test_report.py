@@ -45,7 +45,12 @@ def test_the_page_works_offline_sorts_and_keeps_names_as_text(workdir, tmp_path)
         page.goto(address)
         assert all(label in page.inner_text("#answer") for label in LABELS)
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        table = page.locator("table").nth(1)
+        with page.expect_download() as download:
+            page.get_by_text("Download as PDF").first.click()
+        assert download.value.path().read_bytes().startswith(b"%PDF")
+        table = page.locator("table").filter(has_text="outcome")
+        assert not table.is_visible()
+        page.get_by_text("Tables of every variant and seed").click()
         for descending in (False, True):
             table.get_by_text("test accuracy").click()
             column = [float(cell) for cell in table.locator("td:nth-child(3)").all_inner_texts()]
@@ -72,7 +77,7 @@ def test_a_thousand_trials_give_a_small_page(workdir, tmp_path):
 @pytest.mark.slow
 def test_figures_and_the_summary_become_files_of_their_own(workdir):
     run("experiments.report", workdir, "--figures=pdf")
-    for name in ("learning-curves", "mechanism-and-length", "accuracy-on-each-split"):
+    for name in ("learning-curves", "certificates", "accuracy-on-each-split"):
         assert (workdir / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
     summary, trials = results(workdir, "summary.csv"), results(workdir)
     assert len(summary) == 2 * 6

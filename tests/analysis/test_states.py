@@ -6,6 +6,7 @@ import pytest
 
 import atrpp_jax
 from atrpp_jax import InputError, load, plots, stats, storage, sweep
+from atrpp_jax.analysis import pages
 from atrpp_jax.analysis.gallery import Gallery
 from atrpp_jax.running.description import describe_model
 from atrpp_jax.running.resolve.cautions import cautions
@@ -157,7 +158,7 @@ def test_best_keeps_each_state_as_a_row(sizes):
 
 
 def test_the_report_has_the_figure_if_a_model_comes_in_several_sizes(sizes, monkeypatch):
-    monkeypatch.setattr(Gallery, "_image", lambda *_: "")
+    monkeypatch.setattr(pages, "as_file", lambda *_: b"")
     gallery = Gallery(storage.absolute("unused"))
     first, *_ = gallery.sweeps(sizes)
     assert first["title"] == "Accuracy against state" and "Not shown: window" in first["text"]
@@ -180,7 +181,7 @@ def test_a_long_legend_is_not_cut_off(tmp_path):
 
 
 def test_the_report_shows_test_against_a_field_that_evaluate_set(tmp_path, monkeypatch):
-    monkeypatch.setattr(Gallery, "_image", lambda *_: "")
+    monkeypatch.setattr(pages, "as_file", lambda *_: b"")
     evaluated = {"trained_on": "max_nodes=4", "fields": ["max_nodes"]}
     for nodes in (8, 12):
         folder = add_trial(tmp_path, {"task.max_nodes": nodes})

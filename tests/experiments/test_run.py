@@ -23,8 +23,9 @@ def smoke(tmp_path_factory):
 
 def test_a_run_prints_its_table_and_stores_a_row_for_each_split(smoke):
     workdir, finished = smoke
-    header, row, guess, why = finished.stdout.splitlines()
-    assert ". It fails on test" in why and "near the floor" in why
+    header, row, guess, _, _, why, step, flags = finished.stdout.splitlines()
+    assert "It fails on test" in why and "little better than guessing" in why
+    assert "twice as long" in step and "--config.train.continue_from=runs/smoke " in flags
     assert guess.startswith("Guessing any type but the referent's own scores 0.2")
     assert re.split(r"\s\s+", header) == [
         "model",

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import atrpp_jax
-from atrpp_jax.analysis.certificate_text import sentence
+from atrpp_jax.analysis.certificate_text import clauses, sentence
 from atrpp_jax.interventions.certificate import cases, hypotheses, measuring
 from atrpp_jax.interventions.certificate.reading import Certificate
 from atrpp_jax.interventions.protocol import SignatureConfig
@@ -53,7 +53,7 @@ def test_each_circuit_gets_the_certificate_that_it_was_built_for(name):
     certificate = of_circuit(name)
     assert certificate.answers == built(name, 2)
     assert certificate.components["program_fit"] == 1
-    assert bool(certificate.note) == (name == "sealed_table")
+    assert bool(certificate.doubts) == (name == "sealed_table")
 
 
 @pytest.mark.slow
@@ -74,10 +74,12 @@ def test_a_model_with_two_algorithms_gets_both():
         "program": "key0 key1 answer | key0 answer",
         "hop_in": "query | document",
     }
-    assert "hop_in is query (ancestor first), document (referent first)" in certificate.note
-    assert sentence(certificate).split("Referent first: ")[1] == (
-        "It binds in block 0, into the residual stream, takes a hop inside the document, keeps the "
-        "document in a cache, and fetches the answer in block 2."
+    assert "hop_in is query (ancestor first), document (referent first)" in certificate.subset_note
+    assert clauses(certificate)[-1] == (
+        "runs more than one algorithm: where the ancestor comes first, it looks up the parent's "
+        "key and then the answer, and follows every pointer after the query comes; where the "
+        "queried record comes first, it looks up the answer, and follows one pointer before the "
+        "query comes"
     )
 
 
@@ -106,13 +108,14 @@ def test_a_variable_that_a_task_names_scores_as_the_key_that_it_is():
         for x in of_circuit("pointer_jumping").stages(2)
     ]
     assert certificate.stages(2) == wanted and "parent" in wanted
-    assert "fetches parent by block 1" in sentence(certificate)
+    assert "looks up parent by block 1" in sentence(certificate)
 
 
 def test_the_sentence_names_the_blocks_that_were_built():
     assert sentence(of_circuit("pointer_jumping")) == (
-        "It binds in block 0, into the residual stream, keeps the document in a cache, and fetches "
-        "the parent's key in block 1, the grandparent's key in block 2 and the answer in block 3."
+        "It copies each key onto the rest of its record in the residual stream (in block 0), keeps "
+        "what it has read in a cache that grows with each token, and looks up the parent's key in "
+        "block 1, the grandparent's key in block 2 and the answer in block 3."
     )
 
 
@@ -139,7 +142,7 @@ def test_an_untrained_model_fits_no_hypothesis():
     params = jax.jit(model.init)(jax.random.key(0), np.zeros((1, 2), np.int32))["params"]
     certificate = certify(task, model, params, pairs=128)
     assert certificate.answers == {"binding": "", "store": "", "program": "?", "hop_in": ""}
-    assert "no single hypothesis fits the input of block 0, 1, 2" in certificate.note
+    assert "holds before block 0, 1, 2" in certificate.doubts
     assert all(score["low"] <= score["chance"] for score in certificate.select("program"))
 
 

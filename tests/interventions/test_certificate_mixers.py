@@ -83,7 +83,7 @@ def test_a_record_that_is_gathered_one_token_after_its_end_counts_as_bound():
     late = model.clone(config=dataclasses.replace(model.config, conv_width=4))
     certificate = certify(task, late, params)
     assert certificate.answers == built("streaming_table", 2)
-    assert "it binds at a token after the record" in certificate.note
+    assert "only at a token after that record" in certificate.doubts
 
 
 def cache_after_40_tokens(model, params):

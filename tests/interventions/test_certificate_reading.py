@@ -32,10 +32,10 @@ def made_up(measurement, *rows):
 def test_an_answer_needs_evidence_and_says_when_it_is_close():
     assert made_up("binding", ("residual", 1, 0.9, 60), ("in_mixer", 1, 0.9, 60)).binding == (
         "",
-        "too few pairs for binding",
+        "binding was not measured, since too few of the edits changed its answer",
     )
     close = made_up("binding", ("residual", 1, 0.48), ("in_mixer", -1, 0.9))
-    assert close.binding == ("in_mixer", "an interval of binding covers its threshold")
+    assert close.binding == ("in_mixer", "binding is too close to call, so raise signature.pairs")
     assert "over several blocks" in sentence(close)
     spread = made_up("binding", ("residual", 1, 0.9), ("in_mixer", 1, 0.9), ("control", -1, 0.4))
     assert spread.binding == ("residual", "other records restore 0.40 of the answer too")
@@ -43,7 +43,7 @@ def test_an_answer_needs_evidence_and_says_when_it_is_close():
     rows = [("key0", 0, 1.0), ("key0", 1, 0.9), ("key1", 1, 0.9), ("answer", 2, 1.0)]
     two_fit = made_up("program", *rows)
     assert two_fit.program.value == "key0 ? answer"
-    assert sentence(two_fit) == "It fetches the answer by block 1."
+    assert sentence(two_fit) == "It looks up the answer by block 1."
 
 
 def test_the_interval_of_an_agreement_is_clopper_and_pearsons():

@@ -98,7 +98,7 @@ def test_its_certificate_has_no_store_and_says_why():
     task, model, _ = trial.assembly
     params = random_model(model.config, model.vocabulary)[1]
     certificate = Certificate(measure_certificate(task, model, params, trial.signature))
-    assert not certificate.answers["store"] and "not its inputs" in certificate.store.note
+    assert not certificate.answers["store"] and "has a carry of its state" in certificate.store.note
 
 
 def test_it_may_say_the_size_of_its_state_in_our_way_or_in_zoologys():

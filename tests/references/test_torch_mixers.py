@@ -343,7 +343,7 @@ def test_a_module_learns_a_lookup_and_gets_a_certificate_with_no_store(chain, tm
     chain.train.update(steps=300, warmup_steps=10, validate_every=50)
     (row,) = atrpp_jax.run(chain, tmp_path / "run").table.query("split == 'test'").itertuples()
     assert (row.status, row.frontier, row.store) == ("complete", 1, "")
-    assert row.program == "key0 answer" and "needs a carry" in row.certificate_note
+    assert row.program == "key0 answer" and "has a carry of its state" in row.certificate_note
 
 
 @pytest.mark.parametrize("option", ["heads", "num_heads"])

@@ -40,5 +40,5 @@ def test_the_tables_and_the_report_have_each_failed_split_rung_and_tracks(tmp_pa
     assert tuple(table.loc["drifts", "length"]) == ("unexplained", "length", "drifts")
     assert {row["on"] for row in results(tmp_path, "diagnoses.csv")} == {"2 hops"}
     page = (tmp_path / "report.html").read_text()
-    for text in ("It fails at 2 hops because", "Why it fails", "The machine that it learned"):
+    for text in ("It fails at 2 hops, with", "Why it fails", "The machine it learned"):
         assert text in page

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from atrpp_jax.analysis.base_task import accuracy_label
+from atrpp_jax.analysis.labels import variant_label
 from atrpp_jax.analysis.naming import by_variant
 from atrpp_jax.analysis.over_seeds import counted_accuracy
 from atrpp_jax.analysis.plots.style import (
@@ -55,7 +56,7 @@ def learning_curves(results: Results) -> Figure:
         dashes = dict(zip(seed_numbers, _DASHES, strict=False))
 
     figure, grid = panels(len(variants), 3)
-    for axes, (variant, seeds) in zip(grid, variants.items(), strict=True):
+    for axes, seeds in zip(grid, variants.values(), strict=True):
         for stored in seeds:
             dash = dashes.get(stored.trial.seed, "-")
             _draw_curve(axes, stored, dash, alpha=1 if dashes else 0.6)
@@ -64,7 +65,8 @@ def learning_curves(results: Results) -> Figure:
         rung_floors = {rung["floor"] for stored in seeds for rung in stored.rungs}
         for floor in rung_floors or {seeds[0].floors["validation"]}:
             axes.axhline(floor, **FLOOR_LINE)
-        axes.set(title=wrapped(variant, 32), xlabel="step", ylim=(-0.02, 1.02), xlim=(0, None))
+        axes.set_title(wrapped(variant_label(seeds[0]), 32))
+        axes.set(xlabel="step", ylim=(-0.02, 1.02), xlim=(0, None))
     has_ladder = any(seeds[0].ladder_unit for seeds in variants.values())
     on_rung = "\n(of a ladder: on the rung in training)" if has_ladder else ""
     figure.supylabel(f"validation accuracy{on_rung}", fontsize=9, ha="left", ma="center")
@@ -91,7 +93,7 @@ def accuracy_by_split(results: Results) -> Figure:
     axes = figure.add_subplot()
     # Within a split each variant has a lane, across which its seeds are spread.
     lane_width = 0.8 / len(variants)
-    for lane, (variant, seeds) in enumerate(variants.items()):
+    for lane, seeds in enumerate(variants.values()):
         centres = np.arange(len(splits)) - 0.4 + lane_width * (lane + 0.5)
         offsets = lane_width * np.linspace(-0.3, 0.3, len(seeds) + 2)[1:-1]
         points = [
@@ -99,7 +101,7 @@ def accuracy_by_split(results: Results) -> Figure:
             for stored, offset in zip(seeds, offsets, strict=True)
             for split, centre in zip(splits, centres, strict=True)
         ]
-        seed_lines(axes, points, seeds[0].look, variant, joined=False)
+        seed_lines(axes, points, seeds[0].look, variant_label(seeds[0]), joined=False)
         floors = [seeds[0].floors.get(split, np.nan) for split in splits]
         axes.hlines(floors, centres - lane_width / 2, centres + lane_width / 2, **FLOOR_LINE)
     for edge in np.arange(1, len(splits)) - 0.5:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from matplotlib.axes import Axes
 
 from atrpp_jax.analysis.base_task import accuracy_label
+from atrpp_jax.analysis.labels import variant_label
 from atrpp_jax.analysis.naming import by_variant
 from atrpp_jax.analysis.plots.style import (
     Figure,
@@ -112,11 +113,12 @@ def _breakdown_lines(results: Results, rows: RowsOfTrial) -> tuple[Figure, Axes]
     figure = Figure(figsize=(8, 3.4))
     axes = figure.add_subplot()
     floors = []
-    for variant, seeds in by_variant(results).items():
+    for seeds in by_variant(results).values():
         found = [(x, row) for stored in seeds for x, row in rows(stored).items()]
         points = [SeedPoint(x, row["accuracy"]) for x, row in found]
         floor_at = {x: row["floor"] for x, row in found}
-        seed_lines(axes, points + failed_points(seeds, floor_at), seeds[0].look, variant)
+        points += failed_points(seeds, floor_at)
+        seed_lines(axes, points, seeds[0].look, variant_label(seeds[0]))
         floors.append((seeds[0].look, floor_at))
     floor_lines(axes, floors, floor_label(results))
     axes.set_ylim(0, 1.03)

@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from atrpp_jax.analysis.base_task import accuracy_label
+from atrpp_jax.analysis.labels import trial_label
 from atrpp_jax.analysis.plots.heatmaps import draw_restoration, print_values
 from atrpp_jax.analysis.plots.style import FLOOR_LINE, Figure, colour, floor_label, styled, wrapped
 from atrpp_jax.analysis.results import Results
@@ -93,7 +94,7 @@ def over_training(history: pd.DataFrame, results: Results) -> Figure:
     if any(hint_rates := [row["hint_rate"] for row in stored.metrics]):
         curve.plot(steps, hint_rates, color="#999999", linestyle="--", label="hint rate")
     curve.axhline(stored.floors["validation"], label=floor_label([stored]), **FLOOR_LINE)
-    curve.set_title(wrapped(f"{stored.variant}, seed {stored.trial.seed}", 100), loc="left")
+    curve.set_title(wrapped(trial_label(stored), 100), loc="left")
     curve.set_ylim(-0.05, 1.05)
 
     for axes, (answer, components) in zip(others, shown.items(), strict=True):

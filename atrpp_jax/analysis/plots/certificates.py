@@ -16,11 +16,11 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from atrpp_jax.analysis import certificate_text, tables
-from atrpp_jax.analysis.plots.style import Figure, styled, trial_name, wrapped
+from atrpp_jax.analysis.labels import edit_label, subset_label, trial_label
+from atrpp_jax.analysis.plots.style import Figure, styled, wrapped
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.errors import InputError, bad_value
-from atrpp_jax.interventions.certificate.reading import Certificate
 from atrpp_jax.interventions.certificate.scores import ALL_BLOCKS, Score
 
 _MOST_PANELS = 24
@@ -58,31 +58,32 @@ def certificate(results: Results, hops: int | None = None) -> Figure:
             remedy = f"no program was measured there; use None, or {stored.certificate.hop_counts}"
             raise bad_value("hops", hops, remedy)
 
-    trials = [part for stored in trials for part in _each_algorithm(stored)]
+    parts = [part for stored in trials for part in _each_algorithm(stored)]
     deepest = max(len(stored.certificate.mixers) for stored in trials)
-    columns = min(len(trials), 2) if deepest <= _MOST_BLOCKS_SIDE_BY_SIDE else 1
+    columns = min(len(parts), 2) if deepest <= _MOST_BLOCKS_SIDE_BY_SIDE else 1
     figure = Figure()
-    grid = figure.add_gridspec(math.ceil(len(trials) / columns), columns, wspace=0.04)
+    grid = figure.add_gridspec(math.ceil(len(parts) / columns), columns, wspace=0.04)
     width = _width(deepest, columns)
     heights = []
-    for index, stored in enumerate(trials):
+    for index, (stored, name) in enumerate(parts):
         axes = figure.add_subplot(grid[index])
         rows = _draw_trial(axes, stored, hops)
-        title = _title(stored, hops, letters=int(14 * (width / columns - _LABEL_INCHES)))
+        title = _title(stored, name, hops, letters=int(15 * (width / columns - _LABEL_INCHES)))
         axes.set_title(title, loc="left", fontsize=9, linespacing=1.35)
         heights.append(_INCHES_PER_ROW * (rows + title.count("\n") + 2))
-    row_heights = [max(heights[start:][:columns]) for start in range(0, len(trials), columns)]
+    row_heights = [max(heights[start:][:columns]) for start in range(0, len(parts), columns)]
     grid.set_height_ratios(row_heights)
     figure.set_size_inches(width, sum(row_heights))
     return figure
 
 
-def _each_algorithm(stored: StoredTrial) -> list[StoredTrial]:
-    """The trial, or if its subsets disagree, a copy of it with the certificate of each."""
+def _each_algorithm(stored: StoredTrial) -> list[tuple[StoredTrial, str]]:
+    """The trial and its name, or if its subsets disagree, a copy with the certificate of each."""
+    name = trial_label(stored)
     return [
-        dataclasses.replace(stored, certificate=part, variant=f"{stored.variant} ({subset})")
+        (dataclasses.replace(stored, certificate=part), f"{name}, where {subset_label(subset)}")
         for subset, part in stored.certificate.algorithms.items()
-    ] or [stored]
+    ] or [(stored, f"{name}: accuracy {tables.figure(stored.score('test'))}")]
 
 
 def _width(blocks: int, columns: int) -> float:
@@ -104,9 +105,8 @@ def _name_lines(mixer: str) -> list[str]:
     return [line.replace("_ ", "_") for line in lines]
 
 
-def _title(stored: StoredTrial, hops: int | None, letters: int) -> str:
-    name = trial_name(stored)
-    heading = wrapped(f"{name}: test accuracy {tables.figure(stored.score('test'))}", letters)
+def _title(stored: StoredTrial, name: str, hops: int | None, letters: int) -> str:
+    heading = wrapped(name, letters)
     if not stored.solved:
         return f"{heading}\nUnsolved, so these scores say little."
     if hops not in (None, *stored.certificate.hop_counts[-1:]):
@@ -119,7 +119,7 @@ def _draw_trial(axes: Axes, stored: StoredTrial, hops: int | None) -> float:
     certificate, blocks = stored.certificate, len(stored.certificate.mixers)
     if hops is None and certificate.hop_counts:
         hops = certificate.hop_counts[-1]
-    panel = _Panel(axes, certificate, stored.answers)
+    panel = _Panel(axes, stored)
     panel.draw_blocks(hops if stored.solved else None, stored.solved)
     panel.draw_binding()
     panel.draw_store()
@@ -136,9 +136,9 @@ def _draw_trial(axes: Axes, stored: StoredTrial, hops: int | None) -> float:
 class _Panel:
     """Draws one trial from the top down. `row` is the middle of the next free row."""
 
-    def __init__(self, axes: Axes, certificate: Certificate, answers: dict[str, str]) -> None:
-        self.axes, self.certificate, self.answers = axes, certificate, answers
-        self.blocks = len(certificate.mixers)
+    def __init__(self, axes: Axes, stored: StoredTrial) -> None:
+        self.axes, self.stored, self.certificate = axes, stored, stored.certificate
+        self.blocks = len(self.certificate.mixers)
         self.row = 0.0
         self.labels: dict[float, str] = {}
 
@@ -171,8 +171,8 @@ class _Panel:
         if not self.certificate.select("binding"):
             return
         tokens = self.certificate.binding_tokens
-        where = "the anchors" if tokens == "anchors" else "unedited tokens"
-        self._heading("binding", f"restoration at {where}")
+        where = "the rest of the record" if tokens == "anchors" else "any unedited token"
+        self._heading("binding", f"answer restored from {where}")
         for hypothesis, label in _BINDING_ROWS.items():
             for score in self.certificate.select("binding", hypothesis=hypothesis, tokens=tokens):
                 if score["block"] != ALL_BLOCKS:
@@ -186,7 +186,7 @@ class _Panel:
         """For each edit, a bar that the cache and the state share."""
         if not (shares := self.certificate.select("store", hypothesis="cache")):
             return
-        self._heading("store", "share of the restoration, by edit")
+        self._heading("store", "where each edit reaches the query from")
         start, length = -_CELL_WIDTH / 2, self.blocks + _CELL_WIDTH
         for score in shares:
             share = min(max(score["score"], 0), 1)
@@ -199,28 +199,29 @@ class _Panel:
                     self._text(left + part * length / 2, self.row, f"{store} {part:.2f}")
             if not spans:
                 self._text(self.blocks / 2, self.row, "no pair was kept", color="#555555")
-            self._end_row(score["edit"])
+            self._end_row(edit_label(self.stored, score["edit"]))
 
     def draw_program(self, hops: int) -> None:
         """A row for each hypothesis, with a frame round the one that fits each block's input."""
         scores: Sequence[Score] = self.certificate.select("program", hops=hops)
-        self._heading("program", f"agreement; chance is {scores[0]['chance']:.2f}", hops)
+        self._heading("program", f"what the query holds; chance {scores[0]['chance']:.2f}", hops)
         stages = self.certificate.stages(hops)
         for hypothesis in dict.fromkeys(score["hypothesis"] for score in scores):
             for score in self.certificate.select("program", hops=hops, hypothesis=hypothesis):
                 self._cell(score["block"], score, framed=stages[score["block"]] == hypothesis)
-            self._end_row(hypothesis)
+            self._end_row(certificate_text.stage_label(hypothesis).removeprefix("the "))
 
     def draw_hop(self) -> None:
         """One cell, for the edit that a later record of the path restores the most of."""
-        if best := self.certificate.best("hop_in", "document"):
-            self._heading("hop_in", "by the program, or by restoration at a later record")
+        best = self.certificate.best("hop_in", "document")
+        if best and self.stored.answers["hop_in"] != "query":
+            self._heading("hop_in", "answer restored from a later record of the path")
             self._cell(0, best)
-            self._end_row("all block inputs")
+            self._end_row("all blocks at once")
 
     def _heading(self, measurement: str, unit: str, hops: int | None = None) -> None:
         is_column = hops is None or hops == self.certificate.hop_counts[-1]
-        answer = self.answers[measurement] if is_column else ""
+        answer = self.stored.answers[measurement] if is_column else ""
         text = f"{measurement}: {answer}" if answer else measurement
         left = self.axes.text(-0.43, self.row + 0.1, text, va="center", fontsize=8, weight="bold")
         style: dict[str, Any] = {"fontsize": 7, "color": "#555555"}

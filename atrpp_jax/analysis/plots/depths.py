@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from atrpp_jax.analysis.labels import task_label, variant_label
 from atrpp_jax.analysis.naming import by_architecture, grouped
 from atrpp_jax.analysis.plots.style import Figure, marks, styled, wrapped
 from atrpp_jax.analysis.results import Results
@@ -26,7 +27,8 @@ def least_depth(results: Results, accuracy: float = 0.99) -> Figure:
     finished = [stored for stored in results if stored.evaluation and not stored.is_outside]
     if not finished:
         raise InputError("no trial has been evaluated yet; finish a run first")
-    tasks = list(grouped(finished, lambda stored: stored.task_name))
+    labels = {stored.task_name: task_label(stored) for stored in finished}
+    tasks = list(labels)
     models = by_architecture(finished)
 
     figure = Figure(figsize=(7.5, 1.4 + 0.5 * len(tasks)))
@@ -41,13 +43,14 @@ def least_depth(results: Results, accuracy: float = 0.99) -> Figure:
             axes.plot(depth, tasks.index(task) + offset, **marks(look, filled=bool(passed)))
             any_failed |= not passed
         origin = "hand-set" if trials[0].trial.is_circuit else "trained"
-        axes.plot([], [], label=wrapped(f"{name}, {origin}"), **marks(look))
+        label = f"{variant_label(trials[0], name)}, {origin}"
+        axes.plot([], [], label=wrapped(label), **marks(look))
     if any_failed:
         style = marks(Look(), filled=False)
         style["color"] = "#555555"
         axes.plot([], [], label="not reached by this depth", **style)
 
-    axes.set_yticks(np.arange(len(tasks)), map(wrapped, tasks))
+    axes.set_yticks(np.arange(len(tasks)), map(wrapped, labels.values()))
     axes.set_yticks(np.arange(len(tasks) - 1) + 0.5, minor=True)
     axes.tick_params("y", which="both", length=0)
     axes.grid(axis="y", which="minor", color="#dddddd")

@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from atrpp_jax.analysis import diagnosis_text
-from atrpp_jax.analysis.plots.style import FLOOR_LINE, Figure, styled, trial_name, wrapped
+from atrpp_jax.analysis.labels import capitalised, trial_label
+from atrpp_jax.analysis.plots.style import FLOOR_LINE, Figure, styled, wrapped
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.errors import InputError, bad_value
@@ -55,8 +56,9 @@ def diagnosis(results: Results) -> Figure:
 
 
 def _title(stored: StoredTrial, failure: Failure) -> str:
-    heading = wrapped(f"{trial_name(stored)}: {failure.value}", _LETTERS)
-    return f"{heading}\n{textwrap.fill(diagnosis_text.sentence(failure), _LETTERS)}"
+    heading = wrapped(trial_label(stored), _LETTERS)
+    text = capitalised(diagnosis_text.sentence(failure))
+    return f"{heading}\n{textwrap.fill(text, _LETTERS)}"
 
 
 def _draw(axes: Axes, failure: Failure) -> None:
@@ -70,7 +72,8 @@ def _draw(axes: Axes, failure: Failure) -> None:
         if repair["control"] is not None:
             axes.plot(max(repair["control"], _LOWEST), row, "x", color="#D55E00", clip_on=False)
     axes.axvline(0, color="black", linewidth=0.6)
-    axes.set_yticks(range(len(failure.repairs)), [repair["repair"] for repair in failure.repairs])
+    names = [repair["repair"].replace("_", " ") for repair in failure.repairs]
+    axes.set_yticks(range(len(failure.repairs)), names)
     axes.set_xlim(_LOWEST - 0.03, 1.03)
     axes.set_xticks([0, 0.25, 0.5, 0.75, 1])
     axes.xaxis.set_major_formatter(PercentFormatter(1))

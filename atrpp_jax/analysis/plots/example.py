@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from atrpp_jax.analysis.labels import trial_label
 from atrpp_jax.analysis.plots.heatmaps import draw_restoration
 from atrpp_jax.analysis.plots.style import Figure, panels, styled
 from atrpp_jax.analysis.results import Results, measurements
@@ -50,7 +51,7 @@ def example(
     axes.set_xticks(range(len(labels)), labels, rotation=90, fontsize=7.5)
     for label in axes.get_xticklabels():
         label.set_fontweight("bold" if "(" in label.get_text() else "normal")
-    title = f"{trial.variant[:60]}, seed {trial.trial.seed}: the corruption is in brackets"
+    title = f"{trial_label(trial)[:70]}: the edit is in brackets"
     if len(clean) > _MOST_TOKENS:
         title += f", in the last {_MOST_TOKENS} tokens"
     axes.set_title(title, loc="left")

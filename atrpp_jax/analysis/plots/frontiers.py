@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 
 from atrpp_jax import dotted, storage
 from atrpp_jax.analysis import inference
+from atrpp_jax.analysis.labels import field_label, variant_label
 from atrpp_jax.analysis.naming import by_architecture, by_variant, grouped
 from atrpp_jax.analysis.plots.ladders import climbers_and_unit
 from atrpp_jax.analysis.plots.states import note_left_out, state_axis
@@ -56,7 +57,7 @@ def frontier_against(results: Results, field: str = STATE_SIZE) -> Figure:
     else:
         _draw_by_field(axes, trials, levels, field)
     axes.set_yticks(range(len(levels)), map(str, levels))
-    axes.set(ylabel=f"frontier: {unit}", ylim=(-0.4, len(levels) - 0.6))
+    axes.set(ylabel=f"most {unit} solved", ylim=(-0.4, len(levels) - 0.6))
     figure.legend(loc="outside right center")
     return figure
 
@@ -97,7 +98,7 @@ def _draw_by_field(axes: Axes, trials: Trials, levels: Sequence[int], field: str
         points = [(place + offset, by_place[place]) for place in sorted(by_place)]
         _draw_line(axes, points, levels, members[0].look, name)
     axes.set_xticks(range(len(values)), map(tick_text, values))
-    axes.set_xlabel(field)
+    axes.set_xlabel(field_label(field))
 
 
 def _draw_line(
@@ -114,7 +115,8 @@ def _draw_line(
         axes.vlines(x, estimate.low, estimate.high, colour(look), linewidth=1)
         means.append(estimate.mean)
     style = {**marks(look), "linestyle": "-"}
-    axes.plot([x for x, _ in points], means, label=wrapped(name), **style)
+    label = wrapped(variant_label(points[0][1][0], name))
+    axes.plot([x for x, _ in points], means, label=label, **style)
 
 
 def _state_size(stored: StoredTrial) -> int:

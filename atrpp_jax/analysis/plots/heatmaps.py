@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 
 from atrpp_jax.analysis import tables
+from atrpp_jax.analysis.labels import trial_label
 from atrpp_jax.analysis.plots.style import Figure, styled, wrapped
 from atrpp_jax.analysis.results import Results, measurements
 from atrpp_jax.analysis.stored_trial import StoredTrial
@@ -102,15 +103,9 @@ def draw_restoration(
 
 
 def _title(stored: StoredTrial, measurement: dict[str, Any]) -> str:
-    name = stored.variant
-    if not stored.trial.is_circuit:
-        name += f", seed {stored.trial.seed}"
-    parts = [f"{name}: test accuracy {tables.figure(stored.score('test'))}"]
-    if stored.mechanism:
-        parts.append(stored.mechanism)
     kept = round(measurement["pairs"] * (1 - measurement["dropped_share"]))
-    parts.append(f"from {kept} of {measurement['pairs']} pairs")
-    return ", ".join(parts)
+    accuracy = f"test accuracy {tables.figure(stored.score('test'))}"
+    return f"{trial_label(stored)}: {accuracy}, from {kept} of {measurement['pairs']} pairs"
 
 
 def print_values(axes: Axes, values: Float[np.ndarray, "layers roles"]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
 
+from atrpp_jax.analysis.labels import variant_label
 from atrpp_jax.analysis.naming import by_variant
 from atrpp_jax.analysis.plots.style import (
     Figure,
@@ -64,11 +65,12 @@ def climbers_and_unit(results: Results) -> tuple[list[StoredTrial], str]:
 
 def _draw_accuracy(axes: Axes, trials: Sequence[StoredTrial], places: Mapping[int, int]) -> None:
     floors = []
-    for variant, seeds in by_variant(trials).items():
+    for seeds in by_variant(trials).values():
         rungs = [rung for stored in seeds for rung in stored.rungs]
         points = [SeedPoint(places[rung["level"]], rung["accuracy"]) for rung in rungs]
         floor_at: dict[float, float] = {places[rung["level"]]: rung["floor"] for rung in rungs}
-        seed_lines(axes, points + failed_points(seeds, floor_at), seeds[0].look, variant)
+        points += failed_points(seeds, floor_at)
+        seed_lines(axes, points, seeds[0].look, variant_label(seeds[0]))
         floors.append((seeds[0].look, floor_at))
     floor_lines(axes, floors, "floor")
     marks = sorted({needed_accuracy(rung["floor"]) for stored in trials for rung in stored.rungs})

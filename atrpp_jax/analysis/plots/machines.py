@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Circle, FancyArrowPatch
 
 from atrpp_jax.analysis import diagnosis_text
-from atrpp_jax.analysis.plots.style import Figure, colour, styled, trial_name, wrapped
+from atrpp_jax.analysis.labels import capitalised, trial_label
+from atrpp_jax.analysis.plots.style import Figure, colour, styled, wrapped
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import Look, StoredTrial
 from atrpp_jax.errors import InputError, bad_value
@@ -39,10 +40,10 @@ def machine(results: Results) -> Figure:
         raise bad_value(
             "trials", len(trials), f"select at most {_MOST_TRIALS}, as by select(seed=0)"
         )
-    figure = Figure(figsize=(9, 4.4 * len(trials)))
-    for part, stored in zip(
-        figure.subfigures(len(trials), squeeze=False).flat, trials, strict=True
-    ):
+    heights = [2.4 if stored.diagnosis.tracking["carries"] <= 2 else 4.4 for stored in trials]
+    figure = Figure(figsize=(9, sum(heights)))
+    parts = figure.subfigures(len(trials), squeeze=False, height_ratios=heights)
+    for part, stored in zip(parts.flat, trials, strict=True):
         _draw_trial(part, stored)
     return figure
 
@@ -68,8 +69,8 @@ def _draw_trial(part: Any, stored: StoredTrial) -> None:
     for number, name in enumerate(found["inputs"]):
         of_model.plot([], [], color=colour(Look(hue=number)), label=name)
     of_model.legend(title="input", loc="center left", bbox_to_anchor=(1, 0.5))
-    sentence = textwrap.fill(diagnosis_text.tracks_sentence(stored), 110)
-    part.suptitle(f"{wrapped(trial_name(stored), 110)}\n{sentence}", fontsize=9)
+    sentence = textwrap.fill(capitalised(diagnosis_text.tracks_sentence(stored)), 110)
+    part.suptitle(f"{wrapped(trial_label(stored), 110)}\n{sentence}", fontsize=9)
 
 
 def _draw_graph(
@@ -100,5 +101,6 @@ def _draw_graph(
     axes.plot(*places.T, "o", markersize=size, color="white", markeredgecolor="black", zorder=3)
     for (x, y), label in zip(places, labels, strict=True):
         axes.text(x, y, str(label), ha="center", va="center", fontsize=min(9, 0.6 * size), zorder=4)
-    axes.set(xlim=(-1.5, 1.5), ylim=(-1.4, 1.4), aspect="equal")
+    reach = abs(places[:, 1]).max() + 0.4
+    axes.set(xlim=(-1.5, 1.5), ylim=(-reach, reach), aspect="equal")
     axes.axis("off")

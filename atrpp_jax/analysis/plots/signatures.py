@@ -11,13 +11,13 @@ from matplotlib.axes import Axes
 from scipy.cluster import hierarchy
 
 from atrpp_jax.analysis import clustering, inference
+from atrpp_jax.analysis.labels import variant_label
 from atrpp_jax.analysis.naming import by_variant
-from atrpp_jax.analysis.plots.style import FLOOR_LINE, Figure, floor_label, marks, styled, wrapped
+from atrpp_jax.analysis.plots.style import Figure, floor_label, marks, styled, wrapped
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import check_split
 from atrpp_jax.analysis.stored_trial import Look, StoredTrial
 from atrpp_jax.errors import InputError
-from atrpp_jax.interventions.protocol import BIND_THEN_READ_FROM, DIRECT_RETRIEVAL_UP_TO
 
 _MOST_LABELS = 60
 
@@ -40,19 +40,16 @@ def signatures(results: Results) -> Figure:
     for row in range(0, len(names), 2):
         axes.axhspan(row - 0.5, row + 0.5, color="#f2f2f2", linewidth=0)
     axes.axvline(0, color="#999999", linewidth=0.8)
-    for lane, (variant, seeds) in enumerate(variants.items()):
+    for lane, seeds in enumerate(variants.values()):
         places = np.arange(len(names)) - 0.4 + 0.8 * (lane + 0.5) / len(variants)
-        axes.plot([], [], label=wrapped(variant), **marks(seeds[0].look))
+        axes.plot([], [], label=wrapped(variant_label(seeds[0])), **marks(seeds[0].look))
         for stored in seeds:
             values = [stored.components.get(name, np.nan) for name in names]
             axes.plot(values, places, **marks(stored.look, filled=stored.is_evidence))
-    if names[:1] == ["anchor_score"] and signed[0].has_verdict:
-        thresholds = [DIRECT_RETRIEVAL_UP_TO, BIND_THEN_READ_FROM]
-        axes.vlines(thresholds, -0.5, 0.5, label="verdict thresholds", **FLOOR_LINE)
     _explain_hollow(axes, signed)
     axes.update_datalim([(0, 0), (1, 0)])
-    axes.set_yticks(range(len(names)), names)
-    axes.set(ylim=(max(len(names), 1) - 0.5, -0.5), xlabel="value")
+    axes.set_yticks(range(len(names)), [name.replace("_", " ") for name in names])
+    axes.set(ylim=(max(len(names), 1) - 0.5, -0.5), xlabel="value of the component of Sig")
     figure.legend(loc="outside right upper")
     return figure
 
@@ -71,8 +68,8 @@ def generalisation(results: Results, split: str = "length") -> Figure:
         raise InputError("no trial has an anchor score; use a task that gets a verdict")
     figure = Figure(figsize=(9.2, 3.6))
     by_test, by_anchor = figure.subplots(1, 2, sharey=True)
-    for variant, seeds in by_variant(signed).items():
-        by_test.plot([], [], label=wrapped(variant), **marks(seeds[0].look))
+    for seeds in by_variant(signed).values():
+        by_test.plot([], [], label=wrapped(variant_label(seeds[0])), **marks(seeds[0].look))
         for stored in seeds:
             style = marks(stored.look, filled=stored.is_evidence)
             by_test.plot(stored.score("test"), stored.score(split), **style)
@@ -144,7 +141,7 @@ def _coverage(trials: Sequence[StoredTrial], similarities: np.ndarray, left_out:
 def _trial_label(stored: StoredTrial) -> str:
     if stored.trial.is_circuit:
         return f"{stored.trial.name} (circuit)"
-    label = f"{stored.variant[:48]}, seed {stored.trial.seed}"
+    label = f"{variant_label(stored)[:48]}, seed {stored.trial.seed}"
     if stored.is_evidence:
         return label
     return f"{label} (too few pairs)" if stored.solved else f"{label} (unsolved)"

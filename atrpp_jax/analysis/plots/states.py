@@ -12,6 +12,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from atrpp_jax.analysis.base_task import accuracy_label
 from atrpp_jax.analysis.choice import contests
+from atrpp_jax.analysis.labels import task_label, variant_label
 from atrpp_jax.analysis.naming import grouped, variant_name
 from atrpp_jax.analysis.over_seeds import counted_accuracy
 from atrpp_jax.analysis.plots.style import (
@@ -57,11 +58,12 @@ def against_state(results: Results, split: str) -> Figure:
                 for stored in chosen
                 if not math.isnan(accuracy := counted_accuracy(stored, split))
             ]
-            seed_lines(axes, points, looks.setdefault(name, _look(name, chosen[0])), name)
+            look = looks.setdefault(name, _look(name, chosen[0]))
+            seed_lines(axes, points, look, variant_label(chosen[0], name))
         axes.axhline(tasks[task][0].floors[split], label=floor_label(trials), **FLOOR_LINE)
         state_axis(axes, _row_text(tasks[task], split))
         label = accuracy_label(f"{split} accuracy", trials)
-        axes.set(title=wrapped(task, 50), ylabel=label, ylim=(0, 1.03))
+        axes.set(title=wrapped(task_label(tasks[task][0]), 50), ylabel=label, ylim=(0, 1.03))
 
     legend: dict[str, Artist] = {}
     for axes in grid:

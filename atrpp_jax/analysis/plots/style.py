@@ -177,12 +177,6 @@ def floor_lines(
     draw({}, label=label)  # For the legend alone.
 
 
-def trial_name(stored: StoredTrial) -> str:
-    """Its variant and its seed. A circuit has no seed."""
-    seed = "" if stored.trial.is_circuit else f", seed {stored.trial.seed}"
-    return stored.variant + seed
-
-
 def wrapped(label: str, width: int = 40) -> str:
     """The label on up to three lines of `width` characters, cut short if it needs more."""
     return textwrap.fill(label, width, max_lines=3, placeholder=" ...")

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 
 from atrpp_jax import dotted
 from atrpp_jax.analysis.base_task import accuracy_label
+from atrpp_jax.analysis.labels import field_label, variant_label
 from atrpp_jax.analysis.naming import by_architecture, grouped, variant_name, varied_versions
 from atrpp_jax.analysis.over_seeds import counted_accuracy
 from atrpp_jax.analysis.plots.states import against_state, note_left_out
@@ -84,7 +85,7 @@ def accuracy_against(results: Results, field: str, split: str = "test") -> Figur
         if swept and name not in swept and not shapes_the_test:
             _draw_level(axes, name, members, split)
         else:
-            seed_lines(axes, points, members[0].look, name, joined)
+            seed_lines(axes, points, members[0].look, variant_label(members[0], name), joined)
         floors.append((members[0].look, floor_at))
     baselines = _baselines(results, trials, field, split)
     if len(lines) + len(baselines) <= _MOST_LINES:
@@ -97,7 +98,8 @@ def accuracy_against(results: Results, field: str, split: str = "test") -> Figur
     elif values[0] > 0 and values[-1] / values[0] > _WIDEST_LINEAR_RATIO:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")  # The default needs the maths that labels lack.
-    axes.set(xlabel=field, ylabel=accuracy_label(f"{split} accuracy", trials), ylim=(0, 1.03))
+    axes.set_xlabel(field_label(field))
+    axes.set(ylabel=accuracy_label(f"{split} accuracy", trials), ylim=(0, 1.03))
     if note := unfinished_note(list(results)):
         axes.set_title(note, loc="left", fontsize=8)
     figure.legend(loc="outside right center")
@@ -139,8 +141,9 @@ def accuracy_grid(results: Results, rows: str, columns: str, split: str = "test"
         for axis, values in ((axes.xaxis, column_values), (axes.yaxis, row_values)):
             stride = math.ceil(len(values) / _MOST_TICKS)
             axis.set_ticks(range(0, len(values), stride), map(tick_text, values[::stride]))
-        title = f"{wrapped(name)}\n{_floor_range(settings[name], split)}"
-        axes.set(title=title, xlabel=columns, ylabel=rows)
+        label = variant_label(settings[name][0], name)
+        title = f"{wrapped(label)}\n{_floor_range(settings[name], split)}"
+        axes.set(title=title, xlabel=field_label(columns), ylabel=field_label(rows))
     figure.colorbar(image, ax=grid, label=accuracy_label(f"mean {split} accuracy", trials))
     return figure
 
@@ -193,7 +196,7 @@ def _baselines(
 
 def _draw_level(axes: Axes, name: str, trials: Trials, split: str) -> None:
     mean = float(np.mean([counted_accuracy(stored, split) for stored in trials]))
-    label = wrapped(f"{name} (not swept)")
+    label = wrapped(f"{variant_label(trials[0], name)} (not swept)")
     axes.axhline(mean, color=colour(trials[0].look), linestyle="--", linewidth=1.2, label=label)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from atrpp_jax.analysis.labels import variant_label
 from atrpp_jax.analysis.naming import by_variant
 from atrpp_jax.analysis.plots.style import Figure, marks, styled, wrapped
 from atrpp_jax.analysis.results import Results
@@ -48,7 +49,8 @@ def flipflop_errors(results: Results) -> Figure:
         errors = x_rows.loc[names, "errors"] + y_rows.loc[names, "errors"]
         failed = sum(stored.status == "failed" for stored in results if stored.variant == variant)
         flawless = f"no error in {(errors == 0).sum()} of {len(seeds) + failed} seeds"
-        label = f"{wrapped(variant)}\n{flawless}" + (f" ({failed} failed)" if failed else "")
+        label = f"{wrapped(variant_label(seeds[0]))}\n{flawless}"
+        label += f" ({failed} failed)" if failed else ""
         style = marks(seeds[0].look, filled=False)
         # Seeds without an error share one spot, so each variant's mark has its own size.
         style["markersize"] = 5 + 7 * index / len(variants)

@@ -58,17 +58,31 @@ class Certificate:
     @property
     def answers(self) -> dict[str, str]:
         """By their names in `ANSWERS`."""
-        return {name: self._answer(name).value for name in ANSWERS}
+        return {
+            name: " | ".join(dict.fromkeys(self.by_subset(name).values()))
+            or getattr(self, name).value
+            for name in ANSWERS
+        }
 
     @property
-    def note(self) -> str:
-        """All the answers' notes."""
-        return "; ".join(filter(None, (self._answer(name).note for name in ANSWERS)))
+    def doubts(self) -> str:
+        """The notes of the answers on which the subsets agree."""
+        notes = [getattr(self, name).note for name in ANSWERS if not self.by_subset(name)]
+        return "; ".join(filter(None, notes))
+
+    @property
+    def subset_note(self) -> str:
+        """For the others, which subset has which answer."""
+        return "; ".join(
+            f"{name} is " + ", ".join(f"{value} ({subset})" for subset, value in values.items())
+            for name in ANSWERS
+            if (values := self.by_subset(name))
+        )
 
     @cached_property
     def algorithms(self) -> dict[str, Certificate]:
         """Each subset's own certificate, if they disagree on some answer. Otherwise nothing."""
-        return self._subsets if any(map(self._by_subset, ANSWERS)) else {}
+        return self._subsets if any(map(self.by_subset, ANSWERS)) else {}
 
     @cached_property
     def _subsets(self) -> dict[str, Certificate]:
@@ -82,14 +96,15 @@ class Certificate:
             for name in named
         }
 
-    def _answer(self, question: str) -> Answer:
-        """Where subsets disagree, their mean describes no algorithm, so each has its own answer."""
-        if not (values := self._by_subset(question)):
-            return getattr(self, question)
-        listed = ", ".join(f"{value} ({subset})" for subset, value in values.items())
-        return Answer(" | ".join(dict.fromkeys(values.values())), f"{question} is {listed}")
+    def by_subset(self, question: str) -> dict[str, str]:
+        """Each subset's answer, where they disagree and so their mean describes no algorithm."""
+        return self._disagreements[question]
 
-    def _by_subset(self, question: str) -> dict[str, str]:
+    @cached_property
+    def _disagreements(self) -> dict[str, dict[str, str]]:
+        return {question: self._disagreement(question) for question in ANSWERS}
+
+    def _disagreement(self, question: str) -> dict[str, str]:
         """Empty unless two subsets have other answers, and scores too far apart for luck."""
         values = {name: getattr(part, question).value for name, part in self._subsets.items()}
         values = {name: value for name, value in values.items() if value}
@@ -123,7 +138,7 @@ class Certificate:
         """`residual`, `in_mixer`, `none` or `unseen`."""
         residual, inside = (self.best("binding", name) for name in ("residual", "in_mixer"))
         if residual is None or inside is None:
-            return Answer(note="too few pairs for binding" if self.select("binding") else "")
+            return Answer(note=_too_few("binding") if self.select("binding") else "")
         in_residual = residual["score"] >= BINDING_FROM
         if in_residual and self._may_be_a_hop:
             return Answer(
@@ -148,7 +163,7 @@ class Certificate:
     @property
     def _where_else_it_binds(self) -> str:
         if self.binding_tokens == "unedited":
-            return "it binds at a token after the record"
+            return "a key joins its record only at a token after that record"
         control = _highest(self.select("binding", hypothesis="control"))
         if control and control["score"] >= CONTROL_NOTED_FROM:
             return f"other records restore {control['score']:.2f} of the answer too"
@@ -176,14 +191,14 @@ class Certificate:
     def store(self) -> Answer:
         """`cache`, `state` or `both`: each that has a large enough share under some edit."""
         if self._state_is_hidden:
-            return Answer(note="store needs a carry of the mixer's state, and not its inputs")
+            return Answer(note="store cannot be measured until the mixer has a carry of its state")
         cache, state = (self.best("store", name) for name in ("cache", "state"))
         if cache is None or state is None:
-            return Answer(note="too few pairs for store" if self.select("store") else "")
+            return Answer(note=_too_few("store") if self.select("store") else "")
         used = [best["hypothesis"] for best in (cache, state) if best["score"] >= STORE_FROM]
         notes = [_doubt("store", [cache, state], STORE_FROM)]
         if len(used) == 1 and not all(map(_has_evidence, self.select("store"))):
-            notes.append("store leaves out edits with too few pairs")
+            notes.append("store leaves out the edits that seldom changed its answer")
         return Answer("both" if len(used) == 2 else used[0], "; ".join(filter(None, notes)))
 
     @cached_property
@@ -193,11 +208,11 @@ class Certificate:
             return Answer()
         hops = self.hop_counts[-1]
         if not any(map(_has_evidence, self.select("program", hops=hops))):
-            return Answer(note="too few cases for program")
+            return Answer(note=_too_few("program"))
         stages = self.stages(hops)
         notes = [_doubt("program", self._leaders(hops), PROGRAM_FROM)]
         if unfitted := [str(block) for block, stage in enumerate(stages) if stage == NO_FIT]:
-            notes.append(f"no single hypothesis fits the input of block {', '.join(unfitted)}")
+            notes.append(f"what the query holds before block {', '.join(unfitted)} is unclear")
         return Answer(merged(stages), "; ".join(filter(None, notes)))
 
     @cached_property
@@ -320,7 +335,11 @@ def _value(score: Score) -> float:
 def _doubt(name: str, scores: Iterable[Score], threshold: float) -> str:
     """A note if other pairs could well have given another answer."""
     is_close = any(score["low"] < threshold <= score["high"] for score in scores)
-    return f"an interval of {name} covers its threshold" if is_close else ""
+    return f"{name} is too close to call, so raise signature.pairs" if is_close else ""
+
+
+def _too_few(name: str) -> str:
+    return f"{name} was not measured, since too few of the edits changed its answer"
 
 
 def _with_nan(score: Score) -> Score:

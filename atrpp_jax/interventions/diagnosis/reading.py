@@ -98,7 +98,7 @@ class Diagnosis:
         if "score" not in found:
             return Answer(note=found.get("note", ""))
         is_close = found["low"] < protocol.TRACKS_FROM <= found["high"]
-        doubt = "an interval of tracks covers its threshold" if is_close else ""
+        doubt = "tracks is too close to call" if is_close else ""
         if found["score"] < protocol.SHORTCUT_BELOW:
             return Answer("shortcut", doubt)
         if found["score"] < protocol.TRACKS_FROM:

@@ -1,0 +1,107 @@
+"""One variant in plain sentences: what it solves, how, and where it fails."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from atrpp_jax.analysis import certificate_text, diagnosis_text, stored_task
+from atrpp_jax.analysis.labels import capitalised, listed, seeds_label, split_label
+from atrpp_jax.analysis.naming import grouped
+from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.training.solved import SOLVED_ACCURACY
+from atrpp_jax.training.trainer import DIVERGED
+
+Seeds = Sequence[StoredTrial]
+
+
+def also_solves(seeds: Seeds) -> str:
+    """The shifted splits that all the solved seeds solve too, or nothing."""
+    if not (solved := [stored for stored in seeds if stored.solved]):
+        return ""
+    splits = [
+        split_label(solved[0], split)
+        for split in stored_task.shifted_splits(solved[0])
+        if all(stored.solves(split) for stored in solved)
+    ]
+    who = "it also solves" if len(solved) == 1 else "all those seeds also solve"
+    return f"Out of distribution, {who} {listed(splits)}." if splits else ""
+
+
+def how(seeds: Seeds) -> list[str]:
+    """What the solved seeds have in common, then where they differ, then any doubts."""
+    solved = [stored for stored in seeds if stored.solved]
+    clauses = {stored: certificate_text.clauses(stored.certificate) for stored in solved}
+    certified = [stored for stored in solved if clauses[stored]]
+    shared = certificate_text.in_common([clauses[stored] for stored in certified])
+    rest = grouped(certified, lambda stored: tuple(x for x in clauses[stored] if x not in shared))
+    lines = [
+        _in_seeds(members, seeds, f"it {certificate_text.joined(parts)}.")
+        for parts, members in [(tuple(shared), certified), *rest.items()]
+        if parts
+    ]
+    lines += tracking(seeds)
+    doubts = grouped(seeds, lambda stored: stored.doubts)
+    return lines + [_in_seeds(those, seeds, f"{text}.") for text, those in doubts.items() if text]
+
+
+def failures(seeds: Seeds) -> list[str]:
+    """Each way in which seeds fail: with an error, with a diagnosis, or with neither."""
+    lines = [
+        _with_figures(those, seeds, f"it stopped with an error: {those[0].record['error']}.")
+        for kind, those in grouped(seeds, kind_of_error).items()
+        if kind
+    ]
+    lines += diagnoses(seeds)
+    for split in stored_task.split_names(seeds):
+        if those := [stored for stored in seeds if _needs_a_reason(stored, split)]:
+            name, reason = split_label(those[0], split), those[0].why_unsolved(split)
+            lines.append(_with_figures(those, seeds, f"it does not solve {name}: {reason}."))
+    return lines
+
+
+def kind_of_error(stored: StoredTrial) -> str:
+    """Empty if it had none. Runs that diverged are of one kind, at whichever step they did."""
+    error = stored.record["error"] or ""
+    return DIVERGED if error.startswith(DIVERGED) else error
+
+
+def tracking(seeds: Seeds) -> list[str]:
+    """Each way in which seeds follow the state of their task's machine."""
+    return [
+        _with_figures(those, seeds, diagnosis_text.tracks_sentence(those[0]))
+        for tracks, those in grouped(seeds, lambda stored: stored.tracks).items()
+        if tracks
+    ]
+
+
+def diagnoses(seeds: Seeds) -> list[str]:
+    """Each diagnosis once, with the figures of the first seed that has it."""
+    found: dict[Hashable, tuple[str, list[StoredTrial]]] = {}
+    for stored in seeds:
+        for failure in stored.diagnosis.failures:
+            text = diagnosis_text.sentence(failure, split_label(stored, failure.on))
+            found.setdefault((failure.on, failure.value), (text, []))[1].append(stored)
+    return [_with_figures(those, seeds, text) for text, those in found.values()]
+
+
+def _needs_a_reason(stored: StoredTrial, split: str) -> bool:
+    """It fails `test`, or only a shifted split, and no diagnosis accounts for that."""
+    matters = split == "test" or (stored.solved and split in stored_task.shifted_splits(stored))
+    if not matters or stored.status != "complete" or stored.skipped(split) or stored.solves(split):
+        return False
+    is_diagnosed = any(failure.on == split for failure in stored.diagnosis.failures)
+    return not is_diagnosed or stored.score(split) >= SOLVED_ACCURACY
+
+
+def _with_figures(those: Seeds, seeds: Seeds, text: str) -> str:
+    whose = f" These figures are of seed {those[0].trial.seed}." if len(those) > 1 else ""
+    return _in_seeds(those, seeds, text) + whose
+
+
+def _in_seeds(those: Seeds, seeds: Seeds, text: str) -> str:
+    """The text after the seeds that it is true of, unless there is only one in all."""
+    if len(seeds) == 1:
+        return capitalised(text)
+    numbers = seeds_label([stored.trial.seed for stored in those])
+    everyone = "both seeds" if len(seeds) == 2 else f"all {len(seeds)} seeds"
+    return f"In {everyone if len(those) == len(seeds) else numbers}, {text}"

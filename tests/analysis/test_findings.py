@@ -1,0 +1,99 @@
+"""The sentences that open the report, and the flags that they offer."""
+
+import re
+import shlex
+
+import pytest
+
+from atrpp_jax import load
+from atrpp_jax.analysis import findings
+from atrpp_jax.analysis.gallery import Gallery
+from atrpp_jax.analysis.labels import task_label, trial_label, variant_label
+from atrpp_jax.analysis.next_steps import next_step
+from atrpp_jax.training.trainer import DIVERGED
+from tests.analysis.conftest import add_trial, edit, trial_files
+from tests.commands import FLIPFLOP, results, run
+
+RATE = "train.learning_rate"
+
+
+def step_of(workdir):
+    trials = list(load(workdir))
+    return next_step(trials, trials)
+
+
+def test_seeds_that_agree_get_one_sentence(workdir):
+    assert findings.how(list(load(workdir).select(model="transformer"))) == [
+        "In all 3 seeds, it copies each key onto the rest of its record in the residual stream, "
+        "keeps what it has read in a cache that grows with each token, and looks up the parent's "
+        "key and then the answer."
+    ]
+
+
+def test_what_is_true_of_one_seed_is_not_said_of_the_others(workdir):
+    def swap_the_stores(certificate):
+        for score in certificate["scores"]:
+            if score["measurement"] == "store":
+                score["hypothesis"] = "state" if score["hypothesis"] == "cache" else "cache"
+
+    edit(trial_files(workdir, "certificate-*")[-1], swap_the_stores)
+    seeds = list(load(workdir).select(model="transformer"))
+    shared, most, odd = findings.how(seeds)
+    assert shared.startswith("In all 3 seeds") and "keeps" not in shared
+    assert most.startswith("In seeds 0 and 1, it keeps what it has read in a cache")
+    assert odd == "In seed 2, it keeps what it has read in a state of fixed size."
+    assert next_step(seeds, seeds).command == "--config.seeds=0,1,2,3,4,5,6,7,8,9"
+
+
+def test_seeds_that_agree_share_a_panel(workdir, monkeypatch):
+    monkeypatch.setattr(Gallery, "_drawn", lambda _, title, figure: {"figure": figure})
+    (shown,) = Gallery(workdir).certificates(load(workdir).select(model="transformer"))
+    (axes,) = shown["figure"].axes
+    assert axes.get_title("left").startswith("transformer, seed 0 (it agrees with seeds 1 and 2)")
+
+
+def test_every_model_of_a_large_sweep_gets_its_sentences(tmp_path, report):
+    for number in range(14):
+        add_trial(tmp_path, {RATE: 0.001 * (number + 1)}, validation=0.99)
+    add_trial(tmp_path, {"label": "worst"}, validation=0.3)
+    assert re.findall(r'"model"> <h3>(\w+)', report(tmp_path)) == ["mamba2", "worst"]
+
+
+def test_a_failure_with_no_diagnosis_is_still_named(tmp_path):
+    add_trial(tmp_path, length=0.4)
+    line = findings.failures(list(load(tmp_path)))[-1]
+    assert line.startswith("It does not solve length (longer examples than in training): its acc")
+    assert "length" not in findings.also_solves(list(load(tmp_path)))
+
+
+def test_the_opening_has_none_of_the_codes_of_the_tables(workdir, report):
+    opening = report(workdir).partition("<details")[0]
+    assert not re.search(r"in_mixer|key0|hop_in|anchor|verdict|direct_retrieval", opening)
+
+
+def test_labels_put_settings_in_words_and_leave_a_users_text(tmp_path):
+    for rate, nodes in ((0.01, 8), (0.02, 12)):
+        add_trial(tmp_path, {"label": "mine with_x=1", RATE: rate, "task.max_nodes": nodes})
+    first = next(iter(load(tmp_path)))
+    assert variant_label(first) == "mine with_x=1 (tuned), max nodes 8, learning rate 0.01"
+    assert trial_label(first).endswith("0.01, seed 0") and task_label(first) == "atrpp, max nodes 8"
+
+
+@pytest.mark.parametrize(
+    ("error", "wanted"),
+    [(DIVERGED, "--config.train.learning_rate=0.01 --workdir="), ("ValueError: mine", "")],
+)
+def test_only_a_run_that_diverged_is_told_to_lower_its_rate(tmp_path, error, wanted):
+    folder = add_trial(tmp_path, {RATE: 0.03}, status="failed")
+    edit(folder / "trial.json", lambda record: record.update(error=error))
+    assert step_of(tmp_path).command.partition(str(tmp_path))[0] == wanted
+    assert findings.failures(list(load(tmp_path))) == [f"It stopped with an error: {error}."]
+
+
+@pytest.mark.slow
+def test_the_offered_flags_train_on_from_where_it_stopped(tmp_path):
+    command = ["experiments.run", *FLIPFLOP, "--config.train.steps=4", "--workdir=a run"]
+    flags = shlex.split(run(*command, cwd=tmp_path).stdout.splitlines()[-1])
+    run(*command, *flags, cwd=tmp_path)
+    row = results(tmp_path / "a run-longer")[0]
+    assert row["steps"] == "8" and row["continues"]
