@@ -62,6 +62,7 @@ setup(
         "cuda": ["jax[cuda12]"],
         "cuda13": ["jax[cuda13]"],
         "tpu": ["jax[tpu]"],
+        "docs": ["furo", "myst-parser>=4", "sphinx>=8"],
         "equinox": ["equinox>=0.13"],
         "wandb": ["wandb>=0.19.10"],
         "torch": ["torch>=2.8", "transformers>=5"],

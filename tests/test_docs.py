@@ -3,10 +3,10 @@ import re
 import pytest
 
 import atrpp_jax
-from tests import reference_pages
+from tests import field_tables
 from tests.commands import ROOT, results, run
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def examples(page):
@@ -20,7 +20,7 @@ def run_python(code, folder):
 
 @pytest.mark.slow
 def test_the_mixer_in_the_docs_gets_a_signature_and_an_edit_never_reuses_it(tmp_path):
-    code = examples("extending.md")[0]
+    code = examples("mixer.md")[0]
     (tmp_path / "my_config.py").write_text(code)
     command = ["experiments.run", "--config=my_config.py", "--config.signature.pairs=8"]
     command += ["--config.eval.examples=256", "--config.eval.sparse_examples=256"]
@@ -55,7 +55,7 @@ def test_the_docs_take_a_trained_model_apart(tmp_path):
 
 @pytest.mark.slow
 def test_the_generator_in_the_docs_is_learned_and_gets_a_signature(tmp_path):
-    (tmp_path / "dyck.py").write_text("\n".join(examples("own_task.md")[:2]))
+    (tmp_path / "dyck.py").write_text("\n".join(examples("task.md")[:2]))
     small = ["--config.eval.examples=256", "--config.signature.pairs=8", "--config.train.steps=150"]
     run("atrpp_jax", "run", "--config=dyck.py", *small, cwd=tmp_path)
     assert results(tmp_path / "runs/dyck")[2]["solved"] == "True"
@@ -65,7 +65,7 @@ def test_the_generator_in_the_docs_is_learned_and_gets_a_signature(tmp_path):
 
 @pytest.mark.slow
 def test_the_task_in_the_docs_is_learned_and_its_optional_parts_give_a_signature(tmp_path):
-    first, fuller = examples("own_task.md")[2:4]
+    first, fuller = examples("task.md")[2], examples("reference/task_hooks.md")[0]
     (tmp_path / "copying.py").write_text(first)
     command = ["atrpp_jax", "run", "--config.eval.examples=256"]
     assert "The floor is measured" in run(*command, "--config=copying.py", cwd=tmp_path).stdout
@@ -77,12 +77,22 @@ def test_the_task_in_the_docs_is_learned_and_its_optional_parts_give_a_signature
 
 
 @pytest.mark.slow
+def test_the_sweep_in_the_docs_gives_its_table(tmp_path):
+    config, callback, table = examples("training.md")
+    (tmp_path / "study.py").write_text(f"{config}\n{callback}")
+    small = ["--config.train.steps=2", "--config.eval.examples=64", "--config.signature.pairs=0"]
+    small += ["--config.model.name=transformer", "--config.eval.diagnose=False"]
+    assert " 0.003 2 " in run("atrpp_jax", "run", "--config=study.py", *small, cwd=tmp_path).stdout
+    assert r"\begin{table}" in run_python(table, tmp_path)
+
+
+@pytest.mark.slow
 def test_the_analysis_examples_run(tmp_path):
     run_python("\n".join(examples("analysis.md")), tmp_path)
     assert (tmp_path / "signatures.pdf").stat().st_size > 1000
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
@@ -94,13 +104,22 @@ def test_links_lead_somewhere(page):
             ]
 
 
-@pytest.mark.parametrize("name", reference_pages.PAGES)
-def test_a_reference_page_says_what_the_code_does(name):
-    """`python -m tests.reference_pages` writes them again."""
-    assert (ROOT / "docs" / name).read_text() == reference_pages.page(name)
+def test_the_table_of_fields_says_what_the_code_does():
+    """`python -m tests.field_tables` writes it again."""
+    assert field_tables.PAGE.read_text() == field_tables.page()
 
 
 def test_the_api_reference_has_every_public_name():
-    text = (ROOT / "docs/api.md").read_text()
-    headings = re.findall(r"^#+ (?:atrpp_jax\.)?(\w+)$", text, re.MULTILINE)
-    assert set(atrpp_jax.__all__) - set(headings) == {"SHARED"} and "`SHARED`" in text
+    text = (ROOT / "docs/reference/api.md").read_text()
+    listed = re.findall(r"^(?:\.\. auto\w+:: |## atrpp_jax\.)(\w+)$", text, re.MULTILINE)
+    assert set(atrpp_jax.__all__) - set(listed) == {"SHARED"} and "`SHARED`" in text
+
+
+def test_the_manual_stays_short():
+    words = {page.name: len(page.read_text().split()) for page in PAGES if is_read(page)}
+    assert words["README.md"] + words["mixer.md"] + words["profile.md"] < 3000
+    assert sum(words.values()) < 20_000
+
+
+def is_read(page):
+    return page.parent.name != "reference"

@@ -85,7 +85,7 @@ def signature_summary(results: Results, solved_only: bool = True) -> pd.DataFram
 def divergence(results: Results, solved_only: bool = True) -> pd.DataFrame:
     """How far attribution moves from `test` on each shifted split, from 0 to 1.
 
-    This is the total variation, sum |p - q| / 2, between the two splits' shares of restoration by
+    This is the total variation, `sum |p - q| / 2`, between the two splits' shares of restoration by
     layer and class of token, averaged over corruptions.
 
     Args:
@@ -132,14 +132,14 @@ def stability(results: Results) -> pd.DataFrame:
 
 
 def similarity(results: Results, metric: str = "gaussian") -> pd.DataFrame:
-    """How alike each two trials' signatures u and v are: exp(-|u - v|^2 / 2).
+    """How alike each two trials' signatures u and v are: `exp(-|u - v|^2 / 2)`.
 
     Equal ones give 1, and each component in which they differ by 1 takes off a factor of 0.61. It
     is over the components that both define, and NaN if those are under half of Sig.
 
     Args:
         results: Trials of one task and protocol.
-        metric: `cosine` gives u.v / (|u| |v|) instead. That is high for any two solved models,
+        metric: `cosine` gives `u.v / (|u| |v|)` instead. That is high for any two solved models,
             because of the components that they all share.
     """
     signed = results.comparable()

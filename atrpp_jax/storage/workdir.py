@@ -1,4 +1,4 @@
-"""The layout and format version of what a run stores. docs/workdir.md describes each file."""
+"""The layout and format version of what a run stores. See docs/reference/workdir.md."""
 
 from __future__ import annotations
 

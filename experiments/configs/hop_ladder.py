@@ -3,7 +3,7 @@
     python -m experiments.run --config=hop_ladder:transformer
 
 One seed climbs from one hop, in about 5 minutes on 2 CPU cores. `frontier` in results.csv is the
-most that it masters. docs/ladders.md has the rules.
+most that it masters. docs/reference/ladders.md has the rules.
 """
 
 from ml_collections import ConfigDict

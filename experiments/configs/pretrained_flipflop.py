@@ -3,7 +3,7 @@
     python -m experiments.pretrained --model=distilbert/distilgpt2 --config=pretrained_flipflop \\
         --form=words --shots=2
 
-Liu et al. (2023) find that none does. docs/outside.md describes the command.
+Liu et al. (2023) find that none does. docs/reference/outside.md describes the command.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,7 @@
     python -m experiments.run --config=published_flipflop
 
 About 7 minutes on one CPU core. With `:full`, it scores as many rows as their data set holds.
-docs/published.md has our figures beside theirs, and what differs.
+docs/results.md has our figures beside theirs, and what differs.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,7 @@
     python -m experiments.run --config=published_mqar
 
 About 5 minutes on one CPU core. With `:full`, it trains as they did: up to 64 epochs in batches of
-512, at four learning rates. docs/published.md has our figures beside theirs, and what differs.
+512, at four learning rates. docs/results.md has our figures beside theirs, and what differs.
 """
 
 from ml_collections import ConfigDict

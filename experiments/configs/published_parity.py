@@ -3,7 +3,7 @@
     python -m experiments.run --config=published_parity
 
 About 8 minutes on one CPU core. With `:full`, it trains as they did: 100,000 batches of 1,024, at
-four learning rates. docs/published.md has our figures beside theirs, and what differs.
+four learning rates. docs/results.md has our figures beside theirs, and what differs.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,7 @@
     python -m experiments.run --config=published_recall
 
 It trains as they did, for up to 50,016 steps. The nine trials take 3 to 6 hours on one core.
-With `:full`, it tries each of their seven learning rates. docs/published.md says what differs.
+With `:full`, it tries each of their seven learning rates. docs/results.md says what differs.
 """
 
 from ml_collections import ConfigDict

@@ -19,7 +19,7 @@ from atrpp_jax.training.program import Program
 from experiments import entrants, frontier, leaderboard
 from tests.commands import ROOT
 
-EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)[1]
+EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/mixer.md").read_text(), re.S)[1]
 MIXER_ALONE = EXAMPLE.partition("def get_config")[0]
 SECOND_MIXER = "\natrpp_jax.register_mixer('other', GatedAverage)\n"
 AVERAGE = {"model.name": "gated_average"}

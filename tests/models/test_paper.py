@@ -1,4 +1,4 @@
-"""The points of docs/paper.md."""
+"""The points of docs/reference/paper.md."""
 
 import dataclasses
 

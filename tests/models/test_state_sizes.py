@@ -1,4 +1,4 @@
-"""Each mixer's count of its state, against the formulas in docs/mixers.md, in its letters.
+"""Each mixer's count of its state, against the formulas in docs/reference/mixers.md.
 
 A formula is the shape of the state in the paper's recurrence, plus what the next token needs of the
 last few. No size here comes from our code.

@@ -322,7 +322,7 @@ def test_both_patchers_agree_on_a_module_without_a_carry(site):
 def chain(tmp_path):
     """The config of the docs' task with a ladder, for one layer of `Lookup`."""
     atrpp_jax.register_mixer("translated", LOOKUP)
-    (code,) = (code for code in examples("own_task.md") if "class Chain(" in code)
+    (code,) = (code for code in examples("reference/task_hooks.md") if "class Chain(" in code)
     (tmp_path / "chain.py").write_text(code)
     config = load_config(find_config(str(tmp_path / "chain.py")))
     config.model.update(name="translated", layers=1, canon="", heads=ModelConfig.heads)
@@ -348,6 +348,6 @@ def test_a_module_learns_a_lookup_and_gets_a_certificate_with_no_store(chain, tm
 
 @pytest.mark.parametrize("option", ["heads", "num_heads"])
 def test_the_example_in_the_docs_is_sized_to_whole_heads(option, tmp_path):
-    (tmp_path / "mine.py").write_text(examples("outside.md")[0].replace("heads", option))
+    (tmp_path / "mine.py").write_text(examples("reference/outside.md")[0].replace("heads", option))
     (trial,) = resolve(load_config(find_config(str(tmp_path / "mine.py"))))
     assert trial.model.name == "my_attention" and trial.model.width == 64

@@ -1,4 +1,4 @@
-"""Rungs, lookups, roles and aids, on the task that docs/own_task.md shows."""
+"""Rungs, lookups, roles and aids, on the task that docs/reference/task_hooks.md shows."""
 
 import dataclasses
 import re
@@ -37,7 +37,7 @@ pytestmark = pytest.mark.slow
 @cache
 def example():
     """What the page's `chain.py` defines."""
-    page = (Path(__file__).parents[2] / "docs/own_task.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/task_hooks.md").read_text()
     blocks = [x for x in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "Chain" in x]
     exec("\n".join(blocks), names := {"__name__": __name__})
     return names

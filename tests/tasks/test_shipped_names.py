@@ -43,7 +43,8 @@ SMALL = {
 
 
 def test_the_docs_name_every_hook():
-    page = (Path(__file__).parents[2] / "docs/own_task.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    page = (docs / "task.md").read_text() + (docs / "reference/task_hooks.md").read_text()
     assert set(HOOKS) <= set(re.findall(r"`(\w+)", page))
 
 

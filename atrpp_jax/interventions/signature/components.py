@@ -1,6 +1,6 @@
 """Sig: a vector of named components, of one length for every depth and architecture.
 
-A component that is undefined is NaN. docs/signature.md says what each one means.
+A component that is undefined is NaN. docs/reference/signature.md says what each one means.
 """
 
 from __future__ import annotations
