@@ -46,7 +46,7 @@ def test_variants_that_are_one_program_are_named():
 
 def test_a_field_of_the_config_is_named_only_if_no_model_reads_it():
     (found,) = cautions(resolve({"model": {"state_size": 4}})).values()
-    assert found == ["model.state_size=4 changes nothing in transformer."]
+    assert found == ["model.state_size=4 changes nothing in transformer. Leave it out."]
     both = sweep.values("model.name", ("transformer", "mamba2"))
     assert not said({"model.state_size": 4, "sweep": both})
 

@@ -99,6 +99,10 @@ def test_the_notebook_on_two_hops_installs_in_the_same_way_and_runs(execute):
     assert execute("two_hops", SMALLER) >= 3
 
 
+def test_the_first_notebook_compares_sig_within_three_cells():
+    assert read("compare_signatures").cells[2].source.endswith("plots.signatures(shown)")
+
+
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_missing_source_is_named(path, tmp_path):
     cell = nbformat.read(path, 4).cells[0].source

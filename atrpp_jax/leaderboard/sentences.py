@@ -36,7 +36,7 @@ def findings(yours: Entry, others: Sequence[Entry]) -> list[str]:
         "hops": lambda: _hops(yours),
         "atrpp": lambda: _atrpp(yours),
     }
-    return [wordings[axis]() for axis in yours.axes]
+    return [f"{axis}: {wordings[axis]()}" for axis in yours.axes]
 
 
 def caveats(yours: Entry, command: str) -> list[tuple[str, str]]:
@@ -47,10 +47,13 @@ def caveats(yours: Entry, command: str) -> list[tuple[str, str]]:
         longer = BUDGET_RATIO * min(yours.axes[axis]["longer"] for axis in moving)
         go_on = f"{command} --axes={','.join(moving)} --longer={longer}"
         moves = [f"{axis} from {own[axis].earlier:.2f} to {own[axis].mean:.2f}" for axis in moving]
-        text = f"Not settled: {BUDGET_RATIO} times the steps took {listed(moves)}."
-        notes.append((f"{text} To go on:", go_on) if longer in LONGER else (text, ""))
+        text = (
+            f"Some scores are not settled, and so are lower bounds. {BUDGET_RATIO} times the steps "
+            f"took {listed(moves)}."
+        )
+        notes.append((f"{text} To train for longer:", go_on) if longer in LONGER else (text, ""))
     if longer_trained := [axis for axis, part in yours.axes.items() if part["longer"] > 1]:
-        notes.append((f"On {listed(longer_trained)} it trained longer than the entries did.", ""))
+        notes.append((f"On {listed(longer_trained)} it trained longer than the others did.", ""))
     if narrow := [axis for axis in yours.axes if _is_narrow(yours, axis)]:
         text = (
             f"On {listed(narrow)}, matching its state makes it at most half as wide as the "
@@ -87,7 +90,7 @@ def _capacity(yours: Entry, others: Sequence[Entry]) -> str:
     held = "a state of unknown size" if state is None else f"a state of {state:,} numbers"
     text = f"Recalls {figure_of(score, 1)} of {protocol.top} records, with {held}"
     if state is None or abs(state / protocol.state - 1) > STATE_TOLERANCE:
-        text += f", where the recurrent entries have {protocol.state:,}"
+        text += f", where the other recurrent layers have {protocol.state:,}"
 
     by_relation = collections.defaultdict(list)
     for other in others:
@@ -99,7 +102,12 @@ def _capacity(yours: Entry, others: Sequence[Entry]) -> str:
     compared = [
         f"{words} {min(by_relation[words])[1]}" for words in relations if by_relation[words]
     ]
-    return f"{text}. That is {listed(compared)}." if compared else f"{text}."
+    if compared:
+        return f"{text}. That is {listed(compared)}."
+    if by_relation:
+        nearest = min(by_relation[""])[1]
+        return f"{text}. The nearest is {nearest}, but these figures cannot rank the two."
+    return f"{text}."
 
 
 def _relation(ours: Score, theirs: Score, margin: float) -> str:
@@ -137,7 +145,7 @@ def _tracking(yours: Entry) -> str:
             partly.append(f"{name} in part ({figure_of(score)})")
         else:
             unable.append(name)
-    where = f"On words of {STRETCH} times the training length"
+    where = f"On sequences of {STRETCH} times the training length"
     if not able and not partly:
         return f"{where}, tracks none of {listed(unable)}."
     but = f", but not {listed(unable, 'or')}" if unable else ""

@@ -274,7 +274,10 @@ def test_a_site_needs_only_one_model_of_the_sweep():
         with_overrides(default_config(), {"sweep": models, "signature.sites": "gates"})
     )
     assert list(cautions(trials).values()) == [
-        ["transformer has no site gates, so it has no heatmap of it."],
+        [
+            "transformer has no site gates, so it has no heatmap of it. To get one, add that Site "
+            "to the mixer."
+        ],
         [],
     ]
     with pytest.raises(InputError, match=r"signature.sites='gate'.*did you mean 'gates'"):

@@ -170,7 +170,7 @@ def test_a_first_look_grows_into_an_entry(monkeypatch, tmp_path, capsys):
 
     assert command(tmp_path, "--axes=atrpp") == 0
     printed = capsys.readouterr().out
-    assert "Does not learn ATR++ in 4 steps" in printed and f"{tmp_path} --full" in printed
+    assert "in a row, in 4 steps" in printed and f"{tmp_path} --full" in printed
     (longer,) = (one for one in load(tmp_path / "atrpp") if one.trial.train.steps == 4)
     assert {row["part"] or "test": float(row["score"]) for row in rows()} == pytest.approx(
         {split: longer.score(split) for split in longer.floors}, abs=1e-4

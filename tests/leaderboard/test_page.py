@@ -79,7 +79,9 @@ OTHERS = [
     ],
 )
 def test_a_lower_bound_is_never_said_to_be_below_another_score(capacity, expected):
-    assert sentences.findings(entry("mine", FIRST_LOOK, capacity=capacity), OTHERS) == [expected]
+    assert sentences.findings(entry("mine", FIRST_LOOK, capacity=capacity), OTHERS) == [
+        f"capacity: {expected}"
+    ]
 
 
 def test_the_other_sentences():

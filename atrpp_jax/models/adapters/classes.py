@@ -13,7 +13,7 @@ from atrpp_jax.models.translated import class_for
 def from_nnx(make: Callable[..., Any]) -> type[Mixer]:
     """A mixer that runs a module of Flax NNX, for `register_mixer`.
 
-    Its `nnx.Param`s are trained. Training runs it as after `train()`, and all else as after
+    Each `nnx.Param` is trained. Training runs it as after `train()`, and all else as after
     `eval()`.
 
     Args:

@@ -67,13 +67,15 @@ def _inexact_state(trial: Trial) -> list[str]:
         return []
     return [
         f"match={trial.match!r} is not exact for {trial.name}: at width {model.config.width} it "
-        f"keeps {size:,} numbers, which is {size / target - 1:+.1%} off {target:,}."
+        f"keeps {size:,} numbers, which is {size / target - 1:+.1%} off {target:,}. Report the "
+        "true state, or use fewer heads for a closer match."
     ]
 
 
 def _missing_sites(trial: Trial) -> list[str]:
     return [
-        f"{trial.model.name} has no site {name}, so it has no heatmap of it."
+        f"{trial.model.name} has no site {name}, so it has no heatmap of it. To get one, "
+        "add that Site to the mixer."
         for name in trial.signature.sites
         if not expand_sites(trial.assembly.model, [name])
     ]
@@ -93,7 +95,7 @@ def _of_schedule(trial: Trial) -> Iterator[str]:
         )
     if train.climb:
         cause = "its stored data has" if train.data_dir else "this task has"
-        yield f"train.climb=True does nothing, since {cause} no rungs."
+        yield f"train.climb=True does nothing, since {cause} no rungs; turn it off."
     floor = make_task(trial.task).floor("validation")
     if train.stop_accuracy is not None and train.stop_accuracy <= floor:
         yield (
@@ -118,7 +120,7 @@ def _idle_training_fields(trials: Sequence[Trial]) -> Iterator[tuple[Trial, str]
         varied = dotted.varied([trial.recipe for trial in group])
         for field, cause in idle_fields:
             if field in varied:
-                caution = f"{field} does nothing {cause}, so its variants differ in nothing."
+                caution = f"{field} does nothing {cause}, so take it out of the sweep."
                 yield from ((trial, caution) for trial in group)
 
 
@@ -148,7 +150,7 @@ def _twins(models: Sequence[Model]) -> Iterator[tuple[Model, str]]:
                 values = ", ".join(dict.fromkeys(shown))
                 caution = (
                     f"{twins[0][1].name} is the same program with {field} at {values}, so "
-                    "variants that differ only there differ in nothing."
+                    "variants that differ only there differ in nothing; sweep it for other models."
                 )
                 yield from ((model, caution) for model in twins)
 
@@ -170,7 +172,8 @@ def _unread_fields(models: Sequence[Model]) -> Iterator[tuple[Model, str]]:
             continue
         if all(is_the_same_without(assemble(*model).model, field) for model, _ in users):
             caution = (
-                f"model.{field}={users[0][1]!r} changes nothing in {' or '.join(sorted(names))}."
+                f"model.{field}={users[0][1]!r} changes nothing in {' or '.join(sorted(names))}. "
+                "Leave it out."
             )
             yield from ((model, caution) for model, _ in users)
 

@@ -89,7 +89,8 @@ class Atrpp(AncestryTask):
         """Any order but a shuffled one leaks."""
         warning = (
             f"task.order={self.order!r} leaks the answer through offsets, so a model can "
-            "beat the floor without following a pointer. The audit says by how much."
+            "beat the floor without following a pointer. `atrpp data audit` says by how much. "
+            "For a fair test, use 'shuffled'."
         )
         return dataclasses.replace(
             super().details(),

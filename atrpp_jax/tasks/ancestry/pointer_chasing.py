@@ -58,7 +58,7 @@ class PointerChasing(AncestryTask):
             return super().details()
         warning = (
             "task.pointers='function' has short cycles, so the referent's own type beats the "
-            "floor. The audit says by how much."
+            "floor. `atrpp data audit` says by how much. For a fair test, use 'cycle'."
         )
         idle = {"cut_share": "with task.pointers='function'"}
         return dataclasses.replace(super().details(), warnings=(warning,), idle_fields=idle)

@@ -29,7 +29,7 @@ from atrpp_jax.tasks.rows import numbered
 _FLOOR_EXAMPLES = 8192
 _AMBIGUOUS = (
     "in Arora et al.'s grammars the tokens do not always determine the answer, so no model can "
-    "reach an accuracy of 1"
+    "reach an accuracy of 1. With task.rules='levels' they do"
 )
 
 
