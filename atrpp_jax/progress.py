@@ -136,7 +136,8 @@ class _Lines(io.TextIOBase):
     def write(self, text: str) -> int:
         """Prints the text as a line unless it is blank, and returns its length."""
         if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):  # An error here would leave tqdm's lock held.
+                print(text.strip(), file=sys.stderr, flush=True)
         return len(text)
 
 

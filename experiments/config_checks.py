@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,21 +12,35 @@ import jax
 import numpy as np
 
 from atrpp_jax.devices import COMPILE_QUICKLY
+from atrpp_jax.errors import bad_value
 from atrpp_jax.interventions.sites import sites_in
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.contract import perturbed
 from atrpp_jax.models.parameters import path_text
-from atrpp_jax.models.registry import is_own
+from atrpp_jax.models.registry import MIXERS, is_own, is_shipped
 from atrpp_jax.models.state import hides_its_state
 from atrpp_jax.running import preflight
 from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.loss import batch_sums
+from experiments.command_line import chosen_config
 from experiments.machine_checks import Check
 
 _ROWS = 4
+_SMALL = {"label": "a bare mixer", "task": {"name": "recall"}, "model": {"layers": 2, "width": 32}}
+
+
+def config_to_check(flags: argparse.Namespace) -> dict[str, Any]:
+    """A file with no `get_config` has each of its mixers tried on a short task."""
+    config = chosen_config(flags, default=_SMALL)[1]
+    own = [{"model.name": name} for name in MIXERS if not is_shipped(name)]
+    if config.get("label") != _SMALL["label"]:
+        return config
+    if not own:
+        raise bad_value("config", flags.config, "define get_config() in it, or register a mixer")
+    return config if "model.name" in flags.overrides else {**config, "sweep": own}
 
 
 def of_the_config(trials: Sequence[Trial]) -> dict[str, Check]:

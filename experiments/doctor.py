@@ -16,7 +16,7 @@ from atrpp_jax.errors import InputError
 from atrpp_jax.progress import progress_bar, say_lines
 from atrpp_jax.running import hosts
 from atrpp_jax.tracebacks import traceback_text, users_frames
-from experiments.command_line import Parser, chosen_config, run_command
+from experiments.command_line import Parser, run_command
 
 if TYPE_CHECKING:
     from experiments.machine_checks import Check
@@ -69,7 +69,7 @@ def _of_the_config(flags: argparse.Namespace) -> dict[str, Check]:
     from atrpp_jax.running.resolve.resolution import resolve
     from experiments import config_checks
 
-    trials = with_origins(resolve(chosen_config(flags)[1]))
+    trials = with_origins(resolve(config_checks.config_to_check(flags)))
     devices.require(flags.platform)
     _turn_off_optimizations()
     say_notes(trials)

@@ -12,8 +12,11 @@ from atrpp_jax.leaderboard import protocol
 from atrpp_jax.models.config import ModelConfig
 from atrpp_jax.models.registry import MIXERS, is_shipped
 from atrpp_jax.progress import say
+from atrpp_jax.running import preflight
+from atrpp_jax.running.resolve import cautions
 from atrpp_jax.running.resolve.named_model import NAME
 from atrpp_jax.running.resolve.overrides import with_overrides, with_values
+from atrpp_jax.running.resolve.trials import Trial
 from experiments.config_files import find_config, load_config
 from experiments.flag_values import with_flags
 
@@ -49,6 +52,15 @@ def chosen_model(file: str | None, name: str | None, flags: Mapping[str, str]) -
     replaced = _NOT_CHOSEN if _HEADS in flags else [*_NOT_CHOSEN, _HEADS]
     _say_what_the_protocol_sets(variants, replaced)
     return _only_entrant(str(file), variants, replaced)
+
+
+def say_notes(trial: Trial) -> None:
+    """Once, what a run would say of a user's own mixers. The other settings are the protocol's."""
+    if trial.model.source:
+        for note in preflight.notes_on_own_mixers(trial.assembly.model):
+            say(note)
+        for _, caution in cautions.of_own_mixers([(trial.task, trial.model)]):
+            say(f"warning: {caution}")
 
 
 def _variants(config: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -120,4 +132,4 @@ def _say_what_the_protocol_sets(
     ]
     if unused:
         listed = ", ".join(dict.fromkeys(unused))
-        say(f"note: {protocol.NAME} has its own {listed}, so those of your file are not used")
+        say(f"note: the profile has its own {listed}, so those of your file are not used")

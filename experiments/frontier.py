@@ -50,9 +50,14 @@ def main(flags: argparse.Namespace) -> int:
     first = trials[axes[0]][0]
     workdir = storage.absolute(flags.workdir or _default_workdir(model, first, flags.size))
     _check_workdir(workdir, trials, flags.size)
+    entrants.say_notes(first)
 
     for number, (axis, training) in enumerate(trainings.items(), 1):
-        say(f"Axis {number} of {len(axes)}: {axis}")
+        shorter, longer = training.protocol.budgets[-2:]
+        say(
+            f"Axis {number} of {len(axes)}: {axis}. It trains for {shorter:,} steps and for "
+            f"{longer:,}, to see whether the score has settled."
+        )
         training.train(workdir / axis)
     yours = _write_results(workdir, first.name, flags.size, seeds, _command(flags))
     return int(any(row["status"] == "failed" for axis in axes for row in yours.scored_rows(axis)))
@@ -105,7 +110,7 @@ def _command(flags: argparse.Namespace) -> str:
 
 def _write_results(workdir: epath.Path, name: str, size: str, seeds: Seeds, command: str) -> Entry:
     """Of every axis that the workdir has finished with these seeds, in this run or before it."""
-    from atrpp_jax.leaderboard import making, page, protocol, sentences
+    from atrpp_jax.leaderboard import making, page, protocol, remarks, sentences
     from atrpp_jax.leaderboard.entry import shipped_entries
 
     stored, shipped = making.stored_axes(workdir), shipped_entries(size)
@@ -116,11 +121,13 @@ def _write_results(workdir: epath.Path, name: str, size: str, seeds: Seeds, comm
     longest = making.make_entry(stored, size, seeds, longest=max(protocol.LONGER))
     yours = dataclasses.replace(longest.renamed(name), is_yours=True)
     scored = making.scored_trials(yours, stored)
-    certificate, diagnoses = _certificate(scored.get("atrpp", [])), sentences.diagnoses(scored)
-    page.write_profile(workdir / PAGE_FILE, yours, shipped, command, certificate, diagnoses)
+    certificate = _certificate(scored.get("atrpp", []))
+    diagnoses = [*remarks.diagnoses(scored), *remarks.tracking(scored)]
+    caveats = [*remarks.on_fairness(yours, scored), *remarks.on_what_to_run(yours, command)]
+    page.write_profile(workdir / PAGE_FILE, yours, shipped, caveats, certificate, diagnoses)
     print(*sentences.findings(yours, shipped), sep="\n")
-    for text, remedy in sentences.caveats(yours, command):
-        print(f"{text}\n    {remedy}".rstrip())
+    for text, remedy in caveats:
+        print(f"\n{text}\n    {remedy}".rstrip())
     say(f"Wrote {workdir / PAGE_FILE}")
     return yours
 

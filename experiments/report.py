@@ -49,7 +49,7 @@ def main(flags: argparse.Namespace) -> int:
     else:
         write_report(results, output, flags.figures)
         say(f"Wrote {output / workdir.REPORT_FILE}")
-    print(summary_text(list(results), with_next=not flags.copy))
+    print(summary_text(list(results), None if flags.copy else output))
     return 0
 
 

@@ -52,7 +52,7 @@ def main(flags: argparse.Namespace) -> int:
     if leads:
         from atrpp_jax.analysis.summary import summary_text
 
-        print(summary_text(list(report_on(workdir)), with_next=True))
+        print(summary_text(list(report_on(workdir)), workdir))
     return 1 if failures else 0
 
 

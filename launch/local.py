@@ -68,7 +68,7 @@ def start(job: Job, flags: argparse.Namespace) -> int:
         from atrpp_jax.analysis.loading import load_trials  # pandas is slow to import.
         from atrpp_jax.analysis.summary import summary_text
 
-        print(summary_text(load_trials([job.workdir]).trials, with_next=True))
+        print(summary_text(load_trials([job.workdir]).trials, job.workdir))
     elif any(codes):
         say(f"The processes ended with the codes {codes}; the same command again goes on")
     return max(codes) if set(codes) <= {0, 1, 2} else STOPPED

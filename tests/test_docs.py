@@ -20,7 +20,7 @@ def run_python(code, folder):
 
 @pytest.mark.slow
 def test_the_mixer_in_the_docs_gets_a_signature_and_an_edit_never_reuses_it(tmp_path):
-    code = examples("mixer.md")[0]
+    code = "\n".join(examples("mixer.md")[::3])
     (tmp_path / "my_config.py").write_text(code)
     command = ["experiments.run", "--config=my_config.py", "--config.signature.pairs=8"]
     command += ["--config.eval.examples=256", "--config.eval.sparse_examples=256"]
@@ -30,6 +30,14 @@ def test_the_mixer_in_the_docs_gets_a_signature_and_an_edit_never_reuses_it(tmp_
     assert results(tmp_path / "runs/my_config")[2]["solved"] == "True"
     (tmp_path / "my_config.py").write_text(code.replace("(1 - keep) *", "(2 - keep) *"))
     assert "model.source" in run(*command, cwd=tmp_path, code=2).stderr
+
+
+@pytest.mark.slow
+def test_the_doctor_passes_each_mixer_in_the_docs_without_a_config(tmp_path):
+    registered = "atrpp_jax.register_mixer('linear', LinearAttention)"
+    (tmp_path / "mine.py").write_text("\n".join([*examples("mixer.md")[:3], registered]))
+    printed = run("atrpp_jax", "doctor", "--config=mine.py", cwd=tmp_path).stdout
+    assert all(f"{name}: contract" in printed for name in ("gated_average", "linear", "decay"))
 
 
 @pytest.mark.slow

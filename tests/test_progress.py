@@ -1,4 +1,6 @@
+import io
 import re
+import sys
 import threading
 
 import jax
@@ -70,6 +72,16 @@ def test_a_bar_that_stands_still_says_when_jax_is_compiling(clock, capsys):
         "Preparing [00:20, compiling]",
         "Preparing [00:40]",
     ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
+def test_a_log_that_cannot_be_written_does_not_stop_a_bar(clock, monkeypatch):
+    with open("/dev/full", "wb", buffering=0) as full, monkeypatch.context() as patch:
+        patch.setattr("sys.stderr", io.TextIOWrapper(full, write_through=True))
+        with waiting("Preparing") as bar:
+            clock[0] += 20
+            bar.tick()
+    assert not progress._open_bars
 
 
 @pytest.mark.parametrize("seed", range(20))

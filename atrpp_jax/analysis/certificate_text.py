@@ -11,14 +11,14 @@ from atrpp_jax.interventions.certificate.reading import ANSWERS, NO_FIT, Certifi
 
 _RECORDS = {0: "the queried", 1: "the parent's", 2: "the grandparent's"}
 _CLAUSES = {
-    ("binding", "residual"): "copies each key onto the rest of its record in the residual stream",
+    ("binding", "residual"): "joins each key to its record in the residual stream",
     ("binding", "in_mixer"): "joins each key to its record inside the mixer",
     ("binding", "none"): "does not join keys to their records before the query",
-    ("binding", "unseen"): "may join keys to their records where no patch can see it",
+    ("binding", "unseen"): "shows no binding of keys to records (a Site on its keys might)",
     ("store", "cache"): "keeps what it has read in a cache that grows with each token",
     ("store", "state"): "keeps what it has read in a state of fixed size",
     ("store", "both"): "keeps what it has read in both a growing cache and a fixed state",
-    ("hop_in", "document"): "follows one pointer before the query comes",
+    ("hop_in", "document"): "follows a pointer before the query comes",
     ("hop_in", "query"): "follows every pointer after the query comes",
 }
 

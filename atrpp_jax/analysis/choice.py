@@ -14,8 +14,9 @@ from atrpp_jax import dotted
 from atrpp_jax.analysis import over_seeds
 from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.choice_text import Chosen, text_table
+from atrpp_jax.analysis.contests import contests, settings_of
 from atrpp_jax.analysis.labels import task_label
-from atrpp_jax.analysis.naming import VERSION_FIELDS, by_variant, grouped, unlike_muons
+from atrpp_jax.analysis.naming import grouped
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, is_scored, ranked_variants
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import check_split, has_measured_floor
@@ -143,36 +144,6 @@ def _checked_fields(results: Results, by: Any) -> list[str]:
     return list(fields)
 
 
-def contests(
-    trials: Seeds, by_fields: Sequence[str]
-) -> list[tuple[dict[str, Any], list[StoredTrial]]]:
-    """One task's trials in sets whose variants compete, each with the values that set it apart."""
-    varied_in_task = dotted.varied([stored.fields for stored in trials])
-    eval_fields = [field for field in varied_in_task if field.startswith("eval.")]
-    muons = unlike_muons(trials)
-    found = []
-    for architecture in grouped(trials, lambda stored: stored.trial.name).values():
-        varied = dotted.varied([stored.fields for stored in architecture])
-        source_fields = [field for field in VERSION_FIELDS if field in varied]
-        is_trained = any(stored.trial.train.steps for stored in architecture)
-        fields = [*by_fields, *eval_fields, *source_fields, *(muons if is_trained else ())]
-        rivals = collections.defaultdict(list)
-        variants = list(by_variant(architecture).values())
-        if STATE_SIZE in by_fields:
-            variants.sort(key=lambda seeds: _settings(seeds).get(STATE_SIZE, math.inf))
-        for seeds in variants:
-            settings = _settings(seeds)
-            values = tuple((field, settings[field]) for field in fields if field in settings)
-            rivals[values].extend(seeds)
-        found += [(dict(values), members) for values, members in rivals.items()]
-    return found
-
-
-def _settings(seeds: Seeds) -> dict[str, Any]:
-    """A variant's fields and state. Only its finished seeds know the contents of `eval.file`."""
-    return {field: value for stored in seeds for field, value in stored.coordinates.items()}
-
-
 def _without_state(settings: dict[str, Any]) -> dict[str, Any]:
     """The state has a column of its own in every table."""
     return {field: value for field, value in settings.items() if field != STATE_SIZE}
@@ -181,8 +152,8 @@ def _without_state(settings: dict[str, Any]) -> dict[str, Any]:
 def _chosen(ranking: Sequence[Seeds], separating: dict[str, Any], split: str) -> Chosen:
     """The row of the first variant of a ranking."""
     winner = ranking[0]
-    first, settings = winner[0], _settings(winner)
-    tuned = dotted.varied([_settings(seeds) for seeds in ranking])
+    first, settings = winner[0], settings_of(winner)
+    tuned = dotted.varied([settings_of(seeds) for seeds in ranking])
     if not any(map(is_scored, winner)):
         tuned = []  # No variant has a score, so the first is no better than the others.
     summary = over_seeds.split_summary(winner, split)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from atrpp_jax.analysis.labels import capitalised
+from atrpp_jax.analysis.labels import capitalised, split_label
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.interventions.diagnosis.reading import ONLY_STALE, Failure, Repair, hop_of, kind_of
 from atrpp_jax.tasks.ladder import level_text
@@ -29,7 +31,7 @@ _WORDS = {
         "blanking the earlier writes",
         "a write that erases, as a delta rule does",
     ),
-    "hop": _Words("it does not take hop {hop}", "asking from {start}", "a layer more"),
+    "hop": _Words("hop {hop} goes wrong", "starting the query {start}", "a layer more"),
     "dilution": _Words("its attention is diluted", "sharpening attention", "sharper attention"),
     "misdirected": _Words(
         "it attends to the wrong token",
@@ -40,38 +42,58 @@ _WORDS = {
 _TRACKS = {
     "state": "its recurrent state acts as a finite machine that maps onto the task's",
     "drifts": "its recurrent state acts as the task's finite machine, but drifts on {longer}",
-    "shortcut": "it takes a shortcut: no finite machine was found in its recurrent state",
 }
 
 
-def sentence(failure: Failure, name: str | None = None) -> str:
+def sentence_of(stored: StoredTrial, failure: Failure) -> str:
+    """`sentence`, with the accuracy that the tables have. The diagnosis has a sample of its own."""
+    rungs = {level_text(row["level"], stored.ladder_unit): row["accuracy"] for row in stored.rungs}
+    accuracy = rungs.get(failure.on, math.nan) if failure.is_rung else stored.score(failure.on)
+    score = "" if math.isnan(accuracy) else f", with an accuracy of {accuracy:.2f}"
+    return sentence(failure, split_label(stored, failure.on) + score)
+
+
+def gist(failure: Failure) -> Hashable:
+    """Equal for two failures whose sentences give one cause and one piece of advice."""
+    return failure.on, failure.named and _words(failure.named), _untrained(failure)
+
+
+def sentence(failure: Failure, place: str | None = None) -> str:
     """The cause, the repair that shows it beside the next best, and what to try.
 
-    It starts in lower case. `name` is what to call the split.
+    It starts in lower case. `place` is what to call the rung or the split.
     """
-    place = f"at {failure.on}" if failure.is_rung else f"on {name or failure.on}"
-    where = f"it fails {place}, with an accuracy of {failure.accuracy:.2f}"
+    where = f"it fails {'at' if failure.is_rung else 'on'} {place or failure.on}"
     by_share, named = failure.by_share, failure.named
     if named is None:
-        why = "No repair applies to this task, so the cause is unknown"
+        why = "No repair applies to this model and task, so the cause is unknown"
         if by_share:
             nearest = "; ".join(map(_mends, by_share[:2]))
             why = f"The cause is unknown, since no repair clearly mends half its errors: {nearest}"
         elif failure.repairs:
             why = "The cause is unknown, and its learning curve is not clearly rising"
         return f"{where}. {why}.{_untrained(failure)}"
-    words, evidence = _words(named), _mends(named, " of its errors")
-    if rivals := [repair for repair in by_share if kind_of(repair) != kind_of(named)]:
-        evidence += f"; {_mends(rivals[0])}"
     warning = _untrained(failure) if kind_of(named) != "still_learning" else ""
-    advice = f"{warning} Then try {words.cure}." if warning else f" Try {words.cure}."
-    return f"{where}, because {words.cause}. {capitalised(evidence)}.{advice}"
+    cure = _words(named).cure
+    advice = f"{warning} Then try {cure}." if warning else f" Try {cure}."
+    return f"{where}, because {cause(failure)}{advice}"
+
+
+def cause(failure: Failure) -> str:
+    """For a failure that a repair has named: the cause, and that repair beside the next best."""
+    named = failure.named or {}
+    evidence = _mends(named, " of its errors")
+    if rivals := [repair for repair in failure.by_share if kind_of(repair) != kind_of(named)]:
+        evidence += f"; {_mends(rivals[0])}"
+    return f"{_words(named).cause}. {capitalised(evidence)}."
 
 
 def tracks_sentence(stored: StoredTrial) -> str:
     """Empty if it has no `tracks`."""
     if not stored.tracks:
         return ""
+    if stored.tracks == "shortcut":
+        return "it takes a shortcut: no finite machine was found in what it keeps of a sequence."
     found = stored.diagnosis.tracking
     return (
         f"{_TRACKS[stored.tracks].format(**found)}. With that state rounded to the nearest of "
@@ -81,7 +103,7 @@ def tracks_sentence(stored: StoredTrial) -> str:
 
 def _words(repair: Repair) -> _Words:
     hop = hop_of(repair)
-    start = f"{level_text(hop - 1, 'hops')} below the answer" if hop > 1 else "the answer's record"
+    start = f"{level_text(hop - 1, 'hops')} from the answer" if hop > 1 else "at the answer itself"
     words = _WORDS.get(repair["setting"], _WORDS[kind_of(repair)])
     return _Words(*(text.format(hop=hop, start=start) for text in words))
 
@@ -89,7 +111,7 @@ def _words(repair: Repair) -> _Words:
 def _mends(repair: Repair, of_what: str = "") -> str:
     share = f"{max(repair['share'], 0):.0%}{of_what}"
     if kind_of(repair) == "still_learning":
-        return f"at its present pace, {repair['setting']} would mend {share}"
+        return f"if its present pace held, {repair['setting']} would mend {share}"
     return f"{_words(repair).repair} mends {share}"
 
 

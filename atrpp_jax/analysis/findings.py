@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Sequence
 
 from atrpp_jax.analysis import certificate_text, diagnosis_text, stored_task
@@ -23,8 +24,8 @@ def also_solves(seeds: Seeds) -> str:
         for split in stored_task.shifted_splits(solved[0])
         if all(stored.solves(split) for stored in solved)
     ]
-    who = "it also solves" if len(solved) == 1 else "all those seeds also solve"
-    return f"Out of distribution, {who} {listed(splits)}." if splits else ""
+    who = "It also solves" if len(seeds) == 1 else "Each seed that solves the task also solves"
+    return f"{who} the split{'s' * (len(splits) > 1)} {listed(splits)}." if splits else ""
 
 
 def how(seeds: Seeds) -> list[str]:
@@ -40,8 +41,20 @@ def how(seeds: Seeds) -> list[str]:
         if parts
     ]
     lines += tracking(seeds)
-    doubts = grouped(seeds, lambda stored: stored.doubts)
-    return lines + [_in_seeds(those, seeds, f"{text}.") for text, those in doubts.items() if text]
+    return lines + doubts(seeds)
+
+
+def doubts(seeds: Seeds) -> list[str]:
+    """What a reader of their certificates should know."""
+    noted = grouped(seeds, lambda stored: stored.doubts)
+    return [_in_seeds(those, seeds, f"{text}.") for text, those in noted.items() if text]
+
+
+def surprises(seeds: Seeds) -> list[str]:
+    """Why seeds with a high accuracy on `test` have not solved it."""
+    return _reasons(
+        [stored for stored in seeds if stored.score("test") >= SOLVED_ACCURACY], seeds, "test"
+    )
 
 
 def failures(seeds: Seeds) -> list[str]:
@@ -53,9 +66,7 @@ def failures(seeds: Seeds) -> list[str]:
     ]
     lines += diagnoses(seeds)
     for split in stored_task.split_names(seeds):
-        if those := [stored for stored in seeds if _needs_a_reason(stored, split)]:
-            name, reason = split_label(those[0], split), those[0].why_unsolved(split)
-            lines.append(_with_figures(those, seeds, f"it does not solve {name}: {reason}."))
+        lines += _reasons(seeds, seeds, split)
     return lines
 
 
@@ -79,9 +90,20 @@ def diagnoses(seeds: Seeds) -> list[str]:
     found: dict[Hashable, tuple[str, list[StoredTrial]]] = {}
     for stored in seeds:
         for failure in stored.diagnosis.failures:
-            text = diagnosis_text.sentence(failure, split_label(stored, failure.on))
-            found.setdefault((failure.on, failure.value), (text, []))[1].append(stored)
+            if failure.repairs or not stored.tracks:  # Otherwise `tracks` says all that is known.
+                text = diagnosis_text.sentence_of(stored, failure)
+                found.setdefault(diagnosis_text.gist(failure), (text, []))[1].append(stored)
     return [_with_figures(those, seeds, text) for text, those in found.values()]
+
+
+def _reasons(some: Seeds, seeds: Seeds, split: str) -> list[str]:
+    """Seeds share a line if their reasons differ only in figures."""
+    unsolved = [stored for stored in some if _needs_a_reason(stored, split)]
+    lines = []
+    for those in grouped(unsolved, lambda x: re.sub(r"[\d.]+", "", x.why_unsolved(split))).values():
+        name, reason = split_label(those[0], split), those[0].why_unsolved(split)
+        lines.append(_with_figures(those, seeds, f"it does not solve {name}: {reason}."))
+    return lines
 
 
 def _needs_a_reason(stored: StoredTrial, split: str) -> bool:
@@ -89,7 +111,8 @@ def _needs_a_reason(stored: StoredTrial, split: str) -> bool:
     matters = split == "test" or (stored.solved and split in stored_task.shifted_splits(stored))
     if not matters or stored.status != "complete" or stored.skipped(split) or stored.solves(split):
         return False
-    is_diagnosed = any(failure.on == split for failure in stored.diagnosis.failures)
+    failure = next((x for x in stored.diagnosis.failures if x.on == split), None)
+    is_diagnosed = failure and (failure.repairs or not stored.tracks)
     return not is_diagnosed or stored.score(split) >= SOLVED_ACCURACY
 
 

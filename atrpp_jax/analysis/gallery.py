@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from atrpp_jax import dotted, storage
-from atrpp_jax.analysis import pages, plots, stored_task
+from atrpp_jax.analysis import diagnosis_text, pages, plots, stored_task
 from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.labels import task_label
 from atrpp_jax.analysis.naming import by_variant, grouped, in_turn
@@ -312,7 +312,7 @@ def _algorithm(stored: StoredTrial) -> Hashable:
 
 
 def _ways_of_failing(stored: StoredTrial) -> Hashable:
-    return tuple((failure.on, failure.value) for failure in stored.diagnosis.failures)
+    return tuple(map(diagnosis_text.gist, stored.diagnosis.failures))
 
 
 def _machine(stored: StoredTrial) -> Hashable:

@@ -76,8 +76,11 @@ def seeds_label(seeds: Sequence[int]) -> str:
 
 
 def split_label(stored: StoredTrial, split: str) -> str:
-    """Its name, with what it holds if that is known."""
-    meaning = "" if stored.trial.task.source else _SPLITS.get(split)
+    """Its name, with what it holds if training had just the examples that `test` has."""
+    trial = stored.trial
+    is_plain = trial.train.steps and not (stored.ladder_unit or trial.task.options.get("mixture"))
+    is_foreign = trial.task.source or trial.is_circuit or stored.is_outside or stored.trained_on
+    meaning = _SPLITS.get(split) if is_plain and not is_foreign else ""
     return f"{split} ({meaning})" if meaning else split
 
 

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
-from atrpp_jax.analysis.naming import by_variant, grouped, in_turn
+from atrpp_jax.analysis.naming import by_variant
 from atrpp_jax.analysis.stored_trial import StoredTrial
 
 CHOOSING_SPLIT = "validation"
@@ -27,20 +27,6 @@ def ranked_variants(trials: Iterable[StoredTrial]) -> list[list[StoredTrial]]:
     seed_sets = [{stored.trial.seed for stored in seeds} for seeds in variants]
     shared = set.intersection(*seed_sets) if variants else set()
     return sorted(variants, key=lambda seeds: (*_climb_key(seeds, shared), *_rank_key(seeds)))
-
-
-def best_of_each_model(trials: Iterable[StoredTrial]) -> list[list[list[StoredTrial]]]:
-    """For each task and each label or model's name, its ranked variants.
-
-    The best model of each task comes first, then each task's second, and so on.
-    """
-    of_tasks = []
-    for _, members in sorted(grouped(trials, lambda stored: stored.task_name).items()):
-        models: dict[str, list[list[StoredTrial]]] = {}
-        for seeds in ranked_variants(members):
-            models.setdefault(seeds[0].trial.name, []).append(seeds)
-        of_tasks.append(list(models.values()))
-    return in_turn(of_tasks)
 
 
 def height(stored: StoredTrial) -> float:

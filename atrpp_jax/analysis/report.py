@@ -21,18 +21,14 @@ from atrpp_jax.analysis import (
     tables,
 )
 from atrpp_jax.analysis.base_task import has_easy_base
+from atrpp_jax.analysis.contests import best_of_each_model
 from atrpp_jax.analysis.findings import Seeds
 from atrpp_jax.analysis.gallery import Gallery, Shown
 from atrpp_jax.analysis.labels import capitalised, task_label
 from atrpp_jax.analysis.naming import by_variant, grouped
 from atrpp_jax.analysis.next_steps import next_step
 from atrpp_jax.analysis.over_seeds import rungs_summary, split_summary
-from atrpp_jax.analysis.ranking import (
-    CHOOSING_SPLIT,
-    best_of_each_model,
-    is_scored,
-    ranked_variants,
-)
+from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, is_scored, ranked_variants
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.circuits.registry import REFERENCES
@@ -40,9 +36,12 @@ from atrpp_jax.progress import waiting
 from atrpp_jax.storage import workdir
 from atrpp_jax.training import solved as solved_rule
 
+Models = Sequence[Sequence[Seeds]]  # The ranked variants of each.
+
 _RUNGS_FILE = "rungs.csv"
 
 _MOST_VARIANTS_PLOTTED = 12
+_MOST_MODELS = 24
 _MOST_CURRICULA = 12
 _MOST_PROTOCOLS = 4
 _MOST_ROWS = 6000
@@ -77,12 +76,16 @@ def write_report(results: Results, folder: epath.Path, figure_format: str | None
 
     with waiting("Drawing the report"):
         gallery = Gallery(folder / "figures", figure_format)
-        page = _page(results, folder.name, gallery, scores, breakdown)
+        page = _page(results, folder, gallery, scores, breakdown)
     storage.write_text(folder / workdir.REPORT_FILE, page)
 
 
 def _page(
-    results: Results, title: str, gallery: Gallery, scores: pd.DataFrame, breakdown: pd.DataFrame
+    results: Results,
+    folder: epath.Path,
+    gallery: Gallery,
+    scores: pd.DataFrame,
+    breakdown: pd.DataFrame,
 ) -> str:
     models = best_of_each_model(results)
     plotted = list(by_variant(results))
@@ -92,8 +95,9 @@ def _page(
     protocols = shown.by_protocol()
     return pages.render(
         "report.html",
-        title=title,
-        answers=_answers(models, plotted, list(results)),
+        title=folder.name,
+        answers=_answers(models[:_MOST_MODELS], list(results), folder),
+        models_left_out=max(len(models) - _MOST_MODELS, 0),
         rankings=_rankings(results),
         plotted=plotted,
         variant_count=len(by_variant(results)),
@@ -114,7 +118,7 @@ def _page(
         diagnoses=gallery.diagnoses(shown),
         certificates=gallery.certificates(shown),
         curricula=_curricula(results),
-        notes=_notes(results),
+        notes=_notes(results, models),
         missing_splits=_missing_splits(results),
         facts=_facts(results),
         sweeps=_for_each_kind_of_task(gallery.sweeps, results),
@@ -150,24 +154,23 @@ def _for_each_kind_of_task(draw: Callable[[Results, str], Shown], results: Resul
 
 
 def _answers(
-    models: Sequence[Sequence[Seeds]], plotted: Sequence[str], everyone: Seeds
+    models: Models, everyone: Seeds, folder: epath.Path
 ) -> dict[str, list[dict[str, Any]]]:
     """By task, the sentences on each model's best variant."""
     answers = collections.defaultdict(list)
     for seeds, *others in models:
-        if seeds[0].variant in plotted:
-            answers[seeds[0].task_name].append(
-                {
-                    **_variant_row(seeds),
-                    "task_label": task_label(seeds[0]),
-                    "tried": 1 + len(others),
-                    "is_scored": any(map(is_scored, seeds)),
-                    "also_solves": findings.also_solves(seeds),
-                    "how": findings.how(seeds),
-                    "failures": findings.failures(seeds),
-                    "next": next_step(seeds, everyone),
-                }
-            )
+        answers[seeds[0].task_name].append(
+            {
+                **_variant_row(seeds),
+                "task_label": task_label(seeds[0]),
+                "tried": 1 + len(others),
+                "is_scored": any(map(is_scored, seeds)),
+                "also_solves": findings.also_solves(seeds),
+                "how": findings.how(seeds),
+                "failures": findings.failures(seeds),
+                "next": next_step(seeds, everyone, folder),
+            }
+        )
     return dict(sorted(answers.items()))
 
 
@@ -241,14 +244,19 @@ def _facts(results: Results) -> dict[str, list[Any]]:
     return {"algebra": list(algebra.values()), "other": list(other.values())}
 
 
-def _notes(results: Results) -> list[str]:
+def _notes(results: Results, models: Models) -> list[str]:
     """What a reader should know before the figures: warnings, errors and damage."""
     notes = tables.evaluation_notes(list(results))
     notes += [warning for stored in results for warning in stored.record["task"]["warnings"]]
+    # These variants get no sentences of their own.
+    others = [seeds for _, *rest in models for seeds in rest]
+    others += [best for best, *_ in models[_MOST_MODELS:]]
     kinds = {
         "faults in files": [f"{capitalised(note)}." for note in results.notes_on_files()],
         "warnings in results.csv": [caution for stored in results for caution in stored.cautions],
-        "kinds of error, in the trials' trial.json": _errors(results),
+        "kinds of error, in the trials' trial.json": _errors(others),
+        "reasons in results.csv": _of_variants(findings.surprises, others),
+        "notes on certificates in results.csv": _of_variants(findings.doubts, others),
     }
     for kind, found in kinds.items():
         distinct = list(dict.fromkeys(found))
@@ -258,9 +266,11 @@ def _notes(results: Results) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _errors(results: Results) -> list[str]:
-    """Those of the variants that get no sentences of their own."""
-    others = [seeds for _, *rest in best_of_each_model(results) for seeds in rest]
+def _of_variants(lines: Callable[[Seeds], list[str]], variants: Sequence[Seeds]) -> list[str]:
+    return [f"{seeds[0].variant}: {line}" for seeds in variants for line in lines(seeds)]
+
+
+def _errors(others: Sequence[Seeds]) -> list[str]:
     failed = [stored for seeds in others for stored in seeds if stored.record["error"]]
     notes = []
     for first, *alike in grouped(failed, findings.kind_of_error).values():

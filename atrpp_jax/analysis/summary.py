@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from etils import epath
+
 from atrpp_jax.analysis import findings, tables
 from atrpp_jax.analysis.base_task import has_easy_base
+from atrpp_jax.analysis.contests import best_of_each_model
 from atrpp_jax.analysis.labels import task_label
 from atrpp_jax.analysis.next_steps import next_step
-from atrpp_jax.analysis.ranking import best_of_each_model
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.analysis.tables import figure
 
@@ -18,24 +20,25 @@ _MOST_ROWS = 40
 _MOST_MODELS = 8
 
 
-def summary_text(trials: Trials, with_next: bool = False) -> str:
-    """`with_next` adds what to run next, which suits whole workdirs and not a selection."""
+def summary_text(trials: Trials, written_to: epath.Path | None = None) -> str:
+    """Given the folder of their report, it also says what to run next."""
     shown = trials[:_MOST_ROWS]
     has_tasks = len({stored.task_name for stored in trials}) > 1
     lines = _table(shown, has_tasks)
     if len(trials) > len(shown):
         lines.append(f"... and {len(trials) - len(shown)} more, in results.csv")
     lines += _notes(shown)
-    models = [variants[0] for variants in best_of_each_model(trials)]
-    for seeds in models[:_MOST_MODELS]:
+    models = best_of_each_model(trials)
+    for seeds, *others in models[:_MOST_MODELS]:
         sentences = [_one_line(line) for line in (*findings.how(seeds), *findings.failures(seeds))]
-        if with_next and (step := next_step(seeds, trials)):
+        if written_to and (step := next_step(seeds, trials, written_to)):
             sentences += [f"Next: {step.text}", *([f"  {step.command}"] if step.command else [])]
+        heading = seeds[0].variant + f", on {task_label(seeds[0])}" * has_tasks
+        heading += f" (the first of {1 + len(others)} settings on validation)" * bool(others)
         if sentences:
-            where = f", on {task_label(seeds[0])}" if has_tasks else ""
-            lines += ["", _one_line(seeds[0].variant + where), *(f"  {x}" for x in sentences)]
+            lines += ["", _one_line(heading), *(f"  {sentence}" for sentence in sentences)]
     if len(models) > _MOST_MODELS:
-        lines += ["", f"... and {len(models) - _MOST_MODELS} more, in the report"]
+        lines += ["", f"... and {len(models) - _MOST_MODELS} more models, in results.csv"]
     return "\n".join(lines)
 
 

@@ -15,6 +15,7 @@ from atrpp_jax.analysis.tables import to_csv
 from atrpp_jax.leaderboard import comparison, plots, sentences, tables
 from atrpp_jax.leaderboard.entry import Entry
 from atrpp_jax.leaderboard.protocol import NAME
+from atrpp_jax.leaderboard.remarks import Remark
 
 _NEAREST = 4
 _DRAWN_CORRUPTION = "referent_document"
@@ -30,11 +31,11 @@ def write_profile(
     path: epath.Path,
     yours: Entry,
     others: Sequence[Entry],
-    command: str,
+    caveats: Sequence[Remark],
     certificate: Figure | None = None,
     diagnoses: Sequence[str] = (),
 ) -> None:
-    """The page of a user's model, beside the nearest of the others. `command` is what made it."""
+    """The page of a user's model, beside the nearest of the others."""
     _write(
         path,
         everyone=[yours, *_by_capacity(others)],
@@ -42,7 +43,7 @@ def write_profile(
         subjects=[yours],
         title=f"The profile of {yours.name}",
         findings=sentences.findings(yours, others),
-        caveats=sentences.caveats(yours, command),
+        caveats=caveats,
         diagnoses=diagnoses,
         certificate=certificate and pages.picture(certificate),
     )
@@ -68,6 +69,7 @@ def _write(
         "profile.html",
         **{"findings": [], "caveats": [], "diagnoses": [], "certificate": None, **values},
         protocol=NAME,
+        is_small=everyone[0].size == "small",
         pictures=pictures,
         scores=tables.scores(everyone),
         pairs=tables.pairs([entry for entry in everyone if entry.seeds.search is not None]),

@@ -83,7 +83,7 @@ def capacity_against_state(entries: Sequence[Entry]) -> Figure:
         score, part = entry.score("capacity"), entry.axes.get("capacity", {})
         if not score or not part["state"]:
             continue
-        style = _labelled_mark(entry, score, place)
+        style = _labelled_mark(entry, score, place, entries[0].is_yours)
         axes.plot([part["state"]] * 2, [score.low, score.high], color=style["color"])
         axes.plot(part["state"], score.mean, **style)
         others = [(other["state"], other["score"]) for other in part["other_states"]]
@@ -104,7 +104,7 @@ def capacity_against_tracking(entries: Sequence[Entry]) -> Figure:
         capacity, tracking = entry.score("capacity"), entry.score("tracking", WHOLE)
         if not capacity or not tracking:
             continue
-        style = _labelled_mark(entry, capacity, place)
+        style = _labelled_mark(entry, capacity, place, entries[0].is_yours)
         if not tracking.settled:
             style["marker"] = ">" if capacity.settled else (3, 0, -45)
         axes.plot([tracking.mean] * 2, [capacity.low, capacity.high], color=style["color"])
@@ -148,9 +148,10 @@ def _mark(score: Score, shade: str, triangle: str) -> dict[str, Any]:
     return {"marker": marker, "color": shade, "markersize": 5, "linestyle": "", "clip_on": False}
 
 
-def _labelled_mark(entry: Entry, score: Score, place: int) -> dict[str, Any]:
-    """There are twelve colours, so later entries are hollow."""
-    style = _mark(score, colour(Look(hue=place)), "^") | {"label": wrapped(entry.title, 28)}
+def _labelled_mark(entry: Entry, score: Score, place: int, has_yours: bool) -> dict[str, Any]:
+    """A user's entry is first, and keeps its colour. From the thirteenth on, marks are hollow."""
+    hue = {0: 1, 1: 0}.get(place, place) if has_yours else place
+    style = _mark(score, colour(Look(hue=hue)), "^") | {"label": wrapped(entry.title, 28)}
     size = 10 if entry.is_yours else 6
     return style | {"markersize": size, "fillstyle": "full" if place < 12 else "none"}
 

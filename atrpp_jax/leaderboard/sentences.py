@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import collections
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from atrpp_jax.analysis import certificate_text
-from atrpp_jax.analysis import findings as of_trials
 from atrpp_jax.analysis.labels import listed
-from atrpp_jax.analysis.naming import grouped
-from atrpp_jax.analysis.stored_trial import StoredTrial
-from atrpp_jax.leaderboard.axes import SIZES
 from atrpp_jax.leaderboard.entry import Entry
 from atrpp_jax.leaderboard.measures import PARTS, WHOLE
-from atrpp_jax.leaderboard.protocol import BUDGET_RATIO, LONGER, Run
 from atrpp_jax.leaderboard.scoring import Score
-from atrpp_jax.models.matching import STATE_TOLERANCE
 from atrpp_jax.tasks.abilities.length import STRETCHES
 from atrpp_jax.tasks.abilities.tracking import GROUPS, STRETCH
 
 _ABLE, _UNABLE = 0.9, 0.1  # Of the way from chance to no errors.
-_UNTRACKED = 0.25  # To know only whether a shuffle is even scores 0.2 on S3.
+_SIGN_ALONE, _UNTRACKED = 0.15, 0.25  # To know only whether a shuffle is even scores 0.2 on S3.
 
 
 def findings(yours: Entry, others: Sequence[Entry]) -> list[str]:
@@ -39,46 +33,6 @@ def findings(yours: Entry, others: Sequence[Entry]) -> list[str]:
     return [f"{axis}: {wordings[axis]()}" for axis in yours.axes]
 
 
-def caveats(yours: Entry, command: str) -> list[tuple[str, str]]:
-    """What a reader must know before citing it, each with any command that would mend it."""
-    notes = []
-    own = {axis: yours.scores[axis, WHOLE] for axis in yours.axes}
-    if moving := [axis for axis, score in own.items() if not (score.settled or score.diverged)]:
-        longer = BUDGET_RATIO * min(yours.axes[axis]["longer"] for axis in moving)
-        go_on = f"{command} --axes={','.join(moving)} --longer={longer}"
-        moves = [f"{axis} from {own[axis].earlier:.2f} to {own[axis].mean:.2f}" for axis in moving]
-        text = (
-            f"Some scores are not settled, and so are lower bounds. {BUDGET_RATIO} times the steps "
-            f"took {listed(moves)}."
-        )
-        notes.append((f"{text} To train for longer:", go_on) if longer in LONGER else (text, ""))
-    if longer_trained := [axis for axis, part in yours.axes.items() if part["longer"] > 1]:
-        notes.append((f"On {listed(longer_trained)} it trained longer than the others did.", ""))
-    if narrow := [axis for axis in yours.axes if _is_narrow(yours, axis)]:
-        text = (
-            f"On {listed(narrow)}, matching its state makes it at most half as wide as the "
-            "Transformer, which may hold it back. An option that shrinks its state would widen it."
-        )
-        notes.append((text, ""))
-    if diverged := [axis for axis, score in own.items() if score.diverged]:
-        text = f"On {listed(diverged)}, training diverged. Those seeds score as guesses."
-        notes.append((text, ""))
-    if yours.seeds.search is None:
-        text = "This is a first look, with one seed and one learning rate. Before you cite it:"
-        notes.append((text, f"{command} --full"))
-    return notes
-
-
-def diagnoses(scored: Mapping[str, Sequence[StoredTrial]]) -> list[str]:
-    """From the trials behind each axis's score. Each group of `tracking` has its own."""
-    return [
-        f"{axis}{f' {group}' if group else ''}: {line}"
-        for axis, trials in scored.items()
-        for group, seeds in grouped(trials, lambda stored: Run.of(stored.trial).group).items()
-        for line in [*of_trials.diagnoses(seeds), *of_trials.tracking(seeds)]
-    ]
-
-
 def figure_of(score: Score, digits: int = 2) -> str:
     """The mean, in words that say if it is a lower bound."""
     return f"{'' if score.settled else 'at least '}{score.mean:.{digits}f}"
@@ -88,9 +42,7 @@ def _capacity(yours: Entry, others: Sequence[Entry]) -> str:
     score, protocol = yours.scores["capacity", WHOLE], yours.runs["capacity"].protocol
     state = yours.axes["capacity"]["state"]
     held = "a state of unknown size" if state is None else f"a state of {state:,} numbers"
-    text = f"Recalls {figure_of(score, 1)} of {protocol.top} records, with {held}"
-    if state is None or abs(state / protocol.state - 1) > STATE_TOLERANCE:
-        text += f", where the other recurrent layers have {protocol.state:,}"
+    text = f"Recalls {figure_of(score, 1)} of {protocol.top} records, with {held}."
 
     by_relation = collections.defaultdict(list)
     for other in others:
@@ -103,11 +55,12 @@ def _capacity(yours: Entry, others: Sequence[Entry]) -> str:
         f"{words} {min(by_relation[words])[1]}" for words in relations if by_relation[words]
     ]
     if compared:
-        return f"{text}. That is {listed(compared)}."
+        so_far = "In this first look it recalls" if yours.seeds.search is None else "It recalls"
+        return f"{text} {so_far} {listed(compared)}."
     if by_relation:
         nearest = min(by_relation[""])[1]
-        return f"{text}. The nearest is {nearest}, but these figures cannot rank the two."
-    return f"{text}."
+        return f"{text} The nearest score is that of {nearest}, and the two cannot yet be ranked."
+    return text
 
 
 def _relation(ours: Score, theirs: Score, margin: float) -> str:
@@ -128,8 +81,8 @@ def _overwrite(yours: Entry) -> str:
         yours.scores["overwrite", part] for part in (WHOLE, *PARTS["overwrite"])
     )
     return (
-        f"Finds a register's latest write with an accuracy of {figure_of(usual)}: "
-        f"{figure_of(dense)} where writes are dense, and {figure_of(sparse)} where they are sparse."
+        f"Reads a register's latest value with an accuracy of {figure_of(usual)}. With no tokens "
+        f"to ignore between the writes it is {figure_of(dense)}, and with many {figure_of(sparse)}."
     )
 
 
@@ -146,10 +99,13 @@ def _tracking(yours: Entry) -> str:
         else:
             unable.append(name)
     where = f"On sequences of {STRETCH} times the training length"
-    if not able and not partly:
-        return f"{where}, tracks none of {listed(unable)}."
     but = f", but not {listed(unable, 'or')}" if unable else ""
-    return f"{where}, tracks {listed(able + partly)}{but}."
+    text = f"{listed(able + partly)}{but}" if able or partly else f"none of {listed(unable)}"
+    on_s3 = yours.scores["tracking", "S3"].mean
+    sign = f" Its {on_s3:.2f} on S3 is what parity alone gives." * (
+        _SIGN_ALONE < on_s3 <= _UNTRACKED
+    )
+    return f"{where}, tracks {text}.{sign if 'parity' in able else ''}"
 
 
 def _length(yours: Entry) -> str:
@@ -171,13 +127,18 @@ def _length(yours: Entry) -> str:
         f"Keeps {kept(near)} across {few} times the training gap ({figure_of(near)}), "
         f"and {there}across {many} times ({figure_of(far)})."
     )
-    even_there = f" Within that gap too, its accuracy is only {trained:.2f}." * (trained < _ABLE)
+    even_there = f" Even on the gaps of training it gets only {trained:.0%} right." * (
+        trained < _ABLE
+    )
     return text + even_there
 
 
 def _hops(yours: Entry) -> str:
     score, steps = yours.scores["hops", WHOLE], yours.runs["hops"].protocol.budgets[-1]
-    return f"Learns {score.mean:.1f} hops in {steps:,} steps, which measures its speed of learning."
+    return (
+        f"Learns to follow {figure_of(score, 1)} of {yours.runs['hops'].protocol.top} pointers in "
+        f"{steps:,} steps. A fraction is progress on the next."
+    )
 
 
 def _atrpp(yours: Entry) -> str:
@@ -187,7 +148,7 @@ def _atrpp(yours: Entry) -> str:
         for seed in seeds
         if seed["solved"]
     )
-    task = "ATR++, which takes two lookups in a row"
+    task = "the parent task of ATR++, which takes two lookups in a row"
     if not algorithms:
         accuracy = yours.scores["atrpp", WHOLE].mean
         return f"Does not learn {task}, in {steps:,} steps (accuracy {accuracy:.2f})."
@@ -196,7 +157,3 @@ def _atrpp(yours: Entry) -> str:
     if len(seeds) == 1:
         return f"Solves {task}. It {how}"
     return f"Solves {task}, in {algorithms.total()} of {len(seeds)} seeds. In {count}, it {how}"
-
-
-def _is_narrow(entry: Entry, axis: str) -> bool:
-    return 2 * entry.axes[axis]["width"] <= SIZES[entry.size][axis].width

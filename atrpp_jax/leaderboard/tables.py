@@ -35,7 +35,7 @@ def profile_frame(entries: Sequence[Entry]) -> pd.DataFrame:
 def scores(entries: Sequence[Entry]) -> TextTable:
     """A row for each entry, and a column for each task."""
     rows = [
-        {"model": entry.title}
+        {"model": entry.title, **_state(entry)}
         | {
             plots.heading(protocol, group): _cell(
                 entry, protocol.axis, group, digits=1 if protocol.top > 1 else 2
@@ -45,10 +45,11 @@ def scores(entries: Sequence[Entry]) -> TextTable:
         for entry in entries
     ]
     caption = (
-        f"Profiles under {NAME}, at the {entries[0].size} size: means over five seeds, with 95% "
-        "intervals. A figure with no interval is of one seed, at one learning rate. A + marks a "
-        "score that has not settled, and is a lower bound. Capacity is in records. On tracking and "
-        "length, 0 is chance. Hops is a speed of learning."
+        f"Profiles under {NAME}, at the {entries[0].size} size. A figure with a 95% interval is a "
+        "mean over five seeds, and one without is of one seed at one learning rate. A + marks a "
+        "score that has not settled, and is a lower bound. Capacity is in records, and state is "
+        "the numbers kept on that axis. On tracking and length, 0 is chance. Hops is a speed of "
+        "learning."
     )
     return _table(rows, caption)
 
@@ -57,7 +58,7 @@ def pairs(entries: Sequence[Entry]) -> TextTable:
     """For each pair of entries, where each is better."""
     better = collections.defaultdict(list)
     for found in comparison.differences(entries):
-        better[found.higher, found.lower].append(f"{found.axis} {found.part}".strip())
+        better[found.higher, found.lower].append(f"{found.axis} {found.part or 'overall'}")
     rows = [
         {
             "first": entries[first].title,
@@ -70,8 +71,8 @@ def pairs(entries: Sequence[Entry]) -> TextTable:
     count = len({frozenset(pair) for pair, abilities in better.items() if abilities})
     caption = (
         f"{count} of {len(rows)} pairs differ in an ability, by Welch's test with Holm's "
-        "correction at 5%. A difference counts only if the lower score is settled. Five seeds "
-        "cannot tell the other pairs apart."
+        "correction at 5%. A difference counts only if the lower score is settled, so even a large "
+        "gap to a lower bound is not listed. A first look has one seed, and is not tested."
     )
     return _table(rows, caption)
 
@@ -87,14 +88,17 @@ def sizes(entries: Sequence[Entry]) -> TextTable:
             chosen = [f"{runs.rate(group, steps):g}" for group in runs.protocol.groups]
             rows.append(
                 {"model": entry.title, "axis": axis}
-                | {name: _count(part[name]) for name in ("layers", "width", "heads", "state")}
+                | {name: _count(part[name]) for name in ("layers", "width", "state")}
+                | {"model.heads": _count(part["heads"])}
                 | {"parameters": _count(part["parameters"]), "steps": _count(steps)}
                 | {"rate": ", ".join(chosen), "aids in training": part["aids"]}
                 | {"devices": part["versions"]["devices"], "settings": ", ".join(settings)}
             )
     caption = (
-        "The width is set so that the recurrent layers keep the same number of numbers. The state "
-        "here also counts attention's cache, at the end of a training row."
+        "Each recurrent layer gets the width that brings its state nearest to the axis's target. "
+        "The state here also counts attention's cache, at the end of a training row. A mixer with "
+        "a number of heads of its own ignores model.heads. The aids make early training examples "
+        "easier, are the same for all layers, and are absent from the scored examples."
     )
     return _table(rows, caption)
 
@@ -108,11 +112,17 @@ def certificates(entries: Sequence[Entry]) -> TextTable:
         rows.append({"model": entry.title, "solved": solved})
         for question in ANSWERS:
             given = collections.Counter(seed["certificate"][question] for seed in seeds)
-            counted = [f"{count} {answer}" for answer, count in given.most_common() if answer]
+            counted = [
+                f"{answer} ({count} of {len(seeds)})"
+                for answer, count in given.most_common()
+                if answer
+            ]
             rows[-1][question] = "; ".join(counted) or "-"
     caption = (
-        "binding: where a key joins its record. store: where the document waits for the query. "
-        "program: what the query carries, block by block."
+        "Each answer, with the seeds that give it. binding: where a key joins its record. store: "
+        "where it keeps what it has read. program: what the query holds, block by block, where "
+        "key0 is the queried key and key1 its parent's. hop_in: whether the query follows the "
+        "pointer, or the document has done so already."
     )
     return _table(rows, caption)
 
@@ -123,7 +133,11 @@ def accuracies(entries: Sequence[Entry]) -> TextTable:
     def cell(entry: Entry, split: str) -> str:
         return _cell(entry, "atrpp", WHOLE if split == "test" else split, digits=3)
 
-    return _by_split(entries, cell, "Accuracy. A seed that diverged scores the floor.")
+    caption = (
+        "Accuracy, where guessing scores 0.225. heldout_bindings has pairs of types that never met "
+        "in training, heldout_structures has new shapes of tree, and length has larger trees."
+    )
+    return _by_split(entries, cell, caption + " A seed that diverged counts as guessing.")
 
 
 def log_losses(entries: Sequence[Entry]) -> TextTable:
@@ -133,7 +147,8 @@ def log_losses(entries: Sequence[Entry]) -> TextTable:
         losses = [seed["calibrated_log_loss"][split] for seed in entry.axes["atrpp"]["seeds"]]
         return "-" if None in losses else _with_interval(losses, lowest=0)
 
-    return _by_split(entries, cell, "Calibrated log-loss. There is none if a seed diverged.")
+    caption = "Cross-entropy in nats, with one temperature fitted on validation."
+    return _by_split(entries, cell, caption + " There is none if a seed diverged.")
 
 
 def signature(entry: Entry) -> TextTable:
@@ -144,6 +159,10 @@ def signature(entry: Entry) -> TextTable:
         for name in dict.fromkeys(name for seed in seeds for name in seed)
     ]
     return _table(rows, f"Sig, over the {len(seeds)} seed(s) that solve the task.")
+
+
+def _state(entry: Entry) -> dict[str, str]:
+    return {"state": _count(entry.axes["capacity"]["state"]) if "capacity" in entry.axes else "-"}
 
 
 def _by_split(

@@ -43,7 +43,7 @@ class AxisTraining:
         found = AxisScores(self.protocol, {})
         while found.missing():
             trials = self._trials(found.needed())
-            run_trials(trials, workdir)
+            run_trials(trials, workdir, with_notes=False)
             stored = list(map(load_trial, place(trials, workdir).values()))
             if failed := next((one for one in stored if not making.has_score(one)), None):
                 problem = f"{failed.folder} has no score ({failed.record['error']})"
@@ -53,7 +53,7 @@ class AxisTraining:
                 raise InputError(f"{workdir} holds trials of another state; use another --workdir")
             found = making.axis_scores(self.protocol, ended)
         if self.protocol.axis == "capacity" and self.protocol.seeds.search is not None:
-            run_trials(self._at_each_state(found.scored()[0]), workdir)
+            run_trials(self._at_each_state(found.scored()[0]), workdir, with_notes=False)
 
     def _at_each_state(self, run: Run) -> list[Trial]:
         """A state is left out if no width gives it, as with attention."""

@@ -55,17 +55,22 @@ def say_notes(trials: Sequence[Trial]) -> dict[Trial, list[str]]:
                 "is no certificate or Sig"
             )
     for model in dict.fromkeys(trial.assembly.model for trial in trials if trial.model.source):
-        notes += _notes_on_own_mixers(model)
+        notes += notes_on_own_mixers(model)
     if any(trial.is_circuit for trial in trials):
         notes.append(
             "note: a circuit sets its own sizes and is not trained; only model.circuit changes it"
         )
     for note in dict.fromkeys(notes):
         say(note)
+    warn_of(noted := cautions_of(trials))
+    return noted
+
+
+def cautions_of(trials: Sequence[Trial]) -> dict[Trial, list[str]]:
+    """What is stored with each trial, for the readers of its results."""
     noted = cautions(trials)
     for trial in trials:
         noted[trial] += _of_earlier_data(trial) if trial.train.origin else []
-    warn_of(noted)
     return noted
 
 
@@ -85,13 +90,14 @@ def warn_of_checkpoints_not_kept(runs: Sequence[TrialRun]) -> None:
         )
 
 
-def _notes_on_own_mixers(model: Backbone) -> Iterator[str]:
+def notes_on_own_mixers(model: Backbone) -> Iterator[str]:
+    """A line on each that has no carry, or that adds a loss."""
     for name, mixer in model.own_mixers.items():
         if carries_its_inputs(mixer):
             fact = "has no carry" if mixer.replays_inputs else "carries its inputs, and no state"
             yield (
-                f"note: {name} {fact}; a carry of its state would add `store` to its certificate, "
-                "and make patching faster"
+                f"note: {name} {fact}; a carry of its state would make patching faster, and "
+                "let its certificate say where it keeps what it has read"
             )
         if losses := auxiliary_losses.sown_by(mixer):
             yield f"note: training adds what {name} sows as {', '.join(map('/'.join, losses))}"

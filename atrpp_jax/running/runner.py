@@ -26,6 +26,7 @@ from atrpp_jax.running.trial import TrialRun
 from atrpp_jax.storage.lease import lease
 from atrpp_jax.storage.workdir import Row
 from atrpp_jax.tasks.ladder import level_text
+from atrpp_jax.tasks.registry import traits_of
 from atrpp_jax.tracebacks import traceback_text
 from atrpp_jax.training.engine import Engine, Layout
 from atrpp_jax.training.trained_contract import BreachError
@@ -57,12 +58,16 @@ def run_trials(
     workdir: epath.Path,
     shard: tuple[int, int] = (0, 1),
     on_metrics: OnMetrics | None = None,
+    with_notes: bool = True,
 ) -> int:
-    """Does whatever is left to do, and returns how many trials failed."""
+    """Does whatever is left to do, and returns how many trials failed.
+
+    A caller that has chosen the settings itself, so that no user can act on them, gives no notes.
+    """
     machine, worker = Machine.here(shard[1]), shard[0] + jax.process_index()
     folders, groups = checked_plan(trials, workdir, machine)
     trials = list(folders)
-    noted = preflight.say_notes(trials)
+    noted = preflight.say_notes(trials) if with_notes else preflight.cautions_of(trials)
 
     shares = [[*(folders[trial].name for trial in group.trials), group.worker] for group in groups]
     with (
@@ -176,8 +181,10 @@ class _Worker:
         in_tokens = bool(group.program.task.ladder) and all(j.config.token_budget for j in jobs)
         ends = {job: (in_tokens and job.config.token_budget) or job.config.steps for job in jobs}
         unit = "token" if in_tokens else "step"
+        options, named_by = runs[0].trial.task.options, traits_of(group.program.task).named_by
+        title = " ".join(["Training", *(f"on {options[field]}" for field in named_by)])
         time_left = _time_left(jobs, has_ladder=bool(group.program.task.ladder))
-        with progress_bar("Training", sum(ends.values()), unit, time_left=time_left) as advance:
+        with progress_bar(title, sum(ends.values()), unit, time_left=time_left) as advance:
 
             def reach(job: Job, amount: int, row: Row, skipped: bool) -> None:
                 if amount > reached[job]:
@@ -228,14 +235,14 @@ def _time_left(jobs: Iterable[Job], has_ladder: bool) -> str:
     if has_ladder:
         return ""
     may_stop = any(job.config.stop_accuracy or job.config.token_budget for job in jobs)
-    return "at most {} left" if may_stop else "about {} left"
+    return "about {} left, or less" if may_stop else "about {} left"
 
 
 def _progress_note(run: TrialRun, row: Row) -> str:
     accuracy = row.get("rung_accuracy", row.get("validation_accuracy"))
     if accuracy is None:
         return ""
-    note, ladder = f"{run.title}: {accuracy:.1%}", run.task.ladder
+    note, ladder = f"{run.title}: accuracy {accuracy:.1%}", run.task.ladder
     if not ladder:
         return note
     if ladder.unit == "rungs":

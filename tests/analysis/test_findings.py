@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from atrpp_jax import load
+from atrpp_jax import load, storage
 from atrpp_jax.analysis import findings
 from atrpp_jax.analysis.gallery import Gallery
 from atrpp_jax.analysis.labels import task_label, trial_label, variant_label
@@ -19,12 +19,12 @@ RATE = "train.learning_rate"
 
 def step_of(workdir):
     trials = list(load(workdir))
-    return next_step(trials, trials)
+    return next_step(trials, trials, storage.absolute(workdir))
 
 
 def test_seeds_that_agree_get_one_sentence(workdir):
     assert findings.how(list(load(workdir).select(model="transformer"))) == [
-        "In all 3 seeds, it copies each key onto the rest of its record in the residual stream, "
+        "In all 3 seeds, it joins each key to its record in the residual stream, "
         "keeps what it has read in a cache that grows with each token, and looks up the parent's "
         "key and then the answer."
     ]
@@ -42,7 +42,7 @@ def test_what_is_true_of_one_seed_is_not_said_of_the_others(workdir):
     assert shared.startswith("In all 3 seeds") and "keeps" not in shared
     assert most.startswith("In seeds 0 and 1, it keeps what it has read in a cache")
     assert odd == "In seed 2, it keeps what it has read in a state of fixed size."
-    assert next_step(seeds, seeds).command == "--config.seeds=0,1,2,3,4,5,6,7,8,9"
+    assert next_step(seeds, seeds, workdir).command == "--config.seeds=0,1,2,3,4,5,6,7,8,9"
 
 
 def test_seeds_that_agree_share_a_panel(workdir, monkeypatch):
@@ -88,6 +88,27 @@ def test_only_a_run_that_diverged_is_told_to_lower_its_rate(tmp_path, error, wan
     edit(folder / "trial.json", lambda record: record.update(error=error))
     assert step_of(tmp_path).command.partition(str(tmp_path))[0] == wanted
     assert findings.failures(list(load(tmp_path))) == [f"It stopped with an error: {error}."]
+
+
+def test_a_flag_that_would_flatten_a_sweep_is_not_offered(tmp_path):
+    for steps in (100, 200):
+        add_trial(tmp_path, {"train.steps": steps, "label": str(steps)}, test=0.5)
+    trials = list(load(tmp_path))
+    step = next_step(trials[:1], trials, storage.absolute(tmp_path))
+    assert "in your sweep" in step.text and not step.command
+
+
+def test_each_version_of_a_users_code_gets_its_own_sentences(tmp_path, report):
+    for source, accuracy in (("old", 0.99), ("new", 0.5)):
+        add_trial(tmp_path, {"model.source": source}, validation=accuracy)
+    assert re.findall(r'"model"> <h3>[^<]*source=(\w+)', report(tmp_path)) == ["old", "new"]
+
+
+def test_a_setting_that_is_not_the_best_keeps_its_warnings(tmp_path, report):
+    add_trial(tmp_path, {RATE: 0.01}, validation=0.99)
+    folder = add_trial(tmp_path, {RATE: 0.02}, validation=0.5, test=0.91)
+    edit(next(folder.glob("evaluation-*")), lambda x: x["splits"][2].update(floor=0.9))
+    assert "learning_rate=0.02: It does not solve test: its accuracy is 0.910" in report(tmp_path)
 
 
 @pytest.mark.slow

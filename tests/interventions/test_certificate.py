@@ -78,7 +78,7 @@ def test_a_model_with_two_algorithms_gets_both():
     assert clauses(certificate)[-1] == (
         "runs more than one algorithm: where the ancestor comes first, it looks up the parent's "
         "key and then the answer, and follows every pointer after the query comes; where the "
-        "queried record comes first, it looks up the answer, and follows one pointer before the "
+        "queried record comes first, it looks up the answer, and follows a pointer before the "
         "query comes"
     )
 
@@ -113,7 +113,7 @@ def test_a_variable_that_a_task_names_scores_as_the_key_that_it_is():
 
 def test_the_sentence_names_the_blocks_that_were_built():
     assert sentence(of_circuit("pointer_jumping")) == (
-        "It copies each key onto the rest of its record in the residual stream (in block 0), keeps "
+        "It joins each key to its record in the residual stream (in block 0), keeps "
         "what it has read in a cache that grows with each token, and looks up the parent's key in "
         "block 1, the grandparent's key in block 2 and the answer in block 3."
     )

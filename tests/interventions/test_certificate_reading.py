@@ -35,7 +35,7 @@ def test_an_answer_needs_evidence_and_says_when_it_is_close():
         "binding was not measured, since too few of the edits changed its answer",
     )
     close = made_up("binding", ("residual", 1, 0.48), ("in_mixer", -1, 0.9))
-    assert close.binding == ("in_mixer", "binding is too close to call, so raise signature.pairs")
+    assert close.binding.value == "in_mixer" and "binding is too close to call" in close.doubts
     assert "over several blocks" in sentence(close)
     spread = made_up("binding", ("residual", 1, 0.9), ("in_mixer", 1, 0.9), ("control", -1, 0.4))
     assert spread.binding == ("residual", "other records restore 0.40 of the answer too")

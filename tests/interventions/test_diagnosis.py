@@ -296,7 +296,7 @@ def test_other_ways_to_write_a_softmax_are_found_and_other_powers_are_not(functi
 def test_the_sentences():
     found = repair("interference", 0.94), repair("forgets", 0.03)
     assert sentence(failure_of(*found, on="48 records", is_rung=True)) == (
-        "it fails at 48 records, with an accuracy of 0.50, because its records interfere. Blanking "
+        "it fails at 48 records, because its records interfere. Blanking "
         "the other records mends 94% of its errors; moving the needed record next to the query "
         "mends 3%. Try a larger state."
     )

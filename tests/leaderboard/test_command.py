@@ -3,7 +3,6 @@
 import argparse
 import csv
 import json
-import re
 
 import pytest
 
@@ -17,10 +16,10 @@ from atrpp_jax.running import runner
 from atrpp_jax.training import padding
 from atrpp_jax.training.program import Program
 from experiments import entrants, frontier, leaderboard
-from tests.commands import ROOT
+from tests.test_docs import examples
 
-EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/mixer.md").read_text(), re.S)[1]
-MIXER_ALONE = EXAMPLE.partition("def get_config")[0]
+MIXER_ALONE, *_, CONFIG = examples("mixer.md")
+EXAMPLE = f"{MIXER_ALONE}\n\n{CONFIG}"
 SECOND_MIXER = "\natrpp_jax.register_mixer('other', GatedAverage)\n"
 AVERAGE = {"model.name": "gated_average"}
 BIAS = "model.mixers.gated_average.keep_bias"

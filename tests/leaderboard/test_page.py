@@ -10,7 +10,7 @@ from etils import epath
 from scipy import stats
 
 from atrpp_jax import InputError
-from atrpp_jax.leaderboard import comparison, page, sentences, tables
+from atrpp_jax.leaderboard import comparison, page, remarks, sentences, tables
 from atrpp_jax.leaderboard.entry import shipped_entries
 from atrpp_jax.leaderboard.protocol import FIRST_LOOK
 from atrpp_jax.leaderboard.validation import validated
@@ -68,13 +68,14 @@ OTHERS = [
     [
         (
             around(12),
-            "Recalls 12.0 of 32 records, with a state of 400 numbers. That is about as many as "
-            "alike (13.0), more than small (6.0) and fewer than attention (32.0).",
+            "Recalls 12.0 of 32 records, with a state of 400 numbers. In this first look it "
+            "recalls about as many as alike (13.0), more than small (6.0) and fewer than attention "
+            "(32.0).",
         ),
         (
             around(12, at_first=3),
-            "Recalls at least 12.0 of 32 records, with a state of 400 numbers. That is more than "
-            "small (6.0).",
+            "Recalls at least 12.0 of 32 records, with a state of 400 numbers. In this first look "
+            "it recalls more than small (6.0).",
         ),
     ],
 )
@@ -95,8 +96,20 @@ def test_the_other_sentences():
     assert (
         "tracks parity and S3 in part (0.50), but not A5 or S5." in sentences.findings(yours, [])[0]
     )
-    remedies = [command for _, command in sentences.caveats(yours, "CMD")]
-    assert remedies == ["CMD --axes=hops --longer=4", "CMD --full"]
+    remedies = [command for _, command in remarks.on_what_to_run(yours, "CMD")]
+    assert remedies == ["CMD --full", "CMD --axes=hops --longer=4"]
+
+
+def test_a_state_that_falls_short_or_is_unknown_is_said_to():
+    yours = entry("mine", FIRST_LOOK, capacity=around(5))
+    assert not list(remarks.on_fairness(yours, {}))
+    yours.axes["capacity"].update(state=48, width=48)
+    (remark,) = remarks.on_fairness(yours, {})
+    assert "48 numbers against 400" in remark.text
+    assert tables.scores([yours]).columns[1].cells == ["48"]
+    yours.axes["capacity"].update(state=None, width=16)
+    (remark,) = remarks.on_fairness(yours, {})
+    assert "state_floats" in remark.text
 
 
 def test_seeds_that_split_are_counted():
@@ -107,7 +120,7 @@ def test_seeds_that_split_are_counted():
 def test_what_the_pairs_table_tells_apart_is_not_called_alike():
     pair = entry("mine", capacity=around(16, 0.1)), entry("other", capacity=around(18.5, 0.1))
     assert comparison.differences(pair)
-    assert sentences.findings(pair[0], pair[1:])[0].endswith("That is fewer than other (18.5).")
+    assert sentences.findings(pair[0], pair[1:])[0].endswith("It recalls fewer than other (18.5).")
 
 
 def test_a_diverged_seed_and_a_longer_budget_are_marked_wherever_the_score_goes():
@@ -116,7 +129,7 @@ def test_a_diverged_seed_and_a_longer_budget_are_marked_wherever_the_score_goes(
     at_the_usual = [row for row in runs(longer.contents) if row["steps"] == 32_000]
     runs(longer.contents).extend(row | {"steps": 128_000} for row in at_the_usual)
     longer.axes["capacity"]["longer"] = 4
-    assert tables.scores([unstable, longer]).columns[1].cells == [
+    assert tables.scores([unstable, longer]).columns[2].cells == [
         "0.0+ [0.0, 0.0] (1 diverged)",
         "12.0 [12.0, 12.0] (4 times the steps)",
     ]
@@ -133,7 +146,9 @@ def test_the_nearest_entries():
 def test_a_users_text_stays_text_in_every_file(tmp_path):
     name = "=<b>$x_1$ & 100%"
     yours = entry(name, is_yours=True, capacity=around(12, 0.5), tracking=around(0.5))
-    page.write_profile(epath.Path(tmp_path / "page.html"), yours, OTHERS, "<i>")
+    page.write_profile(
+        epath.Path(tmp_path / "page.html"), yours, OTHERS, [remarks.Remark("", "<i>")]
+    )
     html = (tmp_path / "page.html").read_text()
     assert "=&lt;b&gt;$x_1$ &amp; 100% (yours)" in html and name not in html
     assert r"\$x\_1\$ \& 100\%" in (tmp_path / "profile.tex").read_text()

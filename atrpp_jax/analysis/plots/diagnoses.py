@@ -57,7 +57,7 @@ def diagnosis(results: Results) -> Figure:
 
 def _title(stored: StoredTrial, failure: Failure) -> str:
     heading = wrapped(trial_label(stored), _LETTERS)
-    text = capitalised(diagnosis_text.sentence(failure))
+    text = capitalised(diagnosis_text.sentence_of(stored, failure))
     return f"{heading}\n{textwrap.fill(text, _LETTERS)}"
 
 

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from atrpp_jax.analysis.base_task import accuracy_label
-from atrpp_jax.analysis.choice import contests
+from atrpp_jax.analysis.contests import contests
 from atrpp_jax.analysis.labels import task_label, variant_label
 from atrpp_jax.analysis.naming import grouped, variant_name
 from atrpp_jax.analysis.over_seeds import counted_accuracy

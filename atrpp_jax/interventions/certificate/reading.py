@@ -66,9 +66,13 @@ class Certificate:
 
     @property
     def doubts(self) -> str:
-        """The notes of the answers on which the subsets agree."""
-        notes = [getattr(self, name).note for name in ANSWERS if not self.by_subset(name)]
-        return "; ".join(filter(None, notes))
+        """The answers' notes. Where subsets disagree, they are those of each subset."""
+        notes = [
+            getattr(part, name).note
+            for name in ANSWERS
+            for part in (self._subsets.values() if self.by_subset(name) else [self])
+        ]
+        return "; ".join(dict.fromkeys(x for note in filter(None, notes) for x in note.split("; ")))
 
     @property
     def subset_note(self) -> str:
@@ -334,8 +338,9 @@ def _value(score: Score) -> float:
 
 def _doubt(name: str, scores: Iterable[Score], threshold: float) -> str:
     """A note if other pairs could well have given another answer."""
-    is_close = any(score["low"] < threshold <= score["high"] for score in scores)
-    return f"{name} is too close to call, so raise signature.pairs" if is_close else ""
+    if not any(score["low"] < threshold <= score["high"] for score in scores):
+        return ""
+    return f"{name} is too close to call, unless signature.pairs=1024 decides it"
 
 
 def _too_few(name: str) -> str:

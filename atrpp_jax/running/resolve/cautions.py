@@ -35,7 +35,7 @@ def cautions(trials: Sequence[Trial]) -> dict[Trial, list[str]]:
     trained = [trial for trial in trials if not trial.is_circuit]
     models = list(dict.fromkeys((trial.task, trial.model) for trial in trained))
     of_models = collections.defaultdict(list)
-    for model, caution in (*_twins(models), *_unread_fields(models), *_of_own_mixers(models)):
+    for model, caution in (*_twins(models), *_unread_fields(models), *of_own_mixers(models)):
         of_models[model].append(caution)
 
     found: dict[Trial, list[str]] = {trial: [] for trial in trials}
@@ -67,8 +67,8 @@ def _inexact_state(trial: Trial) -> list[str]:
         return []
     return [
         f"match={trial.match!r} is not exact for {trial.name}: at width {model.config.width} it "
-        f"keeps {size:,} numbers, which is {size / target - 1:+.1%} off {target:,}. Report the "
-        "true state, or use fewer heads for a closer match."
+        f"keeps {size:,} numbers, which is {size / target - 1:+.1%} off {target:,}. Report its "
+        "true state."
     ]
 
 
@@ -178,7 +178,8 @@ def _unread_fields(models: Sequence[Model]) -> Iterator[tuple[Model, str]]:
             yield from ((model, caution) for model, _ in users)
 
 
-def _of_own_mixers(models: Sequence[Model]) -> Iterator[tuple[Model, str]]:
+def of_own_mixers(models: Sequence[Model]) -> Iterator[tuple[Model, str]]:
+    """Matrices of users' mixers that Muon would pass over."""
     for model in models:
         if not model[1].source:
             continue

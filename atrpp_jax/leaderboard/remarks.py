@@ -1,0 +1,167 @@
+"""What a profile's page says beside its scores: what is unequal, what to run, and why it fails."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from atrpp_jax.analysis import diagnosis_text
+from atrpp_jax.analysis.labels import listed, split_label
+from atrpp_jax.analysis.naming import grouped
+from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.interventions.diagnosis.reading import Failure
+from atrpp_jax.leaderboard.axes import ABILITIES, SIZES
+from atrpp_jax.leaderboard.entry import Entry
+from atrpp_jax.leaderboard.measures import PARTS, WHOLE
+from atrpp_jax.leaderboard.protocol import BUDGET_RATIO, LONGER, Run
+from atrpp_jax.models.matching import STATE_TOLERANCE
+
+Scored = Mapping[str, Sequence[StoredTrial]]  # By axis, the trials behind its score.
+
+
+class Remark(NamedTuple):
+    """A warning, and any command that would mend it."""
+
+    text: str
+    command: str = ""
+
+
+def on_fairness(yours: Entry, scored: Scored) -> Iterator[Remark]:
+    """Each way in which it was not compared on equal terms."""
+    sizes = SIZES[yours.size]
+    states = {axis: part["state"] for axis, part in yours.axes.items()}
+    if None in states.values():
+        yield Remark(
+            "Its state is unknown, so it has the Transformer's width, and is not in the figure of "
+            "capacity against state. To state it, give the mixer a carry or a method state_floats."
+        )
+    # Attention's cache may be larger or smaller than the matched state, and is not matched.
+    elif short := [
+        axis
+        for axis, part in yours.axes.items()
+        if states[axis] < (1 - STATE_TOLERANCE) * sizes[axis].state
+        and part["width"] > sizes[axis].width
+    ]:
+        yield Remark(
+            f"On {listed(short)} it has less state than the other recurrent layers, even at the "
+            f"greatest width allowed: {states[short[0]]:,} numbers against "
+            f"{sizes[short[0]].state:,} on {short[0]}. For a fair comparison, let the mixer keep "
+            "more numbers for each channel."
+        )
+    if narrow := [
+        axis for axis in yours.axes if 2 * yours.axes[axis]["width"] <= sizes[axis].width
+    ]:
+        yield Remark(
+            f"On {listed(narrow)}, matching its state makes it at most half as wide as the "
+            "Transformer, which may hold it back. An option that shrinks its state would widen it."
+        )
+    heads = {axis: _heads(trials[0]) for axis, trials in scored.items()}
+    if other := [axis for axis in heads if heads[axis] != sizes[axis].heads]:
+        yield Remark(
+            f"On {other[0]} it has {heads[other[0]]} heads, where the other layers have "
+            f"{sizes[other[0]].heads}. To follow them, declare `heads: int = atrpp_jax.SHARED`, "
+            "and set no heads."
+        )
+    if longer := [axis for axis, part in yours.axes.items() if part["longer"] > 1]:
+        yield Remark(f"On {listed(longer)} it trained longer than the other layers did.")
+    if diverged := [axis for axis in yours.axes if yours.scores[axis, WHOLE].diverged]:
+        yield Remark(
+            f"On {listed(diverged)} training diverged, and those seeds score as guesses. Look for "
+            "an overflow in the mixer."
+        )
+
+
+def on_what_to_run(yours: Entry, command: str) -> Iterator[Remark]:
+    """In the order in which to run them. `command` is the one that made the profile."""
+    own = {axis: yours.scores[axis, WHOLE] for axis in yours.axes}
+    moving = [axis for axis, score in own.items() if not (score.settled or score.diverged)]
+    if yours.seeds.search is None:
+        yield Remark(
+            "This is a first look, with one seed and one learning rate, so do not cite it. Once "
+            "the mixer is as you want it, this does what the other layers have had, in about ten "
+            "times as long:",
+            f"{command} --full",
+        )
+    if not moving:
+        return
+    moves = [move for axis in moving for move in _moves(yours, axis)]
+    text = (
+        "Some scores were still moving, and so are lower bounds. Between a quarter of the steps "
+        f"and all of them, {listed(moves)}."
+    )
+    longer = BUDGET_RATIO * min(yours.axes[axis]["longer"] for axis in moving)
+    # The other two axes have a fixed budget by design.
+    axes = [axis for axis in moving if axis in ABILITIES] or moving
+    if longer in LONGER:
+        go_on = f"{command} --axes={','.join(axes)} --longer={longer}"
+        yield Remark(f"{text} To see how far they go, with more steps than the others had:", go_on)
+    else:
+        yield Remark(text)
+
+
+def diagnoses(scored: Scored) -> list[str]:
+    """A line on each cause that was found, and then one that lists the failures without any."""
+    lines, unexplained = [], []
+    for axis, trials in scored.items():
+        for group, seeds in grouped(trials, lambda stored: Run.of(stored.trial).group).items():
+            name = f"{axis} {group}".strip()
+            failed = [stored for stored in seeds if stored.diagnosis.failures]
+            for those in grouped(failed, lambda x: diagnosis_text.gist(_first(x))).values():
+                if _first(those[0]).named:
+                    lines.append(f"{name}{_share(those, seeds)}: {_cause(those[0])}")
+                elif not group:  # On `tracking` nearly no repair applies, so this says nothing.
+                    unexplained.append(name)
+    if unexplained:
+        where = listed(dict.fromkeys(unexplained))
+        lines.append(f"On {where} it has errors that no repair mends, so their cause is unknown.")
+    return lines
+
+
+def tracking(scored: Scored) -> list[str]:
+    """A line on each group for which seeds have learned the task's machine."""
+    lines = []
+    for group, seeds in grouped(
+        scored.get("tracking", ()), lambda x: Run.of(x.trial).group
+    ).items():
+        for tracks, those in grouped(seeds, lambda stored: stored.tracks).items():
+            if tracks in ("state", "drifts"):
+                text = diagnosis_text.tracks_sentence(those[0])
+                lines.append(f"tracking {group}{_share(those, seeds)}: {text}")
+    return lines
+
+
+def _first(stored: StoredTrial) -> Failure:
+    return stored.diagnosis.failures[0]
+
+
+def _cause(stored: StoredTrial) -> str:
+    """Without what to try, since the profile fixes the depth, the width and the state."""
+    failure = _first(stored)
+    text = diagnosis_text.cause(failure)
+    if failure.is_rung:
+        return f"at {failure.on}, {text}"
+    if failure.on == "test":
+        return text
+    return f"it solves the task, but not the split {split_label(stored, failure.on)}. There, {text}"
+
+
+def _share(those: Sequence[StoredTrial], seeds: Sequence[StoredTrial]) -> str:
+    return f", in {len(those)} of {len(seeds)} seeds" if len(seeds) > 1 else ""
+
+
+def _heads(stored: StoredTrial) -> int:
+    """A mixer's own option counts before `model.heads`."""
+    names = ("heads", "n_head", "n_heads", "num_heads")
+    own = (value for path, value in stored.options.items() if path.rpartition(".")[2] in names)
+    return next(filter(None, own), stored.trial.model.heads)
+
+
+def _moves(yours: Entry, axis: str) -> list[str]:
+    """Where an axis's score is a mean of parts, it is those that move."""
+    parts = PARTS[axis] if axis in ("tracking", "length") else [WHOLE]
+    scores = {f"{axis} {part}".strip(): yours.scores[axis, part] for part in parts}
+    return [
+        f"{name} went from {score.earlier:.2f} to {score.mean:.2f}"
+        for name, score in scores.items()
+        if not score.settled
+    ]
