@@ -12,9 +12,11 @@ from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.interventions.diagnosis.reading import Failure
 from atrpp_jax.leaderboard.axes import ABILITIES, SIZES
 from atrpp_jax.leaderboard.entry import Entry
-from atrpp_jax.leaderboard.measures import PARTS, WHOLE
+from atrpp_jax.leaderboard.measures import WHOLE
 from atrpp_jax.leaderboard.protocol import BUDGET_RATIO, LONGER, Run
 from atrpp_jax.models.matching import STATE_TOLERANCE
+from atrpp_jax.tasks.abilities.length import STRETCHES
+from atrpp_jax.tasks.abilities.tracking import GROUPS
 
 Scored = Mapping[str, Sequence[StoredTrial]]  # By axis, the trials behind its score.
 
@@ -138,6 +140,8 @@ def _cause(stored: StoredTrial) -> str:
     """Without what to try, since the profile fixes the depth, the width and the state."""
     failure = _first(stored)
     text = diagnosis_text.cause(failure)
+    if failure.is_near_the_floor:
+        text += " It does little better than guessing there, so it may only need more steps."
     if failure.is_rung:
         return f"at {failure.on}, {text}"
     if failure.on == "test":
@@ -158,7 +162,7 @@ def _heads(stored: StoredTrial) -> int:
 
 def _moves(yours: Entry, axis: str) -> list[str]:
     """Where an axis's score is a mean of parts, it is those that move."""
-    parts = PARTS[axis] if axis in ("tracking", "length") else [WHOLE]
+    parts = {"tracking": GROUPS, "length": STRETCHES}.get(axis, [WHOLE])
     scores = {f"{axis} {part}".strip(): yours.scores[axis, part] for part in parts}
     return [
         f"{name} went from {score.earlier:.2f} to {score.mean:.2f}"

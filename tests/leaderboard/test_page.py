@@ -100,6 +100,14 @@ def test_the_other_sentences():
     assert remedies == ["CMD --full", "CMD --axes=hops --longer=4"]
 
 
+def test_only_the_part_that_moves_is_named():
+    def parity_late(run):
+        return float(run.group == "C2" and run.steps == 3000)
+
+    (remark,) = remarks.on_what_to_run(entry("mine", tracking=parity_late), "CMD")
+    assert "all of them, tracking C2 went from 0.00 to 1.00. " in remark.text
+
+
 def test_a_state_that_falls_short_or_is_unknown_is_said_to():
     yours = entry("mine", FIRST_LOOK, capacity=around(5))
     assert not list(remarks.on_fairness(yours, {}))
