@@ -61,8 +61,8 @@ def on_fairness(yours: Entry, scored: Scored) -> Iterator[Remark]:
     if other := [axis for axis in heads if heads[axis] != sizes[axis].heads]:
         yield Remark(
             f"On {other[0]} it has {heads[other[0]]} heads, where the other layers have "
-            f"{sizes[other[0]].heads}. To follow them, declare `heads: int = atrpp_jax.SHARED`, "
-            "and set no heads."
+            f"{sizes[other[0]].heads}. To follow them, declare heads: int = atrpp_jax.SHARED "
+            "in the mixer, and pass no flag for its heads."
         )
     if longer := [axis for axis, part in yours.axes.items() if part["longer"] > 1]:
         yield Remark(f"On {listed(longer)} it trained longer than the other layers did.")

@@ -100,7 +100,8 @@ def _tracking(yours: Entry) -> str:
             unable.append(name)
     where = f"On sequences of {STRETCH} times the training length"
     but = f", but not {listed(unable, 'or')}" if unable else ""
-    text = f"{listed(able + partly)}{but}" if able or partly else f"none of {listed(unable)}"
+    tracked = ", and ".join(listed(names) for names in (able, partly) if names)
+    text = tracked + but if tracked else f"none of {listed(unable)}"
     on_s3 = yours.scores["tracking", "S3"].mean
     sign = f" Its {on_s3:.2f} on S3 is what parity alone gives." * (
         _SIGN_ALONE < on_s3 <= _UNTRACKED

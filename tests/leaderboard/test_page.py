@@ -94,7 +94,8 @@ def test_the_other_sentences():
         hops=around(2.2, at_first=1, axis="hops"),
     )
     assert (
-        "tracks parity and S3 in part (0.50), but not A5 or S5." in sentences.findings(yours, [])[0]
+        "tracks parity, and S3 in part (0.50), but not A5 or S5."
+        in sentences.findings(yours, [])[0]
     )
     remedies = [command for _, command in remarks.on_what_to_run(yours, "CMD")]
     assert remedies == ["CMD --full", "CMD --axes=hops --longer=4"]
@@ -102,10 +103,10 @@ def test_the_other_sentences():
 
 def test_only_the_part_that_moves_is_named():
     def parity_late(run):
-        return float(run.group == "C2" and run.steps == 3000)
+        return 0.5 * (run.group == "C2" and run.steps == 3000)
 
     (remark,) = remarks.on_what_to_run(entry("mine", tracking=parity_late), "CMD")
-    assert "all of them, tracking C2 went from 0.00 to 1.00. " in remark.text
+    assert "all of them, tracking C2 went from 0.00 to 0.50. " in remark.text
 
 
 def test_a_state_that_falls_short_or_is_unknown_is_said_to():
@@ -215,7 +216,8 @@ def test_the_shipped_entries_give_the_known_answers():
     for name in ("transformer", "mamba2", "gated_deltanet"):
         assert entries[name].score("tracking", "C2").mean < 0.1, name
     assert entries["gated_deltanet (negative eigenvalues)"].score("tracking", "C2").mean > 0.9
-    for name in ("mamba2", "gated_deltanet"):
+    assert entries["deltaproduct"].score("tracking", "S3").mean > 0.9
+    for name in ("mamba2", "gated_deltanet", "deltaproduct"):
         capacity = entries[name].axes["capacity"]
         smaller, larger = sorted(capacity["other_states"], key=lambda other: other["state"])
         assert smaller["score"] < entries[name].score("capacity").mean < larger["score"], name
