@@ -17,6 +17,7 @@ from atrpp_jax.interventions.sites import sites_in
 from atrpp_jax.models import costs
 from atrpp_jax.models.backbone import Backbone, Params
 from atrpp_jax.models.contract import perturbed
+from atrpp_jax.models.order import order_warnings
 from atrpp_jax.models.parameters import path_text
 from atrpp_jax.models.registry import MIXERS, is_own, is_shipped
 from atrpp_jax.models.state import hides_its_state
@@ -86,6 +87,7 @@ def check_contract(trial: Trial) -> tuple[bool, str]:
             "define state_floats to count its state"
             if state is None
             else f"state of {state:,} over all layers",
+            *order_warnings(model),
         ]
     )
 

@@ -10,6 +10,7 @@ from atrpp_jax.circuits.registry import CIRCUITS
 from atrpp_jax.errors import InputError, bad_value
 from atrpp_jax.leaderboard import protocol
 from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.models.order import order_warnings
 from atrpp_jax.models.registry import MIXERS, is_shipped
 from atrpp_jax.progress import say
 from atrpp_jax.running import preflight
@@ -54,13 +55,18 @@ def chosen_model(file: str | None, name: str | None, flags: Mapping[str, str]) -
     return _only_entrant(str(file), variants, replaced)
 
 
-def say_notes(trial: Trial) -> None:
-    """Once, what a run would say of a user's own mixers. The other settings are the protocol's."""
-    if trial.model.source:
-        for note in preflight.notes_on_own_mixers(trial.assembly.model):
-            say(note)
-        for _, caution in cautions.of_own_mixers([(trial.task, trial.model)]):
-            say(f"warning: {caution}")
+def say_notes(trial: Trial) -> list[str]:
+    """Once, on a user's own mixers. It returns the warnings, which the page repeats."""
+    if not trial.model.source:
+        return []
+    preflight.check_model(trial)
+    for note in preflight.notes_on_own_mixers(trial.assembly.model):
+        say(note)
+    found = [caution for _, caution in cautions.of_own_mixers([(trial.task, trial.model)])]
+    found += order_warnings(trial.assembly.model)
+    for warning in found:
+        say(f"warning: {warning}")
+    return found
 
 
 def _variants(config: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -50,7 +50,7 @@ def main(flags: argparse.Namespace) -> int:
     first = trials[axes[0]][0]
     workdir = storage.absolute(flags.workdir or _default_workdir(model, first, flags.size))
     _check_workdir(workdir, trials, flags.size)
-    entrants.say_notes(first)
+    warned = entrants.say_notes(first)
 
     for number, (axis, training) in enumerate(trainings.items(), 1):
         shorter, longer = training.protocol.budgets[-2:]
@@ -59,7 +59,7 @@ def main(flags: argparse.Namespace) -> int:
             f"{longer:,}, to see whether the score has settled."
         )
         training.train(workdir / axis)
-    yours = _write_results(workdir, first.name, flags.size, seeds, _command(flags))
+    yours = _write_results(workdir, first.name, flags.size, seeds, _command(flags), warned)
     return int(any(row["status"] == "failed" for axis in axes for row in yours.scored_rows(axis)))
 
 
@@ -108,7 +108,9 @@ def _command(flags: argparse.Namespace) -> str:
     return shlex.join(["atrpp", "frontier", *given, *["--full"] * flags.full])
 
 
-def _write_results(workdir: epath.Path, name: str, size: str, seeds: Seeds, command: str) -> Entry:
+def _write_results(
+    workdir: epath.Path, name: str, size: str, seeds: Seeds, command: str, warned: Sequence[str]
+) -> Entry:
     """Of every axis that the workdir has finished with these seeds, in this run or before it."""
     from atrpp_jax.leaderboard import making, page, protocol, remarks, sentences
     from atrpp_jax.leaderboard.entry import shipped_entries
@@ -123,7 +125,8 @@ def _write_results(workdir: epath.Path, name: str, size: str, seeds: Seeds, comm
     scored = making.scored_trials(yours, stored)
     certificate = _certificate(scored.get("atrpp", []))
     diagnoses = [*remarks.diagnoses(scored), *remarks.tracking(scored)]
-    caveats = [*remarks.on_fairness(yours, scored), *remarks.on_what_to_run(yours, command)]
+    caveats = [*map(remarks.Remark, warned), *remarks.on_fairness(yours, scored)]
+    caveats += remarks.on_what_to_run(yours, command)
     page.write_profile(workdir / PAGE_FILE, yours, shipped, caveats, certificate, diagnoses)
     print(*sentences.findings(yours, shipped), sep="\n")
     for text, remedy in caveats:

@@ -106,7 +106,7 @@ def capacity_against_tracking(entries: Sequence[Entry]) -> Figure:
             continue
         style = _labelled_mark(entry, capacity, place, entries[0].is_yours)
         if not tracking.settled:
-            style["marker"] = ">" if capacity.settled else (3, 0, -45)
+            style["marker"] = ">" if capacity.settled else "D"
         axes.plot([tracking.mean] * 2, [capacity.low, capacity.high], color=style["color"])
         axes.plot([tracking.low, tracking.high], [capacity.mean] * 2, color=style["color"])
         axes.plot(tracking.mean, capacity.mean, **style)

@@ -140,8 +140,11 @@ def _cause(stored: StoredTrial) -> str:
     """Without what to try, since the profile fixes the depth, the width and the state."""
     failure = _first(stored)
     text = diagnosis_text.cause(failure)
-    if failure.is_near_the_floor:
-        text += " It does little better than guessing there, so it may only need more steps."
+    if failure.is_near_the_floor and stored.trial.model.layers > 1:
+        # With two lookups to learn, the repair says only that it has not begun.
+        text = "it does little better than guessing. Models often wait there before they learn."
+    elif failure.is_near_the_floor:
+        text += " It does little better than guessing there."
     if failure.is_rung:
         return f"at {failure.on}, {text}"
     if failure.on == "test":

@@ -13,6 +13,7 @@ from atrpp_jax.analysis.labels import listed
 from atrpp_jax.leaderboard.entry import Entry
 from atrpp_jax.leaderboard.measures import PARTS, WHOLE
 from atrpp_jax.leaderboard.scoring import Score
+from atrpp_jax.models.matching import STATE_TOLERANCE
 from atrpp_jax.tasks.abilities.length import STRETCHES
 from atrpp_jax.tasks.abilities.tracking import GROUPS, STRETCH
 
@@ -24,7 +25,7 @@ def findings(yours: Entry, others: Sequence[Entry]) -> list[str]:
     """One or two sentences for each axis that has run."""
     wordings = {
         "capacity": lambda: _capacity(yours, others),
-        "overwrite": lambda: _overwrite(yours),
+        "overwrite": lambda: _overwrite(yours, others),
         "tracking": lambda: _tracking(yours),
         "length": lambda: _length(yours),
         "hops": lambda: _hops(yours),
@@ -48,7 +49,10 @@ def _capacity(yours: Entry, others: Sequence[Entry]) -> str:
     for other in others:
         if theirs := other.score("capacity"):
             relation = _relation(score, theirs, protocol.margin(max(score.mean, theirs.mean)))
-            named = f"{other.title} ({figure_of(theirs, 1)})"
+            kept = other.axes["capacity"]["state"]
+            is_matched = state and kept and abs(kept / state - 1) <= STATE_TOLERANCE
+            aside = "" if is_matched or not kept else f", with a state of {kept:,}"
+            named = f"{other.title} ({figure_of(theirs, 1)}{aside})"
             by_relation[relation].append((abs(score.mean - theirs.mean), named))
     relations = ("about as many as", "more than", "fewer than")
     compared = [
@@ -76,14 +80,18 @@ def _relation(ours: Score, theirs: Score, margin: float) -> str:
     return "more than" if higher is ours else "fewer than"
 
 
-def _overwrite(yours: Entry) -> str:
+def _overwrite(yours: Entry, others: Sequence[Entry]) -> str:
     usual, dense, sparse = (
         yours.scores["overwrite", part] for part in (WHOLE, *PARTS["overwrite"])
     )
-    return (
-        f"Reads a register's latest value with an accuracy of {figure_of(usual)}. With no tokens "
-        f"to ignore between the writes it is {figure_of(dense)}, and with many {figure_of(sparse)}."
+    text = (
+        f"Reads a register's latest value with an accuracy of {figure_of(usual)}: "
+        f"{figure_of(dense)} where values are often overwritten, and {figure_of(sparse)} where "
+        "they seldom are."
     )
+    theirs = [score.mean for other in others if (score := other.score("overwrite"))]
+    span = f" The other layers have {min(theirs):.2f} to {max(theirs):.2f}." if theirs else ""
+    return text + span
 
 
 def _tracking(yours: Entry) -> str:
@@ -152,7 +160,8 @@ def _atrpp(yours: Entry) -> str:
     task = "the parent task of ATR++, which takes two lookups in a row"
     if not algorithms:
         accuracy = yours.scores["atrpp", WHOLE].mean
-        return f"Does not learn {task}, in {steps:,} steps (accuracy {accuracy:.2f})."
+        scores = f"it scores {accuracy:.2f}, and guessing 0.225"
+        return f"Does not learn {task}, in {steps:,} steps: {scores}."
     clauses, count = algorithms.most_common(1)[0]
     how = f"{certificate_text.joined(clauses)}." if clauses else "gets no certificate."
     if len(seeds) == 1:

@@ -63,8 +63,8 @@ def pairs(entries: Sequence[Entry]) -> TextTable:
         {
             "first": entries[first].title,
             "second": entries[second].title,
-            "the first is better at": ", ".join(better[first, second]) or "-",
-            "the second is better at": ", ".join(better[second, first]) or "-",
+            "the first is better at": ", ".join(better[first, second]) or "none shown",
+            "the second is better at": ", ".join(better[second, first]) or "none shown",
         }
         for first, second in itertools.combinations(range(len(entries)), 2)
     ]
