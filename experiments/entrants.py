@@ -55,18 +55,15 @@ def chosen_model(file: str | None, name: str | None, flags: Mapping[str, str]) -
     return _only_entrant(str(file), variants, replaced)
 
 
-def say_notes(trial: Trial) -> list[str]:
-    """Once, on a user's own mixers. It returns the warnings, which the page repeats."""
+def check_own_mixer(trial: Trial) -> list[str]:
+    """Tries a user's mixer, says any notes on it, and returns the warnings."""
     if not trial.model.source:
         return []
     preflight.check_model(trial)
     for note in preflight.notes_on_own_mixers(trial.assembly.model):
         say(note)
     found = [caution for _, caution in cautions.of_own_mixers([(trial.task, trial.model)])]
-    found += order_warnings(trial.assembly.model)
-    for warning in found:
-        say(f"warning: {warning}")
-    return found
+    return found + order_warnings(trial.assembly.model)
 
 
 def _variants(config: Mapping[str, Any]) -> list[dict[str, Any]]:

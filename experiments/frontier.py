@@ -30,7 +30,7 @@ ENTRY_FILE = "entry.json"
 
 def main(flags: argparse.Namespace) -> int:
     """Returns 1 if a scored trial diverged. The same command again resumes."""
-    from atrpp_jax.leaderboard import protocol
+    from atrpp_jax.leaderboard import protocol, remarks
     from atrpp_jax.leaderboard.axes import SIZES
     from atrpp_jax.leaderboard.training import AxisTraining
     from experiments import entrants
@@ -50,7 +50,10 @@ def main(flags: argparse.Namespace) -> int:
     first = trials[axes[0]][0]
     workdir = storage.absolute(flags.workdir or _default_workdir(model, first, flags.size))
     _check_workdir(workdir, trials, flags.size)
-    warned = entrants.say_notes(first)
+    warned = entrants.check_own_mixer(first)
+    warned += remarks.on_heads({axis: found[0] for axis, found in trials.items()}, flags.size)
+    for warning in warned:
+        say(f"warning: {warning}")
 
     for number, (axis, training) in enumerate(trainings.items(), 1):
         shorter, longer = training.protocol.budgets[-2:]
@@ -125,7 +128,7 @@ def _write_results(
     scored = making.scored_trials(yours, stored)
     certificate = _certificate(scored.get("atrpp", []))
     diagnoses = [*remarks.diagnoses(scored), *remarks.tracking(scored)]
-    caveats = [*map(remarks.Remark, warned), *remarks.on_fairness(yours, scored)]
+    caveats = [*map(remarks.Remark, warned), *remarks.on_fairness(yours)]
     caveats += remarks.on_what_to_run(yours, command)
     page.write_profile(workdir / PAGE_FILE, yours, shipped, caveats, certificate, diagnoses)
     print(*sentences.findings(yours, shipped), sep="\n")

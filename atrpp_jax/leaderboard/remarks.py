@@ -14,7 +14,10 @@ from atrpp_jax.leaderboard.axes import ABILITIES, SIZES
 from atrpp_jax.leaderboard.entry import Entry
 from atrpp_jax.leaderboard.measures import WHOLE
 from atrpp_jax.leaderboard.protocol import BUDGET_RATIO, LONGER, Run
+from atrpp_jax.models.checks import options_in_force
 from atrpp_jax.models.matching import STATE_TOLERANCE
+from atrpp_jax.models.mixer import shared_field
+from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.tasks.abilities.length import STRETCHES
 from atrpp_jax.tasks.abilities.tracking import GROUPS
 
@@ -28,7 +31,22 @@ class Remark(NamedTuple):
     command: str = ""
 
 
-def on_fairness(yours: Entry, scored: Scored) -> Iterator[Remark]:
+def on_heads(trials: Mapping[str, Trial], size: str) -> list[str]:
+    """A warning if it has other heads than the protocol's, from one trial of each axis."""
+    differing = []
+    for axis, trial in trials.items():
+        options = options_in_force(trial.model).items()
+        own = [value for path, value in options if shared_field(path.split(".")[-1]) == "heads"]
+        heads, usual = next(filter(None, own), trial.model.heads), SIZES[size][axis].heads
+        differing += [f"{heads} against {usual} on {axis}"] * (heads != usual)
+    text = (
+        "Its heads differ from the other layers', and so do its width and parameters at equal "
+        "state: it has {}. To follow them, let its heads default to atrpp_jax.SHARED."
+    )
+    return [text.format(listed(differing))] if differing else []
+
+
+def on_fairness(yours: Entry) -> Iterator[Remark]:
     """Each way in which it was not compared on equal terms."""
     sizes = SIZES[yours.size]
     states = {axis: part["state"] for axis, part in yours.axes.items()}
@@ -56,13 +74,6 @@ def on_fairness(yours: Entry, scored: Scored) -> Iterator[Remark]:
         yield Remark(
             f"On {listed(narrow)}, matching its state makes it at most half as wide as the "
             "Transformer, which may hold it back. An option that shrinks its state would widen it."
-        )
-    heads = {axis: _heads(trials[0]) for axis, trials in scored.items()}
-    if other := [axis for axis in heads if heads[axis] != sizes[axis].heads]:
-        yield Remark(
-            f"On {other[0]} it has {heads[other[0]]} heads, where the other layers have "
-            f"{sizes[other[0]].heads}. To follow them, declare heads: int = atrpp_jax.SHARED "
-            "in the mixer, and pass no flag for its heads."
         )
     if longer := [axis for axis, part in yours.axes.items() if part["longer"] > 1]:
         yield Remark(f"On {listed(longer)} it trained longer than the other layers did.")
@@ -96,14 +107,14 @@ def on_what_to_run(yours: Entry, command: str) -> Iterator[Remark]:
     axes = [axis for axis in moving if axis in ABILITIES] or moving
     if longer in LONGER:
         go_on = f"{command} --axes={','.join(axes)} --longer={longer}"
-        yield Remark(f"{text} To see how far they go, with more steps than the others had:", go_on)
+        yield Remark(f"{text} To follow {listed(axes)} for more steps than the others had:", go_on)
     else:
         yield Remark(text)
 
 
 def diagnoses(scored: Scored) -> list[str]:
     """A line on each cause that was found, and then one that lists the failures without any."""
-    lines, unexplained = [], []
+    lines, unexplained, untracked = [], [], []
     for axis, trials in scored.items():
         for group, seeds in grouped(trials, lambda stored: Run.of(stored.trial).group).items():
             name = f"{axis} {group}".strip()
@@ -111,8 +122,15 @@ def diagnoses(scored: Scored) -> list[str]:
             for those in grouped(failed, lambda x: diagnosis_text.gist(_first(x))).values():
                 if _first(those[0]).named:
                     lines.append(f"{name}{_share(those, seeds)}: {_cause(those[0])}")
-                elif not group:  # On `tracking` nearly no repair applies, so this says nothing.
+                elif group:
+                    untracked.append(group)
+                else:
                     unexplained.append(name)
+    if untracked:
+        lines.append(
+            f"tracking: no repair applies to its errors on {listed(dict.fromkeys(untracked))}. "
+            "The note on tracks, above, says what a layer needs for each group."
+        )
     if unexplained:
         where = listed(dict.fromkeys(unexplained))
         lines.append(f"On {where} it has errors that no repair mends, so their cause is unknown.")
@@ -154,13 +172,6 @@ def _cause(stored: StoredTrial) -> str:
 
 def _share(those: Sequence[StoredTrial], seeds: Sequence[StoredTrial]) -> str:
     return f", in {len(those)} of {len(seeds)} seeds" if len(seeds) > 1 else ""
-
-
-def _heads(stored: StoredTrial) -> int:
-    """A mixer's own option counts before `model.heads`."""
-    names = ("heads", "n_head", "n_heads", "num_heads")
-    own = (value for path, value in stored.options.items() if path.rpartition(".")[2] in names)
-    return next(filter(None, own), stored.trial.model.heads)
 
 
 def _moves(yours: Entry, axis: str) -> list[str]:

@@ -161,7 +161,7 @@ def _atrpp(yours: Entry) -> str:
     if not algorithms:
         accuracy = yours.scores["atrpp", WHOLE].mean
         scores = f"it scores {accuracy:.2f}, and guessing 0.225"
-        return f"Does not learn {task}, in {steps:,} steps: {scores}."
+        return f"Has not learned {task}, in {steps:,} steps: {scores}."
     clauses, count = algorithms.most_common(1)[0]
     how = f"{certificate_text.joined(clauses)}." if clauses else "gets no certificate."
     if len(seeds) == 1:

@@ -35,7 +35,7 @@ def profile_frame(entries: Sequence[Entry]) -> pd.DataFrame:
 def scores(entries: Sequence[Entry]) -> TextTable:
     """A row for each entry, and a column for each task."""
     rows = [
-        {"model": entry.title, **_state(entry)}
+        {"model": entry.title, **_sizes_on_capacity(entry)}
         | {
             plots.heading(protocol, group): _cell(
                 entry, protocol.axis, group, digits=1 if protocol.top > 1 else 2
@@ -47,9 +47,9 @@ def scores(entries: Sequence[Entry]) -> TextTable:
     caption = (
         f"Profiles under {NAME}, at the {entries[0].size} size. A figure with a 95% interval is a "
         "mean over five seeds, and one without is of one seed at one learning rate. A + marks a "
-        "score that has not settled, and is a lower bound. Capacity is in records, and state is "
-        "the numbers kept on that axis. On tracking and length, 0 is chance. Hops is a speed of "
-        "learning."
+        "score that has not settled, and is a lower bound. Capacity is in records, and state and "
+        "parameters are those of that axis. On tracking and length, 0 is chance. Hops is a speed "
+        "of learning."
     )
     return _table(rows, caption)
 
@@ -161,8 +161,9 @@ def signature(entry: Entry) -> TextTable:
     return _table(rows, f"Sig, over the {len(seeds)} seed(s) that solve the task.")
 
 
-def _state(entry: Entry) -> dict[str, str]:
-    return {"state": _count(entry.axes["capacity"]["state"]) if "capacity" in entry.axes else "-"}
+def _sizes_on_capacity(entry: Entry) -> dict[str, str]:
+    part = entry.axes.get("capacity")
+    return {name: _count(part[name]) if part else "-" for name in ("state", "parameters")}
 
 
 def _by_split(

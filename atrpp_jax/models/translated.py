@@ -11,7 +11,9 @@ import flax.linen as nn
 import numpy as np
 
 from atrpp_jax.errors import bad_value
-from atrpp_jax.models.mixer import Mixer
+from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.models.mixer import Mixer, shared_value
+from atrpp_jax.settings import SHARED
 
 _OPTION_TYPES = (bool, int, float, str)
 
@@ -42,7 +44,7 @@ def arguments_of(function: Any) -> dict[str, inspect.Parameter]:
 
 def class_for(make: Any, base: type[TranslatedMixer], given: Collection[str] = ()) -> type[Mixer]:
     """A subclass of `base` whose options are the arguments of `make`, but for those it is given."""
-    name, options = getattr(make, "__name__", base.__name__), {}
+    name, options, types = getattr(make, "__name__", base.__name__), {}, {}
     for argument in list(arguments_of(make).values())[1:]:
         if argument.name in given or argument.kind in (
             argument.VAR_POSITIONAL,
@@ -55,11 +57,16 @@ def class_for(make: Any, base: type[TranslatedMixer], given: Collection[str] = (
             )
             raise bad_value("make", name, remedy)
         is_free = not hasattr(base, argument.name) and argument.name != "config"
-        if isinstance(argument.default, _OPTION_TYPES) and is_free:
-            options[argument.name] = argument.default
+        default = argument.default
+        value = shared_value(ModelConfig(), argument.name) if default is SHARED else default
+        if value is SHARED:
+            remedy = f"config.model has no field {argument.name} to share; give it a default"
+            raise bad_value("make", name, remedy)
+        if isinstance(value, _OPTION_TYPES) and is_free:
+            options[argument.name], types[argument.name] = default, type(value)
     members = {
         "__module__": make.__module__,
-        "__annotations__": {option: type(default) for option, default in options.items()},
+        "__annotations__": types,
         **options,
         "make": staticmethod(make),
     }

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from atrpp_jax import InputError, load
-from atrpp_jax.leaderboard import protocol
+from atrpp_jax.leaderboard import protocol, remarks
 from atrpp_jax.leaderboard.axes import AXES, SIZES
 from atrpp_jax.leaderboard.protocol import FIRST_LOOK, Protocol, Run
 from atrpp_jax.leaderboard.training import AxisTraining
@@ -191,3 +191,16 @@ def test_a_first_look_grows_into_an_entry(monkeypatch, tmp_path, capsys):
     assert leaderboard.validate(argparse.Namespace(paths=[str(made)])) == 0
     with pytest.raises(InputError, match="no folder of an axis"):
         leaderboard.entry(argparse.Namespace(paths=[str(tmp_path / "atrpp")], output="unused"))
+
+
+@pytest.mark.parametrize(("default", "warnings"), [("atrpp_jax.SHARED", 0), ("4", 1)])
+def test_an_nnx_mixer_follows_the_protocols_heads_or_is_warned(tmp_path, default, warnings):
+    imports, _, nnx_mixer, _ = examples("mixer.md")
+    with_heads = nnx_mixer.replace("keep=0.9", f"keep=0.9, heads={default}")
+    with_heads = with_heads.replace("rngs), keep", "rngs), keep / heads")
+    model = chosen(tmp_path, imports.partition("class")[0] + with_heads)
+    trials = {axis: first_trial(axis, model) for axis in ("capacity", "tracking")}
+    heads = [trial.assembly.model.own_mixers["decay"].heads for trial in trials.values()]
+    assert heads == ([4, 4] if warnings else [1, 4])
+    found = remarks.on_heads(trials, "small")
+    assert len(found) == warnings and all("has 4 against 1 on capacity." in x for x in found)

@@ -111,13 +111,13 @@ def test_only_the_part_that_moves_is_named():
 
 def test_a_state_that_falls_short_or_is_unknown_is_said_to():
     yours = entry("mine", FIRST_LOOK, capacity=around(5))
-    assert not list(remarks.on_fairness(yours, {}))
+    assert not list(remarks.on_fairness(yours))
     yours.axes["capacity"].update(state=48, width=48)
-    (remark,) = remarks.on_fairness(yours, {})
+    (remark,) = remarks.on_fairness(yours)
     assert "48 numbers against 400" in remark.text
     assert tables.scores([yours]).columns[1].cells == ["48"]
     yours.axes["capacity"].update(state=None, width=16)
-    (remark,) = remarks.on_fairness(yours, {})
+    (remark,) = remarks.on_fairness(yours)
     assert "state_floats" in remark.text
 
 
@@ -138,7 +138,7 @@ def test_a_diverged_seed_and_a_longer_budget_are_marked_wherever_the_score_goes(
     at_the_usual = [row for row in runs(longer.contents) if row["steps"] == 32_000]
     runs(longer.contents).extend(row | {"steps": 128_000} for row in at_the_usual)
     longer.axes["capacity"]["longer"] = 4
-    assert tables.scores([unstable, longer]).columns[2].cells == [
+    assert tables.scores([unstable, longer]).columns[3].cells == [
         "0.0+ [0.0, 0.0] (1 diverged)",
         "12.0 [12.0, 12.0] (4 times the steps)",
     ]
