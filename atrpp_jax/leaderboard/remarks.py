@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,9 +20,15 @@ from atrpp_jax.models.matching import STATE_TOLERANCE
 from atrpp_jax.models.mixer import shared_field
 from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.tasks.abilities.length import STRETCHES
-from atrpp_jax.tasks.abilities.tracking import GROUPS
+from atrpp_jax.tasks.abilities.tracking import GROUPS, STRETCH
 
 Scored = Mapping[str, Sequence[StoredTrial]]  # By axis, the trials behind its score.
+
+_TRACKS = {
+    "state": "Its state acts as a finite machine that maps onto the group.",
+    "drifts": "Its state acts as the right finite machine at first, and then drifts from it.",
+    "shortcut": "No finite machine was found in what it keeps, so it may take a shortcut.",
+}
 
 
 class Remark(NamedTuple):
@@ -119,17 +126,17 @@ def diagnoses(scored: Scored) -> list[str]:
         for group, seeds in grouped(trials, lambda stored: Run.of(stored.trial).group).items():
             name = f"{axis} {group}".strip()
             failed = [stored for stored in seeds if stored.diagnosis.failures]
-            for those in grouped(failed, lambda x: diagnosis_text.gist(_first(x))).values():
-                if _first(those[0]).named:
+            for those in grouped(failed, lambda x: diagnosis_text.gist(_worst(x))).values():
+                if _worst(those[0]).named:
                     lines.append(f"{name}{_share(those, seeds)}: {_cause(those[0])}")
                 elif group:
-                    untracked.append(group)
+                    untracked += [group] * (not those[0].solved)
                 else:
                     unexplained.append(name)
     if untracked:
         lines.append(
-            f"tracking: no repair applies to its errors on {listed(dict.fromkeys(untracked))}. "
-            "The note on tracks, above, says what a layer needs for each group."
+            f"tracking: it does not solve {listed(dict.fromkeys(untracked))} even at the training "
+            "length, and no repair shows why. The note on tracks, above, says what each needs."
         )
     if unexplained:
         where = listed(dict.fromkeys(unexplained))
@@ -138,25 +145,28 @@ def diagnoses(scored: Scored) -> list[str]:
 
 
 def tracking(scored: Scored) -> list[str]:
-    """A line on each group for which seeds have learned the task's machine."""
+    """On each group that seeds solve in training. A score stops at chance, and these do not."""
     lines = []
-    for group, seeds in grouped(
-        scored.get("tracking", ()), lambda x: Run.of(x.trial).group
-    ).items():
-        for tracks, those in grouped(seeds, lambda stored: stored.tracks).items():
-            if tracks in ("state", "drifts"):
-                text = diagnosis_text.tracks_sentence(those[0])
-                lines.append(f"tracking {group}{_share(those, seeds)}: {text}")
+    groups = grouped(scored.get("tracking", ()), lambda stored: Run.of(stored.trial).group)
+    for group, seeds in groups.items():
+        solved = [stored for stored in seeds if stored.solved]
+        for tracks, those in grouped(solved, lambda stored: stored.tracks).items():
+            longer = statistics.fmean(stored.score("length") for stored in those)
+            lines.append(
+                f"tracking {group}{_share(those, seeds)}: it solves this at the training length. "
+                f"At {STRETCH} times that its accuracy is {longer:.2f}, where guessing scores "
+                f"{those[0].floors['length']:.2f}. {_TRACKS.get(tracks, '')}".rstrip()
+            )
     return lines
 
 
-def _first(stored: StoredTrial) -> Failure:
-    return stored.diagnosis.failures[0]
+def _worst(stored: StoredTrial) -> Failure:
+    return min(stored.diagnosis.failures, key=lambda failure: failure.accuracy)
 
 
 def _cause(stored: StoredTrial) -> str:
     """Without what to try, since the profile fixes the depth, the width and the state."""
-    failure = _first(stored)
+    failure = _worst(stored)
     text = diagnosis_text.cause(failure)
     if failure.is_near_the_floor and stored.trial.model.layers > 1:
         # With two lookups to learn, the repair says only that it has not begun.

@@ -27,7 +27,7 @@ def findings(yours: Entry, others: Sequence[Entry]) -> list[str]:
         "capacity": lambda: _capacity(yours, others),
         "overwrite": lambda: _overwrite(yours, others),
         "tracking": lambda: _tracking(yours),
-        "length": lambda: _length(yours),
+        "length": lambda: _length(yours) + _among("length", others),
         "hops": lambda: _hops(yours),
         "atrpp": lambda: _atrpp(yours),
     }
@@ -89,9 +89,12 @@ def _overwrite(yours: Entry, others: Sequence[Entry]) -> str:
         f"{figure_of(dense)} where values are often overwritten, and {figure_of(sparse)} where "
         "they seldom are."
     )
-    theirs = [score.mean for other in others if (score := other.score("overwrite"))]
-    span = f" The other layers have {min(theirs):.2f} to {max(theirs):.2f}." if theirs else ""
-    return text + span
+    return text + _among("overwrite", others)
+
+
+def _among(axis: str, others: Sequence[Entry]) -> str:
+    theirs = [score.mean for other in others if (score := other.score(axis))]
+    return f" The other layers have {min(theirs):.2f} to {max(theirs):.2f}." if theirs else ""
 
 
 def _tracking(yours: Entry) -> str:
@@ -139,7 +142,7 @@ def _length(yours: Entry) -> str:
     even_there = f" Even on the gaps of training it gets only {trained:.0%} right." * (
         trained < _ABLE
     )
-    return text + even_there
+    return f"{text}{even_there} Its score is their mean, {yours.scores['length', WHOLE].mean:.2f}."
 
 
 def _hops(yours: Entry) -> str:
