@@ -35,9 +35,10 @@ def how(seeds: Seeds) -> list[str]:
     certified = [stored for stored in solved if clauses[stored]]
     shared = certificate_text.in_common([clauses[stored] for stored in certified])
     rest = grouped(certified, lambda stored: tuple(x for x in clauses[stored] if x not in shared))
+    commonest_first = sorted(rest.items(), key=lambda item: -len(item[1]))
     lines = [
         _in_seeds(members, seeds, f"it {certificate_text.joined(parts)}.")
-        for parts, members in [(tuple(shared), certified), *rest.items()]
+        for parts, members in [(tuple(shared), certified), *commonest_first]
         if parts
     ]
     lines += tracking(seeds)
@@ -88,7 +89,7 @@ def tracking(seeds: Seeds) -> list[str]:
 def diagnoses(seeds: Seeds) -> list[str]:
     """Each diagnosis once, with the figures of the first seed that has it."""
     found: dict[Hashable, tuple[str, list[StoredTrial]]] = {}
-    for stored in seeds:
+    for stored in sorted(seeds, key=lambda stored: stored.solved):  # The gravest come first.
         for failure in stored.diagnosis.failures:
             if failure.repairs or not stored.tracks:  # Otherwise `tracks` says all that is known.
                 text = diagnosis_text.sentence_of(stored, failure)

@@ -67,7 +67,7 @@ def test_a_failure_with_no_diagnosis_is_still_named(tmp_path):
 
 
 def test_the_opening_has_none_of_the_codes_of_the_tables(workdir, report):
-    opening = report(workdir).partition("<details")[0]
+    opening = report(workdir).partition('<details class="section"')[0]
     assert not re.search(r"in_mixer|key0|hop_in|anchor|verdict|direct_retrieval", opening)
 
 
