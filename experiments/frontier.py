@@ -51,8 +51,8 @@ def main(flags: argparse.Namespace) -> int:
     workdir = storage.absolute(flags.workdir or _default_workdir(model, first, flags.size))
     _check_workdir(workdir, trials, flags.size)
     warned = entrants.check_own_mixer(first)
-    warned += remarks.on_heads({axis: found[0] for axis, found in trials.items()}, flags.size)
-    for warning in warned:
+    of_heads = remarks.on_heads({axis: found[0] for axis, found in trials.items()}, flags.size)
+    for warning in (*warned, *of_heads):
         say(f"warning: {warning}")
 
     for number, (axis, training) in enumerate(trainings.items(), 1):
@@ -128,7 +128,8 @@ def _write_results(
     scored = making.scored_trials(yours, stored)
     certificate = _certificate(scored.get("atrpp", []))
     diagnoses = [*remarks.diagnoses(scored), *remarks.tracking(scored)]
-    caveats = [*map(remarks.Remark, warned), *remarks.on_fairness(yours)]
+    of_heads = remarks.on_heads({axis: found[0].trial for axis, found in scored.items()}, size)
+    caveats = [*map(remarks.Remark, [*warned, *of_heads]), *remarks.on_fairness(yours, shipped)]
     caveats += remarks.on_what_to_run(yours, command)
     page.write_profile(workdir / PAGE_FILE, yours, shipped, caveats, certificate, diagnoses)
     print(*sentences.findings(yours, shipped), sep="\n")

@@ -53,7 +53,7 @@ def on_heads(trials: Mapping[str, Trial], size: str) -> list[str]:
     return [text.format(listed(differing))] if differing else []
 
 
-def on_fairness(yours: Entry) -> Iterator[Remark]:
+def on_fairness(yours: Entry, others: Sequence[Entry]) -> Iterator[Remark]:
     """Each way in which it was not compared on equal terms."""
     sizes = SIZES[yours.size]
     states = {axis: part["state"] for axis, part in yours.axes.items()}
@@ -81,6 +81,12 @@ def on_fairness(yours: Entry) -> Iterator[Remark]:
         yield Remark(
             f"On {listed(narrow)}, matching its state makes it at most half as wide as the "
             "Transformer, which may hold it back. An option that shrinks its state would widen it."
+        )
+    ours, *theirs = (one.axes.get("capacity", {}).get("parameters") for one in (yours, *others))
+    if ours and any(theirs) and ours > 2 * (usual := statistics.median(filter(None, theirs))):
+        yield Remark(
+            f"Equal state is not equal size: on capacity it has {ours:,} parameters, where the "
+            f"other layers have about {usual:,.0f}. Report both."
         )
     if longer := [axis for axis, part in yours.axes.items() if part["longer"] > 1]:
         yield Remark(f"On {listed(longer)} it trained longer than the other layers did.")

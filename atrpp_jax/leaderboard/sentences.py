@@ -142,7 +142,9 @@ def _length(yours: Entry) -> str:
     even_there = f" Even on the gaps of training it gets only {trained:.0%} right." * (
         trained < _ABLE
     )
-    return f"{text}{even_there} Its score is their mean, {yours.scores['length', WHOLE].mean:.2f}."
+    return (
+        f"{text}{even_there} Its score is their mean, {figure_of(yours.scores['length', WHOLE])}."
+    )
 
 
 def _hops(yours: Entry) -> str:

@@ -95,7 +95,8 @@ def sizes(entries: Sequence[Entry]) -> TextTable:
                 | {"devices": part["versions"]["devices"], "settings": ", ".join(settings)}
             )
     caption = (
-        "Each recurrent layer gets the width that brings its state nearest to the axis's target. "
+        "Each recurrent layer gets the width that brings its state, with any convolution's buffer, "
+        "nearest to the axis's target. "
         "The state here also counts attention's cache, at the end of a training row. A mixer with "
         "a number of heads of its own ignores model.heads. The aids make early training examples "
         "easier, are the same for all layers, and are absent from the scored examples."

@@ -111,14 +111,17 @@ def test_only_the_part_that_moves_is_named():
 
 def test_a_state_that_falls_short_or_is_unknown_is_said_to():
     yours = entry("mine", FIRST_LOOK, capacity=around(5))
-    assert not list(remarks.on_fairness(yours))
+    assert not list(remarks.on_fairness(yours, OTHERS))
     yours.axes["capacity"].update(state=48, width=48)
-    (remark,) = remarks.on_fairness(yours)
+    (remark,) = remarks.on_fairness(yours, OTHERS)
     assert "48 numbers against 400" in remark.text
     assert tables.scores([yours]).columns[1].cells == ["48"]
     yours.axes["capacity"].update(state=None, width=16)
-    (remark,) = remarks.on_fairness(yours)
+    (remark,) = remarks.on_fairness(yours, OTHERS)
     assert "state_floats" in remark.text
+    yours.axes["capacity"].update(state=400, parameters=10**6)
+    (remark,) = remarks.on_fairness(yours, OTHERS)
+    assert "1,000,000 parameters" in remark.text
 
 
 def test_seeds_that_split_are_counted():
