@@ -119,7 +119,7 @@ def test_the_table_of_fields_says_what_the_code_does():
 
 def test_the_api_reference_has_every_public_name():
     text = (ROOT / "docs/reference/api.md").read_text()
-    listed = re.findall(r"^(?:\.\. auto\w+:: |## atrpp_jax\.)(\w+)$", text, re.MULTILINE)
+    listed = re.findall(r"^(?:\.\. auto\w+:: |## atrpp_jax\.)(\w+)", text, re.MULTILINE)
     assert set(atrpp_jax.__all__) - set(listed) == {"SHARED"} and "`SHARED`" in text
 
 

@@ -6,34 +6,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.tasks import meanings
 
 _MOST_SEEDS_LISTED = 5
-
-# These three describe the shipped tasks. A user's task may mean something else by the same name.
-_SPLITS = {
-    "heldout_bindings": "pairs of types that never met in training",
-    "heldout_structures": "shapes of tree that training never showed",
-    "length": "longer examples than in training",
-    "shifted": "inputs at other frequencies",
-    "sparse": "many more tokens to ignore",
-    "dense": "few tokens to ignore",
-    "gap_x4": "4 times the longest gap of training",
-    "gap_x16": "16 times the longest gap of training",
-}
-_EDITS = {
-    "referent_document": "two keys swap",
-    "referent_query": "the query changes",
-    "pointer": "a pointer changes",
-    "head_type": "the type changes",
-    "value": "the value changes",
-    "written_value": "the value changes",
-    "instruction": "a write is dropped",
-    "input": "an input changes",
-}
-_SUBSETS = {
-    "ancestor first": "the ancestor comes first",
-    "referent first": "the queried record comes first",
-}
 
 
 def field_label(field: str) -> str:
@@ -80,21 +55,21 @@ def split_label(stored: StoredTrial, split: str) -> str:
     trial = stored.trial
     is_plain = trial.train.steps and not (stored.ladder_unit or trial.task.options.get("mixture"))
     is_foreign = trial.task.source or trial.is_circuit or stored.is_outside or stored.trained_on
-    meaning = _SPLITS.get(split) if is_plain and not is_foreign else ""
+    meaning = meanings.SPLITS.get(split) if is_plain and not is_foreign else ""
     return f"{split} ({meaning})" if meaning else split
 
 
 def edit_label(stored: StoredTrial, edit: str) -> str:
     """A corruption. `pointer 2` is that of the second hop's pointer."""
     name, _, hop = edit.partition(" ")
-    if stored.trial.task.source or name not in _EDITS:
+    if stored.trial.task.source or name not in meanings.CORRUPTIONS:
         return edit
-    return f"pointer {hop} changes" if hop else _EDITS[name]
+    return f"pointer {hop} changes" if hop else meanings.CORRUPTIONS[name]
 
 
 def subset_label(subset: str) -> str:
     """The words that follow `where`."""
-    return _SUBSETS.get(subset, f"the example is marked {subset!r}")
+    return meanings.SUBSETS.get(subset, f"the example is marked {subset!r}")
 
 
 def listed(items: Iterable[str], last_word: str = "and") -> str:

@@ -126,9 +126,9 @@ def _profile(stored: StoredTrial) -> Step:
         if (field, value) not in defaults.items()
     }
     own_file = ["--config=YOUR_FILE.py"] if stored.trial.model.source else []
-    command = shlex.join(["atrpp", "frontier", *own_file, f"--model={stored.trial.model.name}"])
+    flags = shlex.join([*own_file, f"--model={stored.trial.model.name}"])
     text = "See what its mixer is good at and what it gives up, beside the published layers:"
-    return Step(text, f"{command} {_flags(settings)}".rstrip())
+    return Step(text, f"atrpp frontier {flags} {_flags(settings)}".rstrip())
 
 
 def _flags(fields: dict[str, Any], *others: str) -> str:

@@ -61,7 +61,7 @@ def _capacity(yours: Entry, others: Sequence[Entry]) -> str:
     if compared:
         so_far = "In this first look it recalls" if yours.seeds.search is None else "It recalls"
         return f"{text} {so_far} {listed(compared)}."
-    if by_relation:
+    if by_relation[""]:
         nearest = min(by_relation[""])[1]
         return f"{text} The nearest score is that of {nearest}, and the two cannot yet be ranked."
     return text

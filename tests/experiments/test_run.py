@@ -59,7 +59,7 @@ def test_tensorboard_reads_the_same_metrics(smoke):
 
 def test_the_same_command_again_does_no_work(smoke):
     before = contents(smoke[0] / "trials")
-    again = run("experiments.run", *SMOKE, f"--workdir={smoke[0]}")
+    again = run("experiments.run", *SMOKE, cwd=smoke[0].parents[1])
     assert again.stdout == smoke[1].stdout and contents(smoke[0] / "trials") == before
 
 

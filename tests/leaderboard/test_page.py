@@ -101,6 +101,11 @@ def test_the_other_sentences():
     assert remedies == ["CMD --full", "CMD --axes=hops --longer=4"]
 
 
+def test_with_no_other_entry_capacity_is_compared_with_none():
+    (text,) = sentences.findings(entry("mine", capacity=around(5)), [])
+    assert text == "capacity: Recalls 5.0 of 32 records, with a state of 400 numbers."
+
+
 def test_only_the_part_that_moves_is_named():
     def parity_late(run):
         return 0.5 * (run.group == "C2" and run.steps == 3000)

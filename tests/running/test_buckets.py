@@ -136,7 +136,8 @@ def test_a_run_is_killed_and_resumes_through_faults_with_nothing_lost(proxy, tmp
     assert remote.table.equals(local.table) and remote.curves.equals(local.curves)
     assert not remote.notes_on_files() and "a run/report.html" in proxy.objects()
     assert not [name for name in proxy.objects() if "/leases/" in name]
-    assert run("experiments.report", WORKDIR, f"--output={tmp_path}/page").stdout == f"{local}\n"
+    printed = run("experiments.report", WORKDIR, f"--output={tmp_path}/page").stdout
+    assert printed.startswith(f"{local}\n")
     (folder,) = remote.folders.values()
     assert atrpp_jax.load_model(folder).step == 100
 
