@@ -7,6 +7,7 @@ imported anew in each, so it runs as in a new interpreter.
 import atexit
 import contextlib
 import gc
+import logging
 import multiprocessing
 import os
 import runpy
@@ -19,6 +20,7 @@ from pathlib import Path
 LIBRARIES = [
     *("jax", "flax.linen", "optax", "orbax.checkpoint", "ml_collections", "tensorboardX"),
     *("pandas", "scipy.stats", "xarray", "matplotlib.figure", "jinja2", "networkx", "pydantic"),
+    *("matplotlib.backends.backend_agg", "matplotlib.backends.backend_pdf"),
     "pytest",  # multiprocessing imports the parent's main script again.
 ]
 # Tracing makes many objects. At the default threshold, scanning them takes a tenth of the time.
@@ -66,7 +68,11 @@ class Fork:
 
 def _run(argv, env, cwd, streams):
     import jax
+    import matplotlib
 
+    # Embedding fonts takes most of a PDF's time. Tests that draw in their own process do embed.
+    matplotlib.rcParams["pdf.use14corefonts"] = True
+    logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
     for descriptor, path in enumerate(streams, 1):
