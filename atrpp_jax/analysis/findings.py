@@ -9,6 +9,7 @@ from atrpp_jax.analysis import certificate_text, diagnosis_text, stored_task
 from atrpp_jax.analysis.labels import capitalised, listed, seeds_label, split_label
 from atrpp_jax.analysis.naming import grouped
 from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.interventions.diagnosis.reading import Failure
 from atrpp_jax.training.solved import SOLVED_ACCURACY
 from atrpp_jax.training.trainer import DIVERGED
 
@@ -91,7 +92,7 @@ def diagnoses(seeds: Seeds) -> list[str]:
     found: dict[Hashable, tuple[str, list[StoredTrial]]] = {}
     for stored in sorted(seeds, key=lambda stored: stored.solved):  # The gravest come first.
         for failure in stored.diagnosis.failures:
-            if failure.repairs or not stored.tracks:  # Otherwise `tracks` says all that is known.
+            if _is_told(stored, failure):
                 text = diagnosis_text.sentence_of(stored, failure)
                 found.setdefault(diagnosis_text.gist(failure), (text, []))[1].append(stored)
     return [_with_figures(those, seeds, text) for text, those in found.values()]
@@ -113,8 +114,13 @@ def _needs_a_reason(stored: StoredTrial, split: str) -> bool:
     if not matters or stored.status != "complete" or stored.skipped(split) or stored.solves(split):
         return False
     failure = next((x for x in stored.diagnosis.failures if x.on == split), None)
-    is_diagnosed = failure and (failure.repairs or not stored.tracks)
+    is_diagnosed = failure and _is_told(stored, failure)
     return not is_diagnosed or stored.score(split) >= SOLVED_ACCURACY
+
+
+def _is_told(stored: StoredTrial, failure: Failure) -> bool:
+    """Whether a failure gets a sentence. With no repair, it adds nothing to what a trial tracks."""
+    return bool(failure.repairs) or not stored.tracks
 
 
 def _with_figures(those: Seeds, seeds: Seeds, text: str) -> str:

@@ -11,6 +11,7 @@ from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.contests import best_of_each_model
 from atrpp_jax.analysis.labels import task_label
 from atrpp_jax.analysis.next_steps import next_step
+from atrpp_jax.analysis.stored_task import has_measured_floor
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.analysis.tables import figure
 
@@ -61,7 +62,7 @@ def _table(trials: Trials, has_tasks: bool) -> list[str]:
 
 def _notes(trials: Trials) -> list[str]:
     notes = tables.evaluation_notes(trials)
-    if any(stored.record["task"].get("floor_kind") == "measured" for stored in trials):
+    if any(map(has_measured_floor, trials)):
         notes.append("The floor is measured on sampled examples, and not derived.")
     if any(map(has_easy_base, trials)):
         notes.append(

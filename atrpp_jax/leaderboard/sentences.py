@@ -114,10 +114,10 @@ def _tracking(yours: Entry) -> str:
     tracked = ", and ".join(listed(names) for names in (able, partly) if names)
     text = tracked + but if tracked else f"none of {listed(unable)}"
     on_s3 = yours.scores["tracking", "S3"].mean
-    sign = f" Its {on_s3:.2f} on S3 is what parity alone gives." * (
-        _SIGN_ALONE < on_s3 <= _UNTRACKED
-    )
-    return f"{where}, tracks {text}.{sign if 'parity' in able else ''}"
+    sentence = f"{where}, tracks {text}."
+    if "parity" in able and _SIGN_ALONE < on_s3 <= _UNTRACKED:
+        sentence += f" Its {on_s3:.2f} on S3 is what parity alone gives."
+    return sentence
 
 
 def _length(yours: Entry) -> str:
