@@ -47,9 +47,13 @@ def how(seeds: Seeds) -> list[str]:
 
 
 def doubts(seeds: Seeds) -> list[str]:
-    """What a reader of their certificates should know."""
+    """What a reader of their certificates should know, and why a solved seed has no verdict."""
     noted = grouped(seeds, lambda stored: stored.doubts)
-    return [_in_seeds(those, seeds, f"{text}.") for text, those in noted.items() if text]
+    lines = [_in_seeds(those, seeds, f"{text}.") for text, those in noted.items() if text]
+    withheld = [stored for stored in seeds if stored.solved and stored.reason]
+    for those in grouped(withheld, lambda stored: _without_figures(stored.reason)).values():
+        lines.append(_with_figures(those, seeds, f"it has no verdict: {those[0].reason}."))
+    return lines
 
 
 def surprises(seeds: Seeds) -> list[str]:
@@ -102,7 +106,7 @@ def _reasons(some: Seeds, seeds: Seeds, split: str) -> list[str]:
     """Seeds share a line if their reasons differ only in figures."""
     unsolved = [stored for stored in some if _needs_a_reason(stored, split)]
     lines = []
-    for those in grouped(unsolved, lambda x: re.sub(r"[\d.]+", "", x.why_unsolved(split))).values():
+    for those in grouped(unsolved, lambda x: _without_figures(x.why_unsolved(split))).values():
         name, reason = split_label(those[0], split), those[0].why_unsolved(split)
         lines.append(_with_figures(those, seeds, f"it does not solve {name}: {reason}."))
     return lines
@@ -121,6 +125,10 @@ def _needs_a_reason(stored: StoredTrial, split: str) -> bool:
 def _is_told(stored: StoredTrial, failure: Failure) -> bool:
     """Whether a failure gets a sentence. With no repair, it adds nothing to what a trial tracks."""
     return bool(failure.repairs) or not stored.tracks
+
+
+def _without_figures(text: str) -> str:
+    return re.sub(r"[\d.]+", "", text)
 
 
 def _with_figures(those: Seeds, seeds: Seeds, text: str) -> str:

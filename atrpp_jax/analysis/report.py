@@ -256,7 +256,7 @@ def _notes(results: Results, models: Models) -> list[str]:
         "warnings in results.csv": [caution for stored in results for caution in stored.cautions],
         "kinds of error, in the trials' trial.json": _errors(others),
         "reasons in results.csv": _of_variants(findings.surprises, others),
-        "notes on certificates in results.csv": _of_variants(findings.doubts, others),
+        "notes on certificates and verdicts in results.csv": _of_variants(findings.doubts, others),
     }
     for kind, found in kinds.items():
         distinct = list(dict.fromkeys(found))

@@ -46,7 +46,7 @@ def test_each_split_has_its_own_count_of_solved_seeds(workdir):
     assert stats.summary(loaded, "heldout_structures").loc[SSM, "solved"] == 2
 
 
-def test_one_pair_gives_no_verdict_and_no_interval(workdir):
+def test_one_pair_gives_no_verdict_and_no_interval(workdir, report):
     def drop(signature):
         signature["measurements"][0].update(pairs=16, dropped_share=15 / 16)
 
@@ -54,7 +54,8 @@ def test_one_pair_gives_no_verdict_and_no_interval(workdir):
     loaded = load(workdir)
     row = loaded.table.query("split == 'test'").iloc[-1]
     assert (row["mechanism"], row["solved"], row["pairs_kept"]) == ("", True, 1)
-    assert np.isnan(row["anchor_low"]) and "1 of 16 pairs" in row["reason"]
+    assert np.isnan(row["anchor_low"]) and "1 of 16 pairs" in row["reason"] in repr(loaded)
+    assert "it has no verdict: " in report(workdir)
     assert stats.signature_summary(loaded).loc[("transformer", "anchor_score"), "seeds"] == 2
 
 
