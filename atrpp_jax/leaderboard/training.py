@@ -16,14 +16,16 @@ from atrpp_jax.leaderboard import making
 from atrpp_jax.leaderboard.protocol import OTHER_STATES, Protocol, Run
 from atrpp_jax.leaderboard.scoring import AxisScores
 from atrpp_jax.models.config import ModelConfig
-from atrpp_jax.models.mixer import mixer_options
-from atrpp_jax.models.registry import SHIPPED, is_shipped
+from atrpp_jax.models.registry import is_shipped
 from atrpp_jax.running.placement import place
 from atrpp_jax.running.preparation import prepare_jax
 from atrpp_jax.running.resolve.overrides import Overridden
 from atrpp_jax.running.resolve.resolution import resolve
 from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.running.runner import run_trials
+
+# With heads this small, a CPU scans these faster token by token. The others are faster in chunks.
+_FASTER_BY_TOKEN = ("kda", "gated_deltanet2", "deltaproduct")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,12 +72,9 @@ class AxisTraining:
         return resolve(Overridden(config, overrides), prepare_jax)
 
     def _chunks(self) -> dict[str, int]:
-        """A CPU scans such small heads token by token up to twice as fast as in chunks.
-
-        A user's mixer is left alone, since its chunks may be a part of what it computes.
-        """
+        """A user's mixer is left alone, since its chunks may be a part of what it computes."""
         pattern = ModelConfig(self.model["model.name"]).pattern
         is_ours = all(map(is_shipped, pattern))
-        has_chunks = is_ours and any("chunk_size" in mixer_options(SHIPPED[n]) for n in pattern)
-        is_faster = self.protocol.size == "small" and jax.default_backend() == "cpu"
-        return {"model.chunk_size": 1} if has_chunks and is_faster else {}
+        is_small = self.protocol.size == "small" and jax.default_backend() == "cpu"
+        by_token = is_ours and is_small and any(name in _FASTER_BY_TOKEN for name in pattern)
+        return {"model.chunk_size": 1} if by_token else {}

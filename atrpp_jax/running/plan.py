@@ -24,8 +24,9 @@ _MOST_STATES_COUNTED = 32  # Each traces a whole model.
 _GB = 2**30
 _CPU_MEMORY = 2 * _GB  # For each device.
 _SHARE_OF_ACCELERATOR = 0.6
-# A CPU gains from packing only while the pack is small enough for overheads to matter.
-_CPU_PACK_BYTES = 24 * 2**20
+# A CPU gains from packing only while the pack is small enough for overheads to matter. A larger
+# one leaves its cache, and the slots of trials that have ended cost as much as the others.
+_CPU_PACK_BYTES = 3 * 2**20
 _MOST_PER_DEVICE = 64
 _COPIES_OF_WEIGHTS = 8  # Weights, gradients, two moments, and the next step's of each.
 

@@ -55,6 +55,13 @@ def test_the_memory_budget_bounds_a_pack_and_the_plan_can_be_overridden():
     assert (forced.layout.shared_by, forced.layout.per_device) == ("devices", 3)
 
 
+def test_a_cpu_packs_only_tiny_trials():
+    cpu = Machine(workers=1, devices=1, joined=False, is_cpu=True, memory=2 * 2**30)
+    small = {"sweep": RATES, "model.width": 16, "train.batch_size": 16}
+    (alone,), (packed,) = (plan(small | more, cpu) for more in ({}, {"train.batch_size": 1}))
+    assert alone.layout.per_device == 1 < packed.layout.per_device
+
+
 def test_a_longer_random_search_keeps_its_earlier_draws():
     fields = {
         "model.name": sweep.choice(["lstm", "mamba"]),
