@@ -19,15 +19,12 @@ _LONGEST_FILE_NAME = 120
 
 
 def entry(flags: argparse.Namespace) -> int:
-    """Writes an entry for each workdir, or none if any cannot be made."""
-    from atrpp_jax.leaderboard import making, protocol
+    """Writes an entry for each model, or none if any cannot be made."""
+    from atrpp_jax.analysis.naming import grouped
+    from atrpp_jax.leaderboard.entry import joined
 
-    entries = []
-    for path in flags.paths:
-        if not (stored := making.stored_axes(storage.absolute(path))):
-            remedy = "it has no folder of an axis; name the --workdir of `atrpp frontier --full`"
-            raise bad_value("workdir", path, remedy)
-        entries.append(making.make_entry(stored, making.size_of(stored), protocol.ENTRY))
+    parts = grouped(map(_entry_at, flags.paths), lambda part: (part.name, part.size))
+    entries = list(map(joined, parts.values()))
     if len(set(map(_file_name, entries))) < len(entries):
         names = [made.name for made in entries]
         raise bad_value("label", names, "two would share a file; give shorter, distinct labels")
@@ -67,6 +64,18 @@ def page(flags: argparse.Namespace) -> int:
     return 0
 
 
+def _entry_at(path: str) -> Entry:
+    """That of a workdir, or of an entry's file."""
+    from atrpp_jax.leaderboard import making, protocol
+
+    if path.lower().endswith(".json"):
+        return _valid_entries([path])[0]
+    if not (stored := making.stored_axes(storage.absolute(path))):
+        remedy = "it has no folder of an axis; name the --workdir of `atrpp frontier --full`"
+        raise bad_value("workdir", path, remedy)
+    return making.make_entry(stored, making.size_of(stored), protocol.ENTRY)
+
+
 def _file_name(made: Entry) -> str:
     safe = re.sub(r"[^\w.=+-]+", "_", made.name.replace(")", "")).strip(".")
     return f"{safe[:_LONGEST_FILE_NAME]}{'' if made.size == 'small' else '-' + made.size}.json"
@@ -91,7 +100,7 @@ def parser() -> Parser:
     parser = Parser(prog="python -m experiments.leaderboard", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="{entry,validate,page}")
     for main, takes, output, summary in (
-        (entry, "WORKDIR", "DIR", "write the entry of each workdir"),
+        (entry, "WORKDIR", "DIR", "write the entry of each model, from workdirs and entries"),
         (validate, "ENTRY", None, "check entries against the protocol"),
         (page, "ENTRY", "FILE.html", "compare entries on one page"),
     ):

@@ -20,13 +20,11 @@ from atrpp_jax.analysis.naming import grouped
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, is_scored, ranked_variants
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import check_split, has_measured_floor
-from atrpp_jax.analysis.stored_trial import STATE_SIZE, StoredTrial
+from atrpp_jax.analysis.stored_trial import STATE_SIZE, Seeds
 from atrpp_jax.analysis.typesetting import TextTable
 from atrpp_jax.errors import InputError, bad_value, choose_from
 
 _MOST_DIGITS = 12
-
-Seeds = Sequence[StoredTrial]
 
 
 def best(results: Results, by: str | Sequence[str] = (), split: str = "test") -> Choice:

@@ -10,9 +10,7 @@ from typing import Any
 from atrpp_jax import dotted
 from atrpp_jax.analysis.naming import VERSION_FIELDS, by_variant, grouped, in_turn, unlike_muons
 from atrpp_jax.analysis.ranking import ranked_variants
-from atrpp_jax.analysis.stored_trial import STATE_SIZE, StoredTrial
-
-Seeds = Sequence[StoredTrial]
+from atrpp_jax.analysis.stored_trial import STATE_SIZE, Seeds, StoredTrial
 
 
 def best_of_each_model(trials: Iterable[StoredTrial]) -> list[list[list[StoredTrial]]]:

@@ -89,9 +89,7 @@ def cause(failure: Failure) -> str:
 
 
 def tracks_sentence(stored: StoredTrial) -> str:
-    """Empty if it has no `tracks`."""
-    if not stored.tracks:
-        return ""
+    """For a trial that has `tracks`."""
     if stored.tracks == "shortcut":
         return "it takes a shortcut: no finite machine was found in what it keeps of a sequence."
     found = stored.diagnosis.tracking

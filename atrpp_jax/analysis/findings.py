@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 from atrpp_jax.analysis import certificate_text, diagnosis_text, stored_task
 from atrpp_jax.analysis.labels import capitalised, listed, seeds_label, split_label
 from atrpp_jax.analysis.naming import grouped
-from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.analysis.stored_trial import Seeds, StoredTrial
 from atrpp_jax.interventions.diagnosis.reading import Failure
 from atrpp_jax.training.solved import SOLVED_ACCURACY
 from atrpp_jax.training.trainer import DIVERGED
-
-Seeds = Sequence[StoredTrial]
 
 
 def also_solves(seeds: Seeds) -> str:

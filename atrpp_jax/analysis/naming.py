@@ -21,13 +21,11 @@ _PALEST = 0.55
 _LONGEST_VALUE = 40
 
 
-def grouped(
-    trials: Iterable[StoredTrial], key: Callable[[StoredTrial], Key]
-) -> dict[Key, list[StoredTrial]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     """In the order in which the keys first come."""
-    groups: dict[Key, list[StoredTrial]] = {}
-    for trial in trials:
-        groups.setdefault(key(trial), []).append(trial)
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 

@@ -22,7 +22,6 @@ from atrpp_jax.analysis import (
 )
 from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.contests import best_of_each_model
-from atrpp_jax.analysis.findings import Seeds
 from atrpp_jax.analysis.gallery import Gallery, Shown
 from atrpp_jax.analysis.labels import capitalised, task_label
 from atrpp_jax.analysis.naming import by_variant, grouped
@@ -30,7 +29,7 @@ from atrpp_jax.analysis.next_steps import next_step
 from atrpp_jax.analysis.over_seeds import rungs_summary, split_summary
 from atrpp_jax.analysis.ranking import CHOOSING_SPLIT, is_scored, ranked_variants
 from atrpp_jax.analysis.results import Results
-from atrpp_jax.analysis.stored_trial import StoredTrial
+from atrpp_jax.analysis.stored_trial import Seeds, StoredTrial
 from atrpp_jax.circuits.registry import REFERENCES
 from atrpp_jax.progress import waiting
 from atrpp_jax.storage import workdir

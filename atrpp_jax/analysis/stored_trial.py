@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import warnings
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -399,3 +400,6 @@ class StoredTrial:
 
 def _number(value: float | None) -> float:
     return math.nan if value is None else value
+
+
+Seeds = Sequence[StoredTrial]  # Trials that differ in nothing else.

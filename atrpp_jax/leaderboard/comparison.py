@@ -12,7 +12,6 @@ from scipy import special
 
 from atrpp_jax.leaderboard.axes import ABILITIES
 from atrpp_jax.leaderboard.entry import Entry
-from atrpp_jax.leaderboard.measures import WHOLE
 from atrpp_jax.leaderboard.protocol import SIGNIFICANCE, SMALLEST_DIFFERENCE
 
 
@@ -64,16 +63,19 @@ def welch_p_value(first: Sequence[float], second: Sequence[float]) -> float:
 
 
 def nearest(yours: Entry, entries: Sequence[Entry], count: int) -> list[Entry]:
-    """By the mean gap on the abilities that both have, each as a share of its scale."""
+    """By the mean squared gap on the tasks that both have, each as a share of its scale.
+
+    Each group of `tracking` is a task, so a layer that tracks what yours does is near it.
+    """
 
     def distance(other: Entry) -> float:
         gaps = [
-            abs(yours.scores[axis, part].mean - other.scores[axis, part].mean)
+            (yours.scores[axis, part].mean - other.scores[axis, part].mean)
             / yours.runs[axis].protocol.top
             for axis, part in _shared_abilities(yours, other)
-            if part == WHOLE
+            if part in yours.runs[axis].protocol.groups
         ]
-        return float(np.mean(gaps)) if gaps else math.inf
+        return float(np.mean(np.square(gaps))) if gaps else math.inf
 
     return sorted(entries, key=distance)[:count]
 

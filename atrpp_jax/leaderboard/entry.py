@@ -6,10 +6,12 @@ import dataclasses
 import json
 import math
 import statistics
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from atrpp_jax.errors import bad_value
 from atrpp_jax.leaderboard.axes import AXES
 from atrpp_jax.leaderboard.measures import WHOLE
 from atrpp_jax.leaderboard.protocol import Protocol, Run, Seeds
@@ -100,6 +102,20 @@ class Entry:
 def run_of(row: dict[str, Any]) -> Run:
     """Which run an item of an axis's `runs` is."""
     return Run(*(row[field] for field in Run._fields))
+
+
+def joined(parts: Sequence[Entry]) -> Entry:
+    """One entry from several of one name and size, whose axes ran apart."""
+    first, *others = parts
+    axes = dict(first.axes)
+    for other in others:
+        if other.contents["model"] != first.contents["model"]:
+            raise bad_value("label", first.name, "two models have it; give each its own")
+        if twice := [axis for axis in other.axes if axis in axes]:
+            remedy = f"more than one of these has it for {first.name}; leave one of them out"
+            raise bad_value("axis", twice[0], remedy)
+        axes |= other.axes
+    return Entry({**first.contents, "axes": axes})
 
 
 def shipped_entries(size: str = "small") -> list[Entry]:

@@ -14,7 +14,7 @@ from atrpp_jax.analysis.plots.style import Figure
 from atrpp_jax.analysis.tables import to_csv
 from atrpp_jax.leaderboard import comparison, plots, sentences, tables
 from atrpp_jax.leaderboard.entry import Entry
-from atrpp_jax.leaderboard.protocol import NAME
+from atrpp_jax.leaderboard.protocol import NAME, Protocol
 from atrpp_jax.leaderboard.remarks import Remark
 
 _NEAREST = 4
@@ -70,6 +70,7 @@ def _write(
         **{"findings": [], "caveats": [], "diagnoses": [], "certificate": None, **values},
         protocol=NAME,
         is_small=everyone[0].size == "small",
+        overwrite_floor=Protocol("overwrite", everyone[0].size).floor,
         pictures=pictures,
         scores=tables.scores(everyone),
         pairs=tables.pairs([entry for entry in everyone if entry.seeds.search is not None]),

@@ -14,6 +14,7 @@ from atrpp_jax.leaderboard.axes import SIZES, USUAL_RATE, axis_config
 from atrpp_jax.running.resolve.overrides import with_overrides, with_values
 from atrpp_jax.running.resolve.trials import Trial, parse_trials
 from atrpp_jax.tasks.abilities.tracking import GROUPS
+from atrpp_jax.tasks.registry import make_task, parse_task
 
 NAME = "atrpp-profile-1"
 
@@ -95,6 +96,11 @@ class Protocol(NamedTuple):
         """What a model with no errors scores."""
         task = SIZES[self.size][self.axis].task
         return task.get("pairs") or max(task.get("rung_hops", [1]))
+
+    @property
+    def floor(self) -> float:
+        """The accuracy of a guess on `test`. On `tracking`, each group has its own."""
+        return make_task(parse_task(SIZES[self.size][self.axis].task)).floor("test")
 
     def margin(self, score: float) -> float:
         """The most by which a settled score of that height may move."""

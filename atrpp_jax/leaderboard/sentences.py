@@ -165,7 +165,7 @@ def _atrpp(yours: Entry) -> str:
     task = "the parent task of ATR++, which takes two lookups in a row"
     if not algorithms:
         accuracy = yours.scores["atrpp", WHOLE].mean
-        scores = f"it scores {accuracy:.2f}, and guessing 0.225"
+        scores = f"it scores {accuracy:.2f}, and guessing {yours.runs['atrpp'].protocol.floor:.3f}"
         return f"Has not learned {task}, in {steps:,} steps: {scores}."
     clauses, count = algorithms.most_common(1)[0]
     how = f"{certificate_text.joined(clauses)}." if clauses else "gets no certificate."

@@ -135,8 +135,9 @@ def accuracies(entries: Sequence[Entry]) -> TextTable:
         return _cell(entry, "atrpp", WHOLE if split == "test" else split, digits=3)
 
     caption = (
-        "Accuracy, where guessing scores 0.225. heldout_bindings has pairs of types that never met "
-        "in training, heldout_structures has new shapes of tree, and length has larger trees."
+        f"Accuracy, where guessing scores {entries[0].runs['atrpp'].protocol.floor:.3f}. "
+        "heldout_bindings has pairs of types that never met in training, heldout_structures has "
+        "new shapes of tree, and length has larger trees."
     )
     return _by_split(entries, cell, caption + " A seed that diverged counts as guessing.")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -42,8 +43,7 @@ def find_breach(mixer: Mixer, length: int) -> str | None:
     """What the mixer does wrong, with a remedy."""
     random = np.random.RandomState(0)
     x, other = random.randn(2, _BATCH, length, mixer.config.width).astype(np.float32)
-    init = jax.jit(lambda key, x: nn.meta.unbox(mixer.init(key, x, None).get("params", {})))
-    initial, of_other_seed = (jax.device_get(init(jax.random.key(seed), x)) for seed in (0, 1))
+    initial, of_other_seed = first_weights(mixer, x, seeds=(0, 1))
     variables = perturbed({"params": initial}, random)  # All that a trial keeps.
     run: Any = jax.jit(mixer.apply, compiler_options=COMPILE_MODEL)
 
@@ -110,6 +110,12 @@ def _same_noise(params: Any, of_other_seed: Any) -> str | None:
         if np.array_equal(values, other) and looks_like_noise(values):
             return path_text(path)
     return None
+
+
+def first_weights(mixer: Mixer, x: np.ndarray, seeds: Sequence[int]) -> list[Any]:
+    """The parameters that it starts with under each seed, for inputs like `x`."""
+    init = jax.jit(lambda key, x: nn.meta.unbox(mixer.init(key, x, None).get("params", {})))
+    return [jax.device_get(init(jax.random.key(seed), x)) for seed in seeds]
 
 
 def perturbed(params: Any, random: np.random.RandomState) -> Any:

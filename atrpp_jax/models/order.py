@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import flax.linen as nn
 import jax
 import numpy as np
 
 from atrpp_jax.devices import COMPILE_MODEL
 from atrpp_jax.models.backbone import Backbone
-from atrpp_jax.models.contract import perturbed
+from atrpp_jax.models.contract import first_weights, perturbed
 from atrpp_jax.models.mixer import Mixer
 
 _LENGTH = 16
@@ -34,8 +33,8 @@ def _ignores_order(mixer: Mixer) -> bool:
     random = np.random.RandomState(0)
     row = random.randn(_LENGTH, mixer.config.width).astype(np.float32)
     x = np.stack([row, np.concatenate([row[-2::-1], row[-1:]])])
-    init = jax.jit(lambda key: nn.meta.unbox(mixer.init(key, x, None).get("params", {})))
-    variables = perturbed({"params": jax.device_get(init(jax.random.key(0)))}, random)
+    (initial,) = first_weights(mixer, x, seeds=[0])
+    variables = perturbed({"params": initial}, random)
     with jax.default_matmul_precision("highest"):
         y = jax.jit(mixer.apply, compiler_options=COMPILE_MODEL)(variables, x, None)[0]
     in_order, backwards = np.asarray(y)[:, -1]

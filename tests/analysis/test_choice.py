@@ -92,6 +92,7 @@ def test_a_lone_survivor_loses_to_a_complete_variant(tmp_path, report, status, s
     assert f"the other variants' seeds, 2 {said}" in row["note"]
     assert ("may change" in row["note"]) == (status == "running")
     assert "<h3>mamba2 (tuned) learning_rate=0.02</h3>" in report(tmp_path)
+    assert "2 of 6 trials" in plots.accuracy_against(load(tmp_path), RATE).axes[0].get_title("left")
 
 
 def test_a_winners_failed_seed_shows_in_every_form(tmp_path):

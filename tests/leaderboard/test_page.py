@@ -12,7 +12,7 @@ from scipy import stats
 from atrpp_jax import InputError
 from atrpp_jax.leaderboard import comparison, page, remarks, sentences, tables
 from atrpp_jax.leaderboard.entry import shipped_entries
-from atrpp_jax.leaderboard.protocol import FIRST_LOOK
+from atrpp_jax.leaderboard.protocol import FIRST_LOOK, Protocol
 from atrpp_jax.leaderboard.validation import validated
 from experiments import leaderboard
 from tests.leaderboard.made_up import around, entry
@@ -158,6 +158,48 @@ def test_a_diverged_seed_and_a_longer_budget_are_marked_wherever_the_score_goes(
 def test_the_nearest_entries():
     yours = entry("mine", FIRST_LOOK, capacity=around(9))
     assert [other.name for other in comparison.nearest(yours, OTHERS, 2)] == ["rising", "small"]
+
+
+def test_a_layer_with_the_same_strength_is_nearer_than_one_with_the_same_capacity():
+    def parity(run):
+        return float(run.group == "C2")
+
+    yours = entry("mine", FIRST_LOOK, capacity=around(5), tracking=parity)
+    others = [
+        entry("recalls as much", capacity=around(5), tracking=around(0)),
+        entry("tracks parity", capacity=around(15), tracking=parity),
+    ]
+    assert comparison.nearest(yours, others, 1) == others[1:]
+
+
+def test_the_floors_are_those_that_the_manual_gives():
+    assert Protocol("atrpp").floor == pytest.approx(0.225)
+    assert round(Protocol("overwrite").floor, 2) == 0.26
+
+
+def joined(tmp_path, *entries):
+    paths = [tmp_path / f"{number}.json" for number in range(len(entries))]
+    for path, made in zip(paths, entries, strict=True):
+        path.write_text(json.dumps(made.contents))
+    output = tmp_path / "entries"
+    leaderboard.entry(argparse.Namespace(paths=list(map(str, paths)), output=str(output)))
+    return json.loads((output / "mine.json").read_text())
+
+
+def test_axes_that_ran_apart_join_in_one_entry(tmp_path):
+    recall, length = {"capacity": around(12, 1)}, {"length": around(0.5)}
+    found = joined(tmp_path, entry("mine", **recall), entry("mine", **length))
+    assert found == entry("mine", **recall, **length).contents
+
+
+def test_entries_of_two_models_or_of_one_axis_do_not_join(tmp_path):
+    first, other = entry("mine", capacity=around(12)), entry("mine", length=around(0.5))
+    with pytest.raises(InputError, match=r"capacity.*more than one"):
+        joined(tmp_path, first, entry("mine", capacity=around(13)))
+    other.contents["model"]["negative_eigenvalues"] = True
+    with pytest.raises(InputError, match="two models"):
+        joined(tmp_path, first, other)
+    assert not (tmp_path / "entries").exists()
 
 
 def test_a_users_text_stays_text_in_every_file(tmp_path):
