@@ -6,6 +6,7 @@ A user's task may mean something else by the same name.
 SPLITS = {
     "heldout_bindings": "pairs of types that never met in training",
     "heldout_structures": "shapes of tree that training never showed",
+    "heldout_keys": "keys that training never showed",
     "length": "longer examples than in training",
     "shifted": "inputs at other frequencies",
     "sparse": "many more tokens to ignore",

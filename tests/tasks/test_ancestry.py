@@ -9,6 +9,7 @@ import pytest
 from atrpp_jax.tasks.ancestry.corruptions import DESCRIPTIONS as CORRUPTIONS
 from atrpp_jax.tasks.ancestry.task import SPLITS
 from atrpp_jax.tasks.pairs import draw_pairs
+from atrpp_jax.tasks.registry import aids_of
 from tests import builders, solver
 
 TREES = {"max_nodes": 16, "num_keys": 24, "hops": (1, 2, 3)}
@@ -144,6 +145,30 @@ def test_held_out_structures_are_on_the_queried_path_and_in_no_training_tree(tra
     for reading in solver.readings(trees(), trees().examples("heldout_structures", 0, 256)):
         path = reading.path(*reading.queries[0][1:])
         assert path[-1] == "ROOT" or any(held_out(reading, key) for key in path[:-1])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"num_keys": 12},
+        {"name": "pointer_chasing", "num_keys": 6, "record_form": "fused", "rung_records": (6, 9)},
+    ],
+    ids=["trees", "a ladder of cycles"],
+)
+def test_held_out_keys_are_in_their_split_alone_and_its_answers_are_right(fields):
+    task = builders.task(**fields, heldout_keys=True)
+
+    def keys_in(examples):
+        return {key for reading in solver.readings(task, examples) for key in reading.type}
+
+    top = task.rung_tasks[-1] if task.rung_tasks else task
+    aids = dict.fromkeys(aids_of(task.config), 0.5)
+    trained = keys_in(jax.device_get(training_batch(top, 0.5, aids)))
+    examples = task.examples("heldout_keys", 0, 256)
+    assert len(keys_in(examples)) == fields["num_keys"] and not keys_in(examples) & trained
+    for tokens, targets in solver.rows(task, examples):
+        assert solver.read(tokens).answers == targets
+    assert "heldout_keys" not in builders.task(**fields).splits
 
 
 def test_the_length_split_is_longer_and_uses_trained_keys(training):

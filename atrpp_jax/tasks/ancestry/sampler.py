@@ -34,6 +34,7 @@ class Conditions(NamedTuple):
     min_nodes: int
     one_row: bool = False
     held_out_path: bool = False
+    held_out_keys: bool = False
     grammar: Any = None
     is_cut: Any = False  # Whether a cycle lacks one of its pointers.
     # On a ladder these make room for a lower rung's document. None: as the task's fields say.
@@ -67,6 +68,7 @@ class DocumentSampler(Task):
 
     hops: tuple[int, ...] = option((1,), "Hop counts, drawn uniformly.", minimum=0, maximum=64)
     num_keys: int = option(16, "Keys that can name a record.", minimum=2, maximum=MAX_NODES)
+    heldout_keys: bool = option(False, "Add as many keys again, for the split of that name alone.")
     num_types: int = option(16, "Types in the vocabulary.", minimum=2, maximum=1024)
     active_types: int = option(4, "Types in one document.", minimum=2)
     queries: int = option(16, "Queries after each training document.", minimum=1, maximum=256)
@@ -139,7 +141,8 @@ class DocumentSampler(Task):
         self, split: str, hops: tuple[int, ...], null_rate: float = 0.0, queries: int = 1
     ) -> Split:
         """The split's documents, asked at some of the task's hop counts."""
-        numbers = Asking(self.conditions(split), self.route_chances(hops), null_rate)
+        conditions = self.conditions(split)._replace(held_out_keys=split == "heldout_keys")
+        numbers = Asking(conditions, self.route_chances(hops), null_rate)
         return Split(numbers, size=(self.capacity(split), queries))
 
     def graph(self, size: Any, links: Any, held_out_rule: Any, conditions: Conditions) -> Graph:
@@ -247,6 +250,7 @@ class DocumentSampler(Task):
             keys_in_use = conditions.num_keys
             for_keys = for_keys.at[0].add(2 * (jnp.arange(self.num_keys) >= keys_in_use))
         keys = documents.draw_keys(for_keys, types, graph.size, self.active_types, hint_rate)
+        keys += conditions.held_out_keys * (self.encoding.num_keys // 2)  # The upper half.
         distractors = (draws.distractors * keys_in_use).astype(jnp.int32)
         document = Document(graph.size, graph.parent, keys, types, distractors)
 

@@ -94,9 +94,10 @@ class AncestryTask(DocumentSampler):
         """It has the keys and hops of the highest rung, so all rungs share one vocabulary."""
         sizes = [self.own_size, *self._rung_sizes]
         most_records = max(size.records for size in sizes)
+        trained_keys = rungs.keys_for(most_records, self.own_size.records, self.num_keys)
         encoding = Encoding(
             self.num_types,
-            num_keys=rungs.keys_for(most_records, self.own_size.records, self.num_keys),
+            num_keys=2 * trained_keys if self.heldout_keys else trained_keys,
             max_hops=max(size.hops for size in sizes),
             fused_records=self.record_form == "fused",
             fused_queries=self.query_form == "token",
@@ -125,7 +126,8 @@ class AncestryTask(DocumentSampler):
 
     def evaluated_on_every_split(self) -> dict[str, Split]:
         """The value of `splits`. Their documents have one question each."""
-        return {name: self.asking(name, self.hops, self.null_share) for name in SPLITS}
+        names = (*SPLITS, "heldout_keys") if self.heldout_keys else SPLITS
+        return {name: self.asking(name, self.hops, self.null_share) for name in names}
 
     def sample(self, key: PRNGKeyArray, split: Split) -> Example:
         """A document and its questions."""
