@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -127,16 +127,14 @@ def whole_number(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
-def chosen_config(
-    flags: argparse.Namespace, default: Mapping[str, Any] | None = None
-) -> tuple[ConfigFile, dict[str, Any]]:
+def chosen_config(flags: argparse.Namespace) -> tuple[ConfigFile, dict[str, Any]]:
     """The file that `--config` names, and its config with the flags laid over it."""
     from experiments.flag_values import with_flags  # Its imports are slow, and --help needs none.
 
     if not flags.config:
         raise bad_value("config", flags.config, "name one, such as --config=quickstart")
     file = find_config(flags.config)
-    return file, with_flags(load_config(file, default), flags.overrides)
+    return file, with_flags(load_config(file), flags.overrides)
 
 
 def chosen_workdir(flags: argparse.Namespace, file: ConfigFile) -> epath.Path:

@@ -26,19 +26,21 @@ from atrpp_jax.running.resolve.trials import Trial
 from atrpp_jax.tasks.examples import Example
 from atrpp_jax.training.config import TrainConfig
 from atrpp_jax.training.loss import batch_sums
-from experiments.command_line import chosen_config
+from experiments.config_files import find_config, load_config
+from experiments.flag_values import with_flags
 from experiments.machine_checks import Check
 
 _ROWS = 4
-_SMALL = {"label": "a bare mixer", "task": {"name": "recall"}, "model": {"layers": 2, "width": 32}}
+_SMALL = {"task": {"name": "recall"}, "model": {"layers": 2, "width": 32}}
 
 
 def config_to_check(flags: argparse.Namespace) -> dict[str, Any]:
     """A file with no `get_config` has each of its mixers tried on a short task."""
-    config = chosen_config(flags, default=_SMALL)[1]
-    own = [{"model.name": name} for name in MIXERS if not is_shipped(name)]
-    if config.get("label") != _SMALL["label"]:
+    loaded = load_config(find_config(flags.config), default=_SMALL)
+    config = with_flags(loaded, flags.overrides)
+    if loaded is not _SMALL:
         return config
+    own = [{"model.name": name} for name in MIXERS if not is_shipped(name)]
     if not own:
         raise bad_value("config", flags.config, "define get_config() in it, or register a mixer")
     return config if "model.name" in flags.overrides else {**config, "sweep": own}

@@ -15,7 +15,7 @@ from atrpp_jax.analysis.tables import to_csv
 from atrpp_jax.leaderboard import comparison, plots, sentences, tables
 from atrpp_jax.leaderboard.entry import Entry
 from atrpp_jax.leaderboard.protocol import NAME, Protocol
-from atrpp_jax.leaderboard.remarks import Remark
+from atrpp_jax.leaderboard.remarks import Remark, on_unequal_entries
 
 _NEAREST = 4
 _DRAWN_CORRUPTION = "referent_document"
@@ -24,7 +24,8 @@ _DRAWN_CORRUPTION = "referent_document"
 def write_leaderboard(path: epath.Path, entries: Sequence[Entry]) -> None:
     """The page of these entries."""
     entries = _by_capacity(entries)
-    _write(path, entries, entries, entries, title=f"Leaderboard {NAME}")
+    caveats = list(on_unequal_entries(entries))
+    _write(path, entries, entries, entries, title=f"Leaderboard {NAME}", caveats=caveats)
 
 
 def write_profile(
@@ -67,7 +68,7 @@ def _write(
     of_atrpp = (tables.certificates, tables.accuracies, tables.log_losses) if on_atrpp else ()
     text = pages.render(
         "profile.html",
-        **{"findings": [], "caveats": [], "diagnoses": [], "certificate": None, **values},
+        **{"findings": [], "diagnoses": [], "certificate": None, **values},
         protocol=NAME,
         is_small=everyone[0].size == "small",
         overwrite_floor=Protocol("overwrite", everyone[0].size).floor,

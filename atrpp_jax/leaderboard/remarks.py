@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -62,22 +63,14 @@ def on_fairness(yours: Entry, others: Sequence[Entry]) -> Iterator[Remark]:
             "Its state is unknown, so it has the Transformer's width, and is not in the figure of "
             "capacity against state. To state it, give the mixer a carry or a method state_floats."
         )
-    # Attention's cache may be larger or smaller than the matched state, and is not matched.
-    elif short := [
-        axis
-        for axis, part in yours.axes.items()
-        if states[axis] < (1 - STATE_TOLERANCE) * sizes[axis].state
-        and part["width"] > sizes[axis].width
-    ]:
+    elif short := _axes_with_less_state(yours):
         yield Remark(
             f"On {listed(short)} it has less state than the other recurrent layers, even at the "
             f"greatest width allowed: {states[short[0]]:,} numbers against "
             f"{sizes[short[0]].state:,} on {short[0]}. For a fair comparison, let the mixer keep "
             "more numbers for each channel."
         )
-    if narrow := [
-        axis for axis in yours.axes if 2 * yours.axes[axis]["width"] <= sizes[axis].width
-    ]:
+    if narrow := _axes_with_little_width(yours):
         yield Remark(
             f"On {listed(narrow)}, matching its state makes it at most half as wide as the "
             "Transformer, which may hold it back. An option that shrinks its state would widen it."
@@ -95,6 +88,40 @@ def on_fairness(yours: Entry, others: Sequence[Entry]) -> Iterator[Remark]:
             f"On {listed(diverged)} training diverged, and those seeds score as guesses. Look for "
             "an overflow in the mixer."
         )
+
+
+def on_unequal_entries(entries: Sequence[Entry]) -> Iterator[Remark]:
+    """Those that matching the state has left with less of it, or with few channels."""
+    for entry in entries:
+        if short := _axes_with_less_state(entry):
+            state, usual = entry.axes[short[0]]["state"], SIZES[entry.size][short[0]].state
+            yield Remark(
+                f"{entry.title} has less state than the other recurrent layers, even at the "
+                f"greatest width allowed: {state:,} numbers against {usual:,} on {short[0]}."
+            )
+        if narrow := _axes_with_little_width(entry):
+            width, usual = entry.axes[narrow[0]]["width"], SIZES[entry.size][narrow[0]].width
+            yield Remark(
+                f"{entry.title} keeps much state for each channel, so at equal state it is narrow, "
+                f"which may hold it back: {width} channels against the Transformer's {usual} on "
+                f"{narrow[0]}."
+            )
+
+
+def _axes_with_less_state(entry: Entry) -> list[str]:
+    """Attention's cache may be smaller than the matched state too, but attention is not widened."""
+    sizes = SIZES[entry.size]
+    return [
+        axis
+        for axis, part in entry.axes.items()
+        if part["width"] > sizes[axis].width
+        and (part["state"] or math.inf) < (1 - STATE_TOLERANCE) * sizes[axis].state
+    ]
+
+
+def _axes_with_little_width(entry: Entry) -> list[str]:
+    sizes = SIZES[entry.size]
+    return [axis for axis, part in entry.axes.items() if 2 * part["width"] <= sizes[axis].width]
 
 
 def on_what_to_run(yours: Entry, command: str) -> Iterator[Remark]:

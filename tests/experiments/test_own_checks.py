@@ -42,6 +42,12 @@ def test_the_doctor_says_what_a_sound_mixer_has_and_lacks(tmp_path):
     assert "All 3 checks passed" in done.stdout and "note: mine has no carry" in done.stderr
 
 
+def test_the_doctor_checks_a_mixer_with_no_config_whatever_its_label(tmp_path):
+    (tmp_path / "mine.py").write_text(CONFIG.format(terms="gain * x").partition("def get_")[0])
+    flags = "--config=mine.py", "--config.label=other"
+    assert "mine: contract" in run("atrpp_jax", "doctor", *flags, cwd=tmp_path, devices=1).stdout
+
+
 def test_the_doctor_finds_a_gradient_that_would_end_the_first_step(tmp_path):
     printed = command("doctor", "jnp.sqrt(gain**2) * x", tmp_path, code=1).stdout
     assert "NaN or infinity in the gradient of gain" in printed

@@ -155,6 +155,15 @@ def test_a_diverged_seed_and_a_longer_budget_are_marked_wherever_the_score_goes(
     assert not comparison.differences([unstable, longer])
 
 
+def test_the_leaderboard_names_the_entries_that_equal_state_holds_back():
+    entries = [entry(name, capacity=around(5)) for name in ("matched", "short", "narrow")]
+    entries[1].axes["capacity"].update(state=96, width=48)
+    entries[2].axes["capacity"].update(width=8)
+    short, narrow = (remark.text for remark in remarks.on_unequal_entries(entries))
+    assert short.startswith("short has less state") and "96 numbers against 400" in short
+    assert narrow.startswith("narrow keeps") and "8 channels against the Transformer's 16" in narrow
+
+
 def test_the_nearest_entries():
     yours = entry("mine", FIRST_LOOK, capacity=around(9))
     assert [other.name for other in comparison.nearest(yours, OTHERS, 2)] == ["rising", "small"]
