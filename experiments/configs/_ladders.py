@@ -15,9 +15,12 @@ from experiments.configs._studies import OPTIMIZER_AS_RUN
 
 _SEEDS = (0, 1, 2, 3, 4)
 
+# One hop takes two lookups, so this has two layers of attention.
+HYBRID = "mamba2+query_attention+query_attention"
+
 # The best of 0.01, 0.02 and 0.04 on validation, for one seed at the ladder's own size.
 _CHOSEN_RATES = {
-    "load": {"transformer": 0.04, "window": 0.04, "mamba2": 0.02},
+    "load": {"transformer": 0.04, "window": 0.04, "mamba2": 0.02, "table": 0.04, HYBRID: 0.04},
     "hop": {"transformer": 0.01},
 }
 

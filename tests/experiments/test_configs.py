@@ -13,7 +13,8 @@ from tests.commands import results, run
 def test_a_shipped_config_resolves_and_has_every_split(name):
     trials = resolve(load_config(find_config(name)))
     missing = {split for trial in trials for split in make_task(trial.task).missing_splits}
-    lacks_one = name.endswith(("_ladder", "_frontier")) or name in ("extensions", "hops", "cures")
+    few_types = ("extensions", "hops", "cures", "memory_controls")
+    lacks_one = name.endswith(("_ladder", "_frontier")) or name in few_types
     if name == "published_mqar":  # Its source tests at the training length alone.
         assert missing == {"length"}
     else:
