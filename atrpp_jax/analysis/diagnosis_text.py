@@ -39,6 +39,8 @@ _WORDS = {
         "another position encoding, or more steps",
     ),
 }
+# Whichever lookup goes wrong on such a split, the fault lies in what training showed.
+_CURES_OF_SPLITS = {"heldout_keys": "more keys in training"}
 _TRACKS = {
     "state": "its recurrent state acts as a finite machine that maps onto the task's",
     "drifts": "its recurrent state acts as the task's finite machine, but drifts on {longer}",
@@ -74,7 +76,7 @@ def sentence(failure: Failure, place: str | None = None) -> str:
             why = "The cause is unknown, and its learning curve is not clearly rising"
         return f"{where}. {why}.{_untrained(failure)}"
     warning = _untrained(failure) if kind_of(named) != "still_learning" else ""
-    cure = _words(named).cure
+    cure = _CURES_OF_SPLITS.get(failure.on, _words(named).cure)
     advice = f"{warning} Then try {cure}." if warning else f" Try {cure}."
     return f"{where}, because {cause(failure)}{advice}"
 
