@@ -4,6 +4,7 @@
 
 The models of `quickstart`, each with its 12 keys and with more. Seed 9000 showed that the
 Transformer learns the task with 128 keys and that Mamba-2 does not, so that one gets 32.
+The study takes about 20 minutes on one core.
 
 The rule: only seeds that solve `test` count, and a variant needs three. It carries over to new
 keys if the 95% interval of its accuracy on `heldout_keys` lies above 0.9, and does not if that lies

@@ -4,6 +4,7 @@
 
 The ATR++ paper's three controls, beside a Transformer and a tuned Mamba-2, on the load ladder. Each
 has the Transformer's training FLOPs for a token of a document of 32 records, and 4 million tokens.
+It takes about 25 minutes on one core.
 `memory_controls:rates` is the search that chose the rates of the table and the hybrid, on
 validation and with a seed that is not scored.
 
