@@ -69,6 +69,8 @@ def _capacity(yours: Entry, others: Sequence[Entry]) -> str:
 
 def _relation(ours: Score, theirs: Score, margin: float) -> str:
     """Empty if none can be told. A lower bound can be above another score, but never below it."""
+    if len(ours.by_seed) == 1:
+        theirs = _for_one_more_seed(theirs)
     lower, higher = sorted((ours, theirs))
     overlap = np.fmax(lower.mean, lower.high) >= np.fmin(higher.mean, higher.low)
     is_near = higher.mean - lower.mean <= margin
@@ -78,6 +80,16 @@ def _relation(ours: Score, theirs: Score, margin: float) -> str:
     if overlap or not lower.settled:
         return ""
     return "more than" if higher is ours else "fewer than"
+
+
+def _for_one_more_seed(score: Score) -> Score:
+    """With the interval in which a further seed would fall, and not that of the mean of n.
+
+    The variance of the gap is then s^2 (1 + 1 / n), which is n + 1 times that of the mean.
+    """
+    wider = (len(score.by_seed) + 1) ** 0.5
+    low, high = (score.mean + wider * (end - score.mean) for end in (score.low, score.high))
+    return score._replace(low=low, high=high)
 
 
 def _overwrite(yours: Entry, others: Sequence[Entry]) -> str:

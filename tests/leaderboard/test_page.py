@@ -85,6 +85,14 @@ def test_a_lower_bound_is_never_said_to_be_below_another_score(capacity, expecte
     ]
 
 
+@pytest.mark.parametrize(("score", "is_above"), [(16, False), (19, True)])
+def test_one_seed_is_above_a_layer_only_if_no_further_seed_of_that_would_be(score, is_above):
+    """Its seeds are 11.4 to 14.6. By Student's t, 95% of further ones are from 9.2 to 16.8."""
+    other = entry("other", capacity=around(13, 0.8))
+    (text,) = sentences.findings(entry("mine", FIRST_LOOK, capacity=around(score)), [other])
+    assert ("more than other" in text) == is_above
+
+
 def test_the_other_sentences():
     tracked = {"C2": 0.99, "S3": 0.5, "A5": 0.2, "S5": 0.0}
     yours = entry(
