@@ -280,6 +280,8 @@ def test_the_shipped_entries_are_valid_and_join_a_users_on_the_page(tmp_path):
 def test_the_shipped_entries_give_the_known_answers():
     entries = {known.name: known for known in shipped_entries()}
     assert entries["transformer"].score("capacity").mean > 31
+    hybrid, its_half = (entries[x].score("capacity") for x in ("mamba2+transformer", "mamba2"))
+    assert hybrid.mean > 31 > its_half.mean
     for name in ("transformer", "window", "based", "mamba2", "deltanet", "gated_deltanet", "kda"):
         assert entries[name].score("tracking", "C2").mean < 0.1, name
     assert entries["gated_deltanet (negative eigenvalues)"].score("tracking", "C2").mean > 0.9
@@ -287,7 +289,7 @@ def test_the_shipped_entries_give_the_known_answers():
     assert entries["lstm"].score("tracking", "C2").mean > 0.9
     assert entries["lstm"].score("tracking", "A5").mean > 0.9
     assert entries["window"].score("length").mean < 0.05
-    for name in ("based", "mamba2", "mamba3", "deltanet", "gated_deltanet", "kda", "deltaproduct"):
+    for name in entries.keys() - {"transformer", "mamba2+transformer", "window", "lstm"}:
         capacity = entries[name].axes["capacity"]
         smaller, larger = sorted(capacity["other_states"], key=lambda other: other["state"])
         assert smaller["score"] < entries[name].score("capacity").mean < larger["score"], name
