@@ -402,4 +402,4 @@ def _number(value: float | None) -> float:
     return math.nan if value is None else value
 
 
-Seeds = Sequence[StoredTrial]  # Trials that differ in nothing else.
+Seeds = Sequence[StoredTrial]  # Usually those of one variant.

@@ -122,6 +122,7 @@ def test_a_hybrid_is_its_recurrent_half_with_attention_added():
 def test_the_chunks_of_a_users_mixer_are_left_alone(tmp_path):
     assert first_trial("length", chosen(tmp_path, EXAMPLE)).model.chunk_size == 64
     assert first_trial("length", {"model.name": "kda"}).model.chunk_size == 1
+    assert first_trial("length", {"model.name": "gla"}).model.chunk_size == 64
 
 
 def command(workdir, *arguments):
