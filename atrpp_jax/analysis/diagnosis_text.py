@@ -9,6 +9,7 @@ from typing import NamedTuple
 from atrpp_jax.analysis.labels import capitalised, split_label
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.interventions.diagnosis.reading import ONLY_STALE, Failure, Repair, hop_of, kind_of
+from atrpp_jax.tasks import meanings
 from atrpp_jax.tasks.ladder import level_text
 
 
@@ -39,8 +40,6 @@ _WORDS = {
         "another position encoding, or more steps",
     ),
 }
-# Whichever lookup goes wrong on such a split, the fault lies in what training showed.
-_CURES_OF_SPLITS = {"heldout_keys": "more keys in training"}
 _TRACKS = {
     "state": "its recurrent state acts as a finite machine that maps onto the task's",
     "drifts": "its recurrent state acts as the task's finite machine, but drifts on {longer}",
@@ -52,7 +51,8 @@ def sentence_of(stored: StoredTrial, failure: Failure) -> str:
     rungs = {level_text(row["level"], stored.ladder_unit): row["accuracy"] for row in stored.rungs}
     accuracy = rungs.get(failure.on, math.nan) if failure.is_rung else stored.score(failure.on)
     score = "" if math.isnan(accuracy) else f", with an accuracy of {accuracy:.2f}"
-    return sentence(failure, split_label(stored, failure.on) + score)
+    cure = None if stored.trial.task.source else meanings.CURES_OF_SPLITS.get(failure.on)
+    return sentence(failure, split_label(stored, failure.on) + score, cure)
 
 
 def gist(failure: Failure) -> Hashable:
@@ -60,10 +60,11 @@ def gist(failure: Failure) -> Hashable:
     return failure.on, failure.named and _words(failure.named), _untrained(failure)
 
 
-def sentence(failure: Failure, place: str | None = None) -> str:
+def sentence(failure: Failure, place: str | None = None, cure: str | None = None) -> str:
     """The cause, the repair that shows it beside the next best, and what to try.
 
-    It starts in lower case. `place` is what to call the rung or the split.
+    It starts in lower case. `place` is what to call the rung or the split, and `cure` is what to
+    advise in place of the repair's own.
     """
     where = f"it fails {'at' if failure.is_rung else 'on'} {place or failure.on}"
     by_share, named = failure.by_share, failure.named
@@ -76,7 +77,7 @@ def sentence(failure: Failure, place: str | None = None) -> str:
             why = "The cause is unknown, and its learning curve is not clearly rising"
         return f"{where}. {why}.{_untrained(failure)}"
     warning = _untrained(failure) if kind_of(named) != "still_learning" else ""
-    cure = _CURES_OF_SPLITS.get(failure.on, _words(named).cure)
+    cure = cure or _words(named).cure
     advice = f"{warning} Then try {cure}." if warning else f" Try {cure}."
     return f"{where}, because {cause(failure)}{advice}"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -53,6 +54,32 @@ def estimate(values: Any) -> Estimate:
 def _resamples(count: int) -> Int[np.ndarray, "resamples count"]:
     """Draws with replacement. They are always the same, so an interval is too."""
     return np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
+
+
+class Gap(NamedTuple):
+    """One mean less another, the ends of its 95% interval, and its two-sided p-value."""
+
+    difference: float
+    low: float
+    high: float
+    p_value: float
+
+
+def welch_test(first: Sequence[float], second: Sequence[float]) -> Gap:
+    """Student's t-test for two groups of 2 or more, whose variances may differ.
+
+    If neither group varies at all, the p-value is 1 for equal means and otherwise 0.
+    """
+    difference = float(np.mean(first) - np.mean(second))
+    sizes = np.array([len(first), len(second)])
+    variances = np.array([np.var(first, ddof=1), np.var(second, ddof=1)]) / sizes
+    if not variances.any():
+        return Gap(difference, difference, difference, float(difference == 0))
+    standard_error = math.sqrt(variances.sum())
+    degrees = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
+    reach = float(special.stdtrit(degrees, 0.975)) * standard_error
+    p_value = float(2 * special.stdtr(degrees, -abs(difference) / standard_error))
+    return Gap(difference, difference - reach, difference + reach, p_value)
 
 
 def shared_components(

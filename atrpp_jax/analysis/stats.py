@@ -10,16 +10,18 @@ import pandas as pd
 from scipy.cluster import hierarchy
 
 from atrpp_jax.analysis import clustering, inference, over_seeds, tables
+from atrpp_jax.analysis.base_task import has_easy_base
 from atrpp_jax.analysis.choice import best
 from atrpp_jax.analysis.naming import by_variant
 from atrpp_jax.analysis.results import Results
 from atrpp_jax.analysis.stored_task import check_split
 from atrpp_jax.errors import InputError, bad_value, choose_from
 from atrpp_jax.interventions.attribution import binomial_interval
+from atrpp_jax.training.solved import rungs_passed
 
 __all__ = [
-    "best", "clusters", "divergence", "permutation_test", "predict_ood", "reference_similarity",
-    "signature_summary", "similarity", "stability", "summary",
+    "best", "clusters", "compare", "divergence", "permutation_test", "predict_ood",
+    "reference_similarity", "signature_summary", "similarity", "stability", "summary",
 ]  # fmt: skip
 
 _MEASURES = ("accuracy", "log_loss", "calibrated_log_loss")
@@ -56,6 +58,47 @@ def summary(results: Results, split: str = "test", measure: str = "accuracy") ->
         for variant, seeds in by_variant(results).items()
     ]
     return pd.DataFrame(rows).set_index("variant")
+
+
+def compare(first: Results, second: Results, split: str = "test") -> dict[str, Any]:
+    """Tests whether two variants differ in their mean over seeds, by Welch's t-test.
+
+    A seed's score is its accuracy on the split. On a ladder whose `test` is only its easy base
+    task, it is the number of rungs passed. A seed that failed scores the floor, or no rung, and an
+    unfinished one is not counted. The p-value is not corrected for any other tests that you make.
+
+    Args:
+        first: The seeds of one variant, as from `results.select(variant=...)`.
+        second: Those of another.
+        split: The split whose accuracy is compared.
+
+    Returns:
+        The `measure`, each variant's count of `seeds`, the `difference` of the first mean less the
+        second, the `low` and `high` ends of its 95% interval, and the two-sided `p_value`.
+    """
+    if {stored.folder for stored in first} & {stored.folder for stored in second}:
+        raise InputError("a trial is in both groups; select groups that share none")
+    (measure, scores), (other_measure, other_scores) = (
+        _scores_of_one_variant(seeds, split) for seeds in (first, second)
+    )
+    if measure != other_measure:
+        raise InputError("only one group is scored by its rungs; compare variants of one task")
+    gap = inference.welch_test(scores, other_scores)
+    return {"measure": measure, "seeds": (len(scores), len(other_scores)), **gap._asdict()}
+
+
+def _scores_of_one_variant(results: Results, split: str) -> tuple[str, list[float]]:
+    check_split(results, split)
+    if len(variants := list(by_variant(results))) > 1:
+        raise bad_value("variant", variants, "a group holds the seeds of one; select it")
+    ended = [stored for stored in results if stored.status != "running"]
+    ended = [stored for stored in ended if not stored.skipped(split)]
+    if len(ended) < inference.FEWEST_SEEDS:
+        remedy = f"a test needs {inference.FEWEST_SEEDS} of {variants[0]} that have ended"
+        raise bad_value("seeds", len(ended), remedy)
+    if split == "test" and has_easy_base(ended[0]):
+        return "rungs_passed", [rungs_passed(stored.evaluation) for stored in ended]
+    return "accuracy", [over_seeds.counted_accuracy(stored, split) for stored in ended]
 
 
 def signature_summary(results: Results, solved_only: bool = True) -> pd.DataFrame:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
+from atrpp_jax.analysis.inference import welch_test
 from atrpp_jax.leaderboard.axes import ABILITIES
 from atrpp_jax.leaderboard.entry import Entry
 from atrpp_jax.leaderboard.protocol import SIGNIFICANCE, SMALLEST_DIFFERENCE
@@ -37,10 +37,9 @@ def differences(entries: Sequence[Entry]) -> list[Difference]:
             if min(len(score.by_seed) for score in scores.values()) < 2:
                 continue
             found = Difference(higher, lower, axis, part)
-            p_values[found] = welch_p_value(scores[higher].by_seed, scores[lower].by_seed)
-            gap = (scores[higher].mean - scores[lower].mean) / entries[lower].runs[
-                axis
-            ].protocol.top
+            p_values[found] = welch_test(scores[higher].by_seed, scores[lower].by_seed).p_value
+            scale = entries[lower].runs[axis].protocol.top
+            gap = (scores[higher].mean - scores[lower].mean) / scale
             counts[found] = scores[lower].settled and gap >= SMALLEST_DIFFERENCE
 
     significant = []
@@ -49,17 +48,6 @@ def differences(entries: Sequence[Entry]) -> list[Difference]:
             break
         significant.append(found)
     return [found for found in significant if counts[found]]
-
-
-def welch_p_value(first: Sequence[float], second: Sequence[float]) -> float:
-    """The two-sided chance of so large a gap between the means, if the true ones are equal."""
-    gap = abs(np.mean(first) - np.mean(second))
-    sizes = np.array([len(first), len(second)])
-    variances = np.array([np.var(first, ddof=1), np.var(second, ddof=1)]) / sizes
-    if not variances.any():
-        return float(gap == 0)
-    degrees = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
-    return float(2 * special.stdtr(degrees, -gap / math.sqrt(variances.sum())))
 
 
 def nearest(yours: Entry, entries: Sequence[Entry], count: int) -> list[Entry]:

@@ -14,6 +14,8 @@ SPLITS = {
     "gap_x4": "4 times the longest gap of training",
     "gap_x16": "16 times the longest gap of training",
 }
+# Whichever lookup goes wrong on such a split, the fault lies in what training showed.
+CURES_OF_SPLITS = {"heldout_keys": "more keys in training"}
 CORRUPTIONS = {
     "referent_document": "two keys swap",
     "referent_query": "the query changes",

@@ -1,15 +1,17 @@
 """The sentences that open the report, and the flags that they offer."""
 
+import dataclasses
 import re
 import shlex
 
 import pytest
 
 from atrpp_jax import load, storage
-from atrpp_jax.analysis import findings
+from atrpp_jax.analysis import diagnosis_text, findings
 from atrpp_jax.analysis.gallery import Gallery
 from atrpp_jax.analysis.labels import task_label, trial_label, variant_label
 from atrpp_jax.analysis.next_steps import next_step
+from atrpp_jax.interventions.diagnosis.reading import Failure
 from atrpp_jax.training.trainer import DIVERGED
 from tests.analysis.conftest import add_trial, edit, trial_files
 from tests.commands import FLIPFLOP, results, run
@@ -64,6 +66,18 @@ def test_a_failure_with_no_diagnosis_is_still_named(tmp_path):
     line = findings.failures(list(load(tmp_path)))[-1]
     assert line.startswith("It does not solve length (longer examples than in training): its acc")
     assert "length" not in findings.also_solves(list(load(tmp_path)))
+
+
+@pytest.mark.parametrize(("source", "cure"), [("", "more keys in training"), ("1", "a layer more")])
+def test_only_our_own_split_of_new_keys_is_told_to_train_on_more(tmp_path, source, cure):
+    add_trial(tmp_path)
+    (stored,) = load(tmp_path)
+    task = dataclasses.replace(stored.trial.task, source=source)
+    stored.trial = dataclasses.replace(stored.trial, task=task)
+    repair = {"repair": "hop 1", "setting": "", "share": 0.9, "low": 0.8, "high": 1, "control": 0}
+    facts = {"is_rung": False, "was_trained": None, "errors": 99, "accuracy": 0.5, "floor": 0.25}
+    failure = Failure({"on": "heldout_keys", "repairs": [repair], **facts})
+    assert diagnosis_text.sentence_of(stored, failure).endswith(f"Try {cure}.")
 
 
 def test_the_opening_has_none_of_the_codes_of_the_tables(workdir, report):

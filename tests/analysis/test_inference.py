@@ -23,6 +23,17 @@ def test_the_binomial_interval_equals_scipys(events, count):
     assert tuple(map(float, binomial_interval(events, count))) == pytest.approx(expected, abs=1e-9)
 
 
+def test_welchs_test_is_scipys():
+    rng = np.random.default_rng(0)
+    for size in range(3, 23):
+        first, second = rng.normal(0, 1, 5), rng.normal(1, rng.uniform(0.1, 3), size)
+        expected = stats.ttest_ind(first, second, equal_var=False)
+        wanted = first.mean() - second.mean(), *expected.confidence_interval(), expected.pvalue
+        assert inference.welch_test(first, second) == pytest.approx(wanted)
+    assert inference.welch_test([1] * 5, [0] * 5) == (1, 1, 1, 0)
+    assert inference.welch_test([1] * 5, [1] * 5) == (0, 0, 0, 1)
+
+
 def test_cosines_use_the_components_that_both_define():
     vectors = np.array([[1, 0, np.nan], [2, 0, 9], [1, 1, 0], [np.nan] * 3])
     assert inference.cosines(vectors[:1], vectors)[0] == pytest.approx(

@@ -75,3 +75,11 @@ def test_the_report_and_its_summary_lead_with_the_climb(climbers, report):
     assert row["rungs_passed"] == "1.0" and "base task" in row["note"]
     _, means, *_ = plots.ladder(load(climbers)).axes[0].lines
     assert means.get_ydata()[0] == pytest.approx((0.99 + 0.99 + 0.225) / 3)
+
+
+def test_two_ladders_are_compared_by_their_rungs_and_not_their_base_task(tmp_path):
+    for name, rungs in {"high": (3, 2, 3), "low": (1, 0, 1)}.items():
+        for seed, passed in enumerate(rungs):
+            add_climber(tmp_path / name, seed, passed)
+    found = stats.compare(load(tmp_path / "high"), load(tmp_path / "low"))
+    assert (found["measure"], found["difference"]) == ("rungs_passed", pytest.approx(2))

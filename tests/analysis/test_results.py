@@ -4,10 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.spatial import distance
+from scipy.stats import ttest_ind
 
 from atrpp_jax import InputError, attribution, load, load_model, plots, stats
 from experiments import EXAMPLE_RESULTS
-from tests.analysis.conftest import SSM, edit, trial_files
+from tests.analysis.conftest import SSM, add_trial, edit, trial_files
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -57,6 +58,28 @@ def test_similarity_to_a_reference_equals_scipys_and_clusters_join_the_nearest(w
         "heldout_structures",
         "length",
     }
+
+
+def test_a_comparison_counts_a_failed_seed_at_the_floor_and_not_an_unfinished_one(tmp_path):
+    for seed, accuracy in enumerate((0.9, 0.8, 0.95)):
+        add_trial(tmp_path, {"label": "a"}, seed, length=accuracy)
+        add_trial(tmp_path, {"label": "b"}, seed, length=accuracy**4)
+    add_trial(tmp_path, {"label": "b"}, seed=3, status="failed")
+    add_trial(tmp_path, {"label": "b"}, seed=4, status="running")
+    results = load(tmp_path)
+    first, second = (results.select(variant=f"{label} (tuned)") for label in "ab")
+    found = stats.compare(first, second, "length")
+    expected = ttest_ind([0.9, 0.8, 0.95], [0.9**4, 0.8**4, 0.95**4, 0.225], equal_var=False)
+    assert found["seeds"] == (3, 4) and found["p_value"] == pytest.approx(expected.pvalue)
+    assert (found["low"], found["high"]) == pytest.approx(tuple(expected.confidence_interval()))
+
+    for groups, message in [
+        ((first, first), "in both groups"),
+        ((results.select(seed=[0, 1]), results.select(seed=2)), "the seeds of one"),
+        ((first, second.select(seed=[0, 1, 4])), "seeds=2: a test needs 3"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            stats.compare(*groups)
 
 
 def test_too_few_seeds_are_said_to_be_so(workdir):

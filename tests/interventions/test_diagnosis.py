@@ -300,7 +300,6 @@ def test_the_sentences():
         "the other records mends 94% of its errors; moving the needed record next to the query "
         "mends 3%. Try a larger state."
     )
-    assert sentence(failure_of(*found, on="heldout_keys")).endswith("Try more keys in training.")
     assert "before you rank it" in sentence(failure_of(*found, accuracy=0.3))
     assert "never reached this rung" in sentence(failure_of(*found, was_trained=False))
 

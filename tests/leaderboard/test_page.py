@@ -4,7 +4,6 @@ import argparse
 import csv
 import json
 
-import numpy as np
 import pytest
 from etils import epath
 from scipy import stats
@@ -16,16 +15,6 @@ from atrpp_jax.leaderboard.protocol import FIRST_LOOK, Protocol
 from atrpp_jax.leaderboard.validation import validated
 from experiments import leaderboard
 from tests.leaderboard.made_up import around, entry
-
-
-def test_welchs_test_is_scipys():
-    rng = np.random.default_rng(0)
-    for _ in range(20):
-        first, second = rng.normal(0, 1, 5), rng.normal(1, rng.uniform(0.1, 3), 5)
-        expected = stats.ttest_ind(first, second, equal_var=False).pvalue
-        assert comparison.welch_p_value(first, second) == pytest.approx(expected)
-    assert comparison.welch_p_value([1] * 5, [0] * 5) == 0
-    assert comparison.welch_p_value([1] * 5, [1] * 5) == 1
 
 
 @pytest.mark.parametrize(
