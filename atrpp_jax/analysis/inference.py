@@ -143,6 +143,26 @@ def permutation_p_value(
     return float(observed), float(p_value), least
 
 
+def ridge_forecast(
+    known: Float[np.ndarray, "known features"],
+    targets: Float[np.ndarray, " known"],
+    unknown: Float[np.ndarray, "unknown features"],
+) -> Float[np.ndarray, " unknown"]:
+    """Fits a ridge regression to the known rows, and predicts the others.
+
+    Features are standardised by the known rows alone. An undefined one takes their mean.
+    """
+    is_usable = ~np.isnan(known).all(axis=0)
+    mean = np.nanmean(known[:, is_usable], axis=0)
+    known, unknown = (np.nan_to_num(rows[:, is_usable] - mean) for rows in (known, unknown))
+    spread = np.maximum(known.std(axis=0), _SMALLEST_SPREAD)
+    known, unknown = known / spread, unknown / spread
+
+    gram = known.T @ known + _RIDGE * np.eye(known.shape[1])
+    weights = np.linalg.solve(gram, known.T @ (targets - targets.mean()))
+    return targets.mean() + unknown @ weights
+
+
 def held_out_errors(
     features: Float[np.ndarray, "trials features"],
     targets: Float[np.ndarray, " trials"],
@@ -152,18 +172,7 @@ def held_out_errors(
     errors = []
     for group in dict.fromkeys(groups):
         held_out = groups == group
-        fitted = ~held_out
-
-        # Standardise by the fitted trials alone. An undefined feature takes their mean.
-        usable = features[:, ~np.isnan(features[fitted]).all(axis=0)]
-        centred = np.nan_to_num(usable - np.nanmean(usable[fitted], axis=0))
-        scaled = centred / np.maximum(centred[fitted].std(axis=0), _SMALLEST_SPREAD)
-
-        intercept = targets[fitted].mean()
-        gram = scaled[fitted].T @ scaled[fitted]
-        correlations = scaled[fitted].T @ (targets[fitted] - intercept)
-        weights = np.linalg.solve(gram + _RIDGE * np.eye(len(gram)), correlations)
-        predictions = intercept + scaled[held_out] @ weights
+        predictions = ridge_forecast(features[~held_out], targets[~held_out], features[held_out])
         errors.append(np.mean((predictions - targets[held_out]) ** 2))
     return np.array(errors)
 

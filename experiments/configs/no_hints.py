@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from experiments.configs import _studies, quickstart
 
-_WITHOUT_HINTS = {
+WITHOUT_HINTS = {
     "train.curriculum.hint_rate": 0,
     "task.rung_records": (6, 8),
     # With hints, these two come by themselves: early exits, and a rate that falls as they fade.
@@ -28,6 +28,6 @@ def get_config() -> ConfigDict:
     config.sweep = [
         {**model, **recipe, "label": f"{model['model.name']} {words}"}
         for model in config.sweep
-        for words, recipe in (("without hints", _WITHOUT_HINTS), ("with hints", {}))
+        for words, recipe in (("without hints", WITHOUT_HINTS), ("with hints", {}))
     ]
     return config
