@@ -80,7 +80,8 @@ def errors_by_architecture(
 def forecasts(models: pd.DataFrame, split: str) -> list[dict[str, Any]]:
     """A row for each predictor. `low` and `high` come from resampling the architectures."""
     first, second = (models[models["half"] == half] for half in (1, 2))
-    sig, twins = (list(models.filter(regex=f"^{start}_")) for start in ("sig", "twin"))
+    sig = [name for name in models.columns if name.startswith("sig_")]
+    twins = [name for name in models.columns if name.startswith("twin_")]
     added = {
         "baseline": [],
         "with the kind of positions": ["has_absolute_positions"],  # A control, and no rival.
