@@ -3,6 +3,7 @@
 import argparse
 import csv
 import json
+from pathlib import Path
 
 import pytest
 from etils import epath
@@ -271,7 +272,9 @@ def test_the_shipped_entries_give_the_known_answers():
     assert entries["transformer"].score("capacity").mean > 31
     hybrid, its_half = (entries[x].score("capacity") for x in ("mamba2+transformer", "mamba2"))
     assert hybrid.mean > 31 > its_half.mean
-    for name in ("transformer", "window", "based", "mamba2", "deltanet", "gated_deltanet", "kda"):
+    attention = ("transformer", "window", "mamba2+transformer")
+    without_negative_eigenvalues = ("based", "gla", "mamba2", "deltanet", "gated_deltanet", "kda")
+    for name in attention + without_negative_eigenvalues:
         assert entries[name].score("tracking", "C2").mean < 0.1, name
     assert entries["gated_deltanet (negative eigenvalues)"].score("tracking", "C2").mean > 0.9
     assert entries["deltaproduct"].score("tracking", "S3").mean > 0.9
@@ -282,3 +285,15 @@ def test_the_shipped_entries_give_the_known_answers():
         capacity = entries[name].axes["capacity"]
         smaller, larger = sorted(capacity["other_states"], key=lambda other: other["state"])
         assert smaller["score"] < entries[name].score("capacity").mean < larger["score"], name
+
+
+def test_the_manual_counts_what_the_shipped_entries_hold():
+    """Each new entry tightens Holm's correction, so it can change the count of other pairs."""
+    manual = (Path(__file__).parents[2] / "docs/profile.md").read_text()
+    entries = shipped_entries()
+    eight = "based deltanet deltaproduct gated_deltanet kda mamba2 mamba3 rwkv7"
+    places = {place for place, known in enumerate(entries) if known.name in eight.split()}
+    pairs = {frozenset((found.higher, found.lower)) for found in comparison.differences(entries)}
+    assert f"RWKV-7, {sum(pair <= places for pair in pairs)} differ" in manual
+    unsettled = sum(not known.score("capacity").settled for known in entries)
+    assert f"Of the {len(entries)} scores of `capacity`, {unsettled} are still" in manual
