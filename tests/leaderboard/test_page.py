@@ -270,9 +270,10 @@ def test_the_shipped_entries_are_valid_and_join_a_users_on_the_page(tmp_path):
 def test_the_shipped_entries_give_the_known_answers():
     entries = {known.name: known for known in shipped_entries()}
     assert entries["transformer"].score("capacity").mean > 31
-    hybrid, its_half = (entries[x].score("capacity") for x in ("mamba2+transformer", "mamba2"))
-    assert hybrid.mean > 31 > its_half.mean
-    attention = ("transformer", "window", "mamba2+transformer")
+    hybrids = {f"{half}+transformer": half for half in ("mamba2", "gated_deltanet")}
+    for hybrid, half in hybrids.items():
+        assert entries[hybrid].score("capacity").mean > 31 > entries[half].score("capacity").mean
+    attention = ("transformer", "window", *hybrids)
     without_negative_eigenvalues = ("based", "gla", "mamba2", "deltanet", "gated_deltanet", "kda")
     for name in attention + without_negative_eigenvalues:
         assert entries[name].score("tracking", "C2").mean < 0.1, name
@@ -281,7 +282,7 @@ def test_the_shipped_entries_give_the_known_answers():
     assert entries["lstm"].score("tracking", "C2").mean > 0.9
     assert entries["lstm"].score("tracking", "A5").mean > 0.9
     assert entries["window"].score("length").mean < 0.05
-    for name in entries.keys() - {"transformer", "mamba2+transformer", "window", "lstm"}:
+    for name in entries.keys() - {*attention, "lstm"}:
         capacity = entries[name].axes["capacity"]
         smaller, larger = sorted(capacity["other_states"], key=lambda other: other["state"])
         assert smaller["score"] < entries[name].score("capacity").mean < larger["score"], name
