@@ -274,18 +274,23 @@ def test_the_shipped_entries_give_the_known_answers():
     for hybrid, half in hybrids.items():
         assert entries[hybrid].score("capacity").mean > 31 > entries[half].score("capacity").mean
     attention = ("transformer", "window", *hybrids)
-    without_negative_eigenvalues = ("based", "gla", "mamba2", "deltanet", "gated_deltanet", "kda")
-    for name in attention + without_negative_eigenvalues:
+    diagonal = ("based", "gla", "mamba", "mamba2")
+    delta_rules = ("deltanet", "gated_deltanet", "gated_deltanet2", "kda")
+    for name in attention + diagonal + delta_rules:
         assert entries[name].score("tracking", "C2").mean < 0.1, name
     assert entries["gated_deltanet (negative eigenvalues)"].score("tracking", "C2").mean > 0.9
     assert entries["deltaproduct"].score("tracking", "S3").mean > 0.9
     assert entries["lstm"].score("tracking", "C2").mean > 0.9
     assert entries["lstm"].score("tracking", "A5").mean > 0.9
     assert entries["window"].score("length").mean < 0.05
+    no_better_at_twice_the_state = set()
     for name in entries.keys() - {*attention, "lstm"}:
-        capacity = entries[name].axes["capacity"]
+        capacity, matched = entries[name].axes["capacity"], entries[name].score("capacity").mean
         smaller, larger = sorted(capacity["other_states"], key=lambda other: other["state"])
-        assert smaller["score"] < entries[name].score("capacity").mean < larger["score"], name
+        assert smaller["score"] < matched, name
+        if larger["score"] <= matched:
+            no_better_at_twice_the_state.add(name)
+    assert no_better_at_twice_the_state == {"mamba3_mimo"}  # The protocol's limits state this.
 
 
 def test_the_manual_counts_what_the_shipped_entries_hold():
