@@ -53,6 +53,7 @@ def trees(tmp_path_factory):
             pytest.param(SETTINGS[name], marks=pytest.mark.slow, id=name)
             for name in ("atrpp", "automata", "extended", "recall", "treecall", "mqar")
         ),
+        pytest.param({"heldout_keys": True}, marks=pytest.mark.slow, id="heldout_keys"),
     ],
 )
 def test_built_data_equals_the_samplers_output(tmp_path, fields):

@@ -51,6 +51,17 @@ def test_a_solver_that_reads_only_tokens_gives_every_label(form):
             assert reading.is_a_call_stack or form != "stack"
 
 
+def test_held_out_keys_are_in_their_split_alone_and_its_answers_are_right():
+    task = builders.task(**SIZES | FORMS["all"], heldout_keys=True)
+    keys = collections.defaultdict(set)
+    for split in ("train", "heldout_keys"):
+        for tokens, targets in rows(task, task.examples(split, 0, 128)):
+            assert targets.items() <= read(tokens).answers.items()
+            keys[split] |= read(tokens).edges.keys()
+    assert len(keys["train"]) == len(keys["heldout_keys"]) == SIZES["num_keys"]
+    assert not keys["train"] & keys["heldout_keys"]
+
+
 def test_the_parts_of_a_compound_question_are_taught_only_while_hints_last():
     task, keys = task_of("pair"), keys_from(0, "parts", 0)
     draw = jax.jit(
