@@ -13,6 +13,7 @@ from etils import epath
 from atrpp_jax import devices, storage
 from atrpp_jax.errors import bad_value, choose_from
 from atrpp_jax.progress import say
+from atrpp_jax.storage.workdir import PROFILE_FILE
 from experiments.command_line import Parser, run_command
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from atrpp_jax.leaderboard.protocol import Seeds
     from atrpp_jax.running.resolve.trials import Trial
 
-PAGE_FILE = "frontier.html"
 ENTRY_FILE = "entry.json"
 
 # Most imports below stand in the functions. They are slow, and `--help` needs none of them.
@@ -92,8 +92,8 @@ def _check_workdir(workdir: epath.Path, trials: Mapping[str, Sequence[Trial]], s
 
     check_is_workdir(workdir)
     stored = making.stored_axes(workdir)
-    if not stored and storage.exists(workdir / PAGE_FILE):
-        remedy = f"it holds another experiment's {PAGE_FILE}; choose another --workdir"
+    if not stored and storage.exists(workdir / PROFILE_FILE):
+        remedy = f"it holds another experiment's {PROFILE_FILE}; choose another --workdir"
         raise bad_value("workdir", str(workdir), remedy)
     if stored and (stored_size := making.size_of(stored)) != size:
         remedy = f"{workdir} holds a profile of the size {stored_size}; choose another --workdir"
@@ -131,11 +131,11 @@ def _write_results(
     of_heads = remarks.on_heads({axis: found[0].trial for axis, found in scored.items()}, size)
     caveats = [*map(remarks.Remark, [*warned, *of_heads]), *remarks.on_fairness(yours, shipped)]
     caveats += remarks.on_what_to_run(yours, command)
-    page.write_profile(workdir / PAGE_FILE, yours, shipped, caveats, certificate, diagnoses)
+    page.write_profile(workdir / PROFILE_FILE, yours, shipped, caveats, certificate, diagnoses)
     print(*sentences.findings(yours, shipped), sep="\n")
     for text, remedy in caveats:
         print(f"\n{text}\n    {remedy}".rstrip())
-    say(f"Wrote {workdir / PAGE_FILE}")
+    say(f"Wrote {workdir / PROFILE_FILE}")
     return yours
 
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from atrpp_jax import dotted
+from atrpp_jax import dotted, storage
 from atrpp_jax.analysis.findings import kind_of_error
 from atrpp_jax.analysis.inference import FEWEST_SEEDS
 from atrpp_jax.analysis.stored_trial import StoredTrial
 from atrpp_jax.interventions.diagnosis.reading import ONLY_STALE, Failure, kind_of
 from atrpp_jax.models.config import ModelConfig
+from atrpp_jax.storage.workdir import PROFILE_FILE
 from atrpp_jax.training.trainer import DIVERGED
 
 Trials = Sequence[StoredTrial]
@@ -38,6 +39,8 @@ def next_step(seeds: Trials, everyone: Trials, here: epath.Path) -> Step | None:
         return None
     if any(stored.status == "running" for stored in seeds):
         return Step("Some seeds are unfinished. If nothing is running, run the same command again.")
+    if _is_in_a_profile(first):  # The protocol fixes what a flag would set.
+        return Step(f"This is one axis of a profile, whose {PROFILE_FILE} says what to run.")
     sweep = _Sweep(first, everyone, here)
     if errors := {kind_of_error(stored) for stored in seeds if stored.status == "failed"}:
         if errors != {DIVERGED}:
@@ -52,6 +55,11 @@ def next_step(seeds: Trials, everyone: Trials, here: epath.Path) -> Step | None:
         if not stored.solved:  # More steps cannot mend a test set that training has met.
             return None if stored.score("test", "seen_share") > 0.5 else sweep.train_on(stored)
     return _more_seeds(seeds, sweep.trials) or _profile(first)
+
+
+def _is_in_a_profile(stored: StoredTrial) -> bool:
+    workdir = stored.folder.parent.parent
+    return stored.trial.match == "recurrent_state" and storage.exists(workdir.parent / PROFILE_FILE)
 
 
 class _Sweep:

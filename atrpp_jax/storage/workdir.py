@@ -28,6 +28,8 @@ CHECKPOINTS_FOLDER = "checkpoints"
 
 # A workdir of its own, with the circuits that the trials' signatures are compared with.
 REFERENCES_FOLDER = "references"
+# The page of a profile. Beside it is a workdir for each axis.
+PROFILE_FILE = "frontier.html"
 
 Row = dict[str, Any]
 

@@ -112,6 +112,16 @@ def test_a_flag_that_would_flatten_a_sweep_is_not_offered(tmp_path):
     assert "in your sweep" in step.text and not step.command
 
 
+def test_an_axis_of_a_profile_is_offered_no_flag_that_would_break_the_protocol(tmp_path):
+    add_trial(tmp_path / "hops", {"match": "recurrent_state"}, test=0.5)
+    add_trial(tmp_path / "unmatched", test=0.5)
+    assert "--config.train.steps" in step_of(tmp_path / "hops").command
+    (tmp_path / "frontier.html").touch()
+    assert "--config.train.steps" in step_of(tmp_path / "unmatched").command
+    step = step_of(tmp_path / "hops")
+    assert "frontier.html says what to run" in step.text and not step.command
+
+
 def test_each_version_of_a_users_code_gets_its_own_sentences(tmp_path, report):
     for source, accuracy in (("old", 0.99), ("new", 0.5)):
         add_trial(tmp_path, {"model.source": source}, validation=accuracy)
