@@ -303,3 +303,5 @@ def test_the_manual_counts_what_the_shipped_entries_hold():
     assert f"RWKV-7, {sum(pair <= places for pair in pairs)} differ" in manual
     unsettled = sum(not known.score("capacity").settled for known in entries)
     assert f"Of the {len(entries)} scores of `capacity`, {unsettled} are still" in manual
+    assert not any(known.score("hops").settled for known in entries)
+    assert f"only {sum('atrpp' in known.axes for known in entries)} on `atrpp`" in manual
